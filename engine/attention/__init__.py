@@ -1,0 +1,1 @@
+"""Attention over a paged cache, behind one ragged interface."""

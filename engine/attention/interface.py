@@ -1,0 +1,50 @@
+"""What the decoder asks of an attention backend."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax.typing import DTypeLike
+
+from ...sampling.shapes import Array, Float, Int
+
+
+class Ragged(NamedTuple):
+    """A flat batch: the tokens of several sequences, end to end, then padding."""
+
+    positions: Int[Array, "tokens"]
+    write_pages: Int[Array, "tokens"]  # padding writes to the reserved page
+    row_count: Int[Array, ""]
+    decode_count: Int[Array, ""]  # this many leading rows have one token each
+    query_starts: Int[Array, "rows+1"]
+    context_lengths: Int[Array, "rows"]  # counting this step's tokens; 0 in padding
+    slots: Int[Array, "rows"]
+    page_table: Int[Array, "slots pages"]
+
+
+class Backend(Protocol):
+    """A backend owns its cache's shape and its write. It is hashable, and static under jit."""
+
+    def cache_shape(
+        self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
+    ) -> jax.ShapeDtypeStruct:
+        """One layer's cache."""
+        ...
+
+    def plan(self, batch: Ragged) -> Any:
+        """Whatever all the layers of a step share, as a pytree."""
+        ...
+
+    def attend(
+        self,
+        queries: Float[Array, "tokens heads size"],
+        keys: Float[Array, "tokens kv_heads size"],
+        values: Float[Array, "tokens kv_heads size"],
+        cache: Array,
+        plan: Any,
+    ) -> tuple[Float[Array, "tokens heads size"], Array]:
+        """Write all keys and values, then attend causally. Queries come scaled.
+
+        The order matters: a row may read pages that another row writes in the same step.
+        Whatever lies in the cache beyond a row's context, NaN included, has no effect.
+        """
+        ...

@@ -1,0 +1,175 @@
+"""Paged attention in plain XLA, blockwise with an online softmax. It runs on every platform.
+
+Queries are cut into tiles: groups of decode rows, and runs of one prefill chunk. Loops over tiles
+and over blocks of keys have trip counts that are data, so the work follows the real contexts and
+not the size of the pool or of the page table.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from ...sampling.shapes import Array, Float, Int
+from ..pages import RESERVED_PAGE
+from .interface import Ragged
+
+
+class Tiles(NamedTuple):
+    """`count` groups of tiles. The queries of one tile belong to one sequence."""
+
+    count: Int[Array, ""]
+    slots: Int[Array, "groups tiles"]
+    tokens: Int[Array, "groups tiles queries"]  # out of range in padding
+    positions: Int[Array, "groups tiles queries"]  # -1 in padding
+
+
+class Plan(NamedTuple):
+    batch: Ragged
+    decode: Tiles
+    prefill: Tiles
+
+
+@dataclass(frozen=True)
+class XlaAttention:
+    page_size: int
+    decode_rows: int = 8
+    decode_keys: int = 64
+    prefill_queries: int = 64
+    prefill_keys: int = 128
+
+    @classmethod
+    def for_platform(cls, platform: str, page_size: int) -> "XlaAttention":
+        """A CPU wants tiles that stay in its cache; an accelerator wants few, large operations."""
+        return cls(page_size) if platform == "cpu" else cls(page_size, 64, 512, 512, 1024)
+
+    def cache_shape(
+        self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
+    ) -> jax.ShapeDtypeStruct:
+        # Stored as bits: XLA's CPU backend scatters into bfloat16 by widening the whole array.
+        bits = jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
+        return jax.ShapeDtypeStruct((pages, 2, kv_heads, self.page_size, head_size), bits)
+
+    def plan(self, batch: Ragged) -> Plan:
+        return Plan(batch, self._decode_tiles(batch), self._prefill_tiles(batch))
+
+    def attend(
+        self,
+        queries: Float[Array, "tokens heads size"],
+        keys: Float[Array, "tokens kv_heads size"],
+        values: Float[Array, "tokens kv_heads size"],
+        cache: Array,
+        plan: Plan,
+    ) -> tuple[Float[Array, "tokens heads size"], Array]:
+        batch = plan.batch
+        # A weight of 0 does not cancel NaN, so a broken value would reach the earlier tokens of its
+        # tile, whose pages others may share. Moved into the key, it reaches later tokens only.
+        sound = jnp.isfinite(values)
+        keys, values = jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
+        entries = lax.bitcast_convert_type(jnp.stack([keys, values], axis=1), cache.dtype)
+        cache = cache.at[batch.write_pages, :, :, batch.positions % self.page_size].set(entries)
+        out = jnp.zeros(queries.shape, jnp.float32)
+        for tiles, block in (plan.decode, self.decode_keys), (plan.prefill, self.prefill_keys):
+            out = self._attend_tiles(out, queries, cache, batch.page_table, tiles, block)
+        return out.astype(queries.dtype), cache
+
+    def _decode_tiles(self, batch: Ragged) -> Tiles:
+        token_count = batch.positions.shape[0]
+        most = min(token_count, batch.slots.shape[0])
+        group = min(self.decode_rows, most)
+        rows = jnp.arange(-(-most // group) * group).reshape(-1, group)
+        real = rows < batch.decode_count
+        return Tiles(
+            count=-(-batch.decode_count // group),
+            slots=batch.slots[rows],
+            tokens=jnp.where(real, rows, token_count)[..., None],
+            positions=jnp.where(real, batch.positions[rows], -1)[..., None],
+        )
+
+    def _prefill_tiles(self, batch: Ragged) -> Tiles:
+        token_count, row_limit = batch.positions.shape[0], batch.slots.shape[0]
+        size = min(self.prefill_queries, token_count)
+        rows = jnp.arange(row_limit)
+        is_prefill = (rows >= batch.decode_count) & (rows < batch.row_count)
+        tiles_in_row = jnp.where(is_prefill, -(-jnp.diff(batch.query_starts) // size), 0)
+        ends = jnp.cumsum(tiles_in_row)
+        tile = jnp.arange(token_count // size + min(row_limit, token_count))
+        row = (ends <= tile[:, None]).sum(axis=1)
+        first = batch.query_starts[row] + (tile - (ends - tiles_in_row)[row]) * size
+        tokens = first[:, None] + jnp.arange(size)
+        real = tokens < batch.query_starts[row + 1][:, None]
+        return Tiles(
+            count=ends[-1],
+            slots=batch.slots[row][:, None],
+            tokens=jnp.where(real, tokens, token_count)[:, None],
+            positions=jnp.where(real, batch.positions[tokens], -1)[:, None],
+        )
+
+    def _attend_tiles(
+        self, out: Array, queries: Array, cache: Array, page_table: Array, tiles: Tiles, block: int
+    ) -> Array:
+        def attend_group(group: Array, out: Array) -> Array:
+            tokens, slots = tiles.tokens[group], tiles.slots[group]
+            result = self._attend_group(
+                queries[tokens], tiles.positions[group], cache, page_table, slots, block
+            )
+            return out.at[tokens].set(result, mode="drop")
+
+        return lax.fori_loop(0, tiles.count, attend_group, out)
+
+    def _attend_group(
+        self,
+        queries: Float[Array, "tiles queries heads size"],
+        positions: Int[Array, "tiles queries"],
+        cache: Array,
+        page_table: Int[Array, "slots pages"],
+        slots: Int[Array, "tiles"],
+        block: int,
+    ) -> Float[Array, "tiles queries heads size"]:
+        tiles, query_count, heads, size = queries.shape
+        kv_heads, dtype = cache.shape[2], queries.dtype
+        block_pages = max(1, block // self.page_size)
+        block = block_pages * self.page_size
+        # The heads that share a key head are just more queries of it: [tiles, kv_heads, q, size].
+        grouped = queries.reshape(tiles, query_count, kv_heads, -1, size).swapaxes(1, 2)
+        q = grouped.reshape(tiles, kv_heads, -1, size)
+        q_positions = jnp.repeat(positions, heads // kv_heads, axis=1)[:, None, :, None]
+        last = positions.max(axis=1)[:, None]
+        precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+        def product(spec: str, a: Array, b: Array) -> Array:
+            return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+        def add_block(
+            index: Array, carry: tuple[Array, Array, Array]
+        ) -> tuple[Array, Array, Array]:
+            peak, total, weighted = carry
+            columns = index * block_pages + jnp.arange(block_pages)
+            in_context = columns * self.page_size <= last
+            pages = jnp.where(in_context, page_table[slots[:, None], columns], RESERVED_PAGE)
+            k, v = (
+                lax.bitcast_convert_type(
+                    cache[pages[:, None, :], part, jnp.arange(kv_heads)[None, :, None]], dtype
+                ).reshape(tiles, kv_heads, block, size)
+                for part in (0, 1)
+            )
+            key_positions = index * block + jnp.arange(block)
+            # Beyond the context lies anything, NaN included.
+            v = jnp.where((key_positions <= last)[:, None, :, None], v, 0)
+            scores = product("thqd,thkd->thqk", q, k)
+            scores = jnp.where(key_positions <= q_positions, scores, -jnp.inf)
+            new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            return (
+                new_peak,
+                total * decay + weights.sum(axis=-1, keepdims=True),
+                weighted * decay + product("thqk,thkd->thqd", weights.astype(dtype), v),
+            )
+
+        zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+        start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros(q.shape, jnp.float32))
+        _, total, weighted = lax.fori_loop(0, last.max() // block + 1, add_block, start)
+        return (weighted / total).reshape(grouped.shape).swapaxes(1, 2).reshape(queries.shape)

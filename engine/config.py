@@ -1,0 +1,81 @@
+"""The engine's settings, as users give them, and the limits that follow from them."""
+
+import difflib
+import os
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ..sampling.errors import InvalidRequestError, check_boolean, check_integer, refuse
+from ..sampling.params import LogprobsMode, check_logprobs_mode
+from .errors import StartupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """Each field is a flag of `tokenloom serve`. `None` is chosen from the model and the device."""
+
+    model: str
+    dtype: str = "auto"
+    load_format: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = 16
+    kv_cache_tokens: int | None = None
+    enable_prefix_caching: bool = True
+    chat_template: str | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+
+    def __post_init__(self) -> None:
+        try:
+            for name, choices in _CHOICES.items():
+                if getattr(self, name) not in choices:
+                    raise refuse(name, "one of " + ", ".join(choices), getattr(self, name))
+            for name in _SIZES:
+                if getattr(self, name) is not None:
+                    check_integer(name, getattr(self, name), 1)
+            check_integer("block_size", self.block_size, 1, 1024)
+            check_boolean("enable_prefix_caching", self.enable_prefix_caching)
+            check_logprobs_mode("logprobs_mode", self.logprobs_mode)
+        except InvalidRequestError as error:
+            raise StartupError(error.message) from None
+
+    @classmethod
+    def from_settings(
+        cls, model: str | os.PathLike[str], settings: dict[str, Any]
+    ) -> "EngineConfig":
+        known = [field.name for field in fields(cls)]
+        for name in settings.keys() - known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise StartupError(f"unknown setting {name!r}; the nearest is {nearest!r}")
+        given = {name: value for name, value in settings.items() if value is not None}
+        return cls(model=os.fspath(model), **given)
+
+
+_CHOICES = {
+    "dtype": ("auto", "float32", "bfloat16"),
+    "load_format": ("auto", "safetensors", "dummy"),
+}
+_SIZES = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The sizes that the scheduler keeps to and the compiled programs are built for."""
+
+    context: int  # never more than the pool holds, so a lone request always fits
+    slots: int  # never more than `step_tokens`, so every running request decodes in every step
+    step_tokens: int
+    page_size: int
+    pages: int  # not counting the reserved one
+    token_buckets: tuple[int, ...]
+    row_buckets: tuple[int, ...]
+    score_rows: int  # prompt tokens scored at a time
+
+    @property
+    def spare_slot(self) -> int:
+        """Where padding rows read and write."""
+        return self.slots
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)

@@ -1,0 +1,79 @@
+"""The process's JAX runtime: its device, free memory, and compilations."""
+
+import contextlib
+import functools
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from .errors import StartupError, first_line
+
+logger = logging.getLogger(__name__)
+
+COMPILATION_CACHE_BYTES = 4 * 2**30
+
+
+def find_device() -> Any:
+    try:
+        devices = jax.local_devices()
+    except RuntimeError as error:
+        raise StartupError(f"JAX found no usable device: {first_line(error)}") from None
+    if len(devices) > 1:
+        logger.warning("JAX sees %d devices; the engine runs on the first", len(devices))
+    return devices[0]
+
+
+def free_memory(device: Any) -> int:
+    if device.platform != "cpu" and (stats := device.memory_stats()):
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError, ValueError):
+        bounds.append(1024 * _read_figure("/proc/meminfo", "MemAvailable:"))
+    with contextlib.suppress(OSError, ValueError):  # a container's limit; "max" if it has none
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        bounds.append(limit - _read_figure("/sys/fs/cgroup/memory.stat", "anon"))
+    return min(bounds)
+
+
+def _read_figure(path: str, name: str) -> int:
+    if not (found := re.search(rf"^{name}\s+(\d+)", Path(path).read_text(), re.MULTILINE)):
+        raise ValueError(f"{path} has no {name}")
+    return int(found[1])
+
+
+@functools.cache
+def persist_compilations() -> None:
+    """Keep compiled programs between runs, in JAX's configured folder or else in the user's cache."""
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenloom/jax"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:
+        logger.warning("Compiled programs will not be kept: %s", error)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", COMPILATION_CACHE_BYTES)
+    compilation_cache.reset_cache()  # JAX decides about its cache at its first compilation
+
+
+_compilations = 0
+
+
+def compilation_count() -> int:
+    """Programs built in this process since it imported the engine, those from the cache included."""
+    return _compilations
+
+
+def _count_compilation(event: str, duration_secs: float, **_: str | int) -> None:
+    global _compilations
+    _compilations += event == "/jax/core/compile/backend_compile_duration"
+
+
+jax.monitoring.register_event_duration_secs_listener(_count_compilation)

@@ -1,0 +1,49 @@
+"""Adds a drawn token to its generation, and decides whether that ends it."""
+
+from ..sampling.errors import InvalidRequestError
+from ..sampling.step import Failure
+from .errors import GenerationError
+from .request import Event, Generation
+from .tokenizer import Tokenizer
+
+
+def accept_token(generation: Generation, token: int, tokenizer: Tokenizer | None) -> Event:
+    """The order of stops: end token, stop id or string, length."""
+    request, text = generation.request, generation.text
+    params, recipe = request.params, request.recipe
+    if request.max_tokens == 0:
+        return Event(request, generation.choice, finish_reason="length")
+    if token < 0:
+        raise _explain(Failure(token), generation)
+    generation.tokens.append(token)
+    length = generation.output_length
+    event = Event(request, generation.choice, token, offset=text.length)
+
+    # The sampler holds stop tokens back under min_tokens; here that is left to do for strings.
+    is_stop_token = token in recipe.end_ids or token in recipe.stop_ids
+    if tokenizer is not None and not (
+        (is_stop_token and not params.include_stop_str_in_output)
+        or (params.skip_special_tokens and token in tokenizer.special_ids)
+    ):
+        event.piece = tokenizer.piece(token)
+        may_stop = length > params.min_tokens and not is_stop_token
+        event.text, event.stop_reason = text.add(event.piece, may_stop=may_stop)
+
+    if is_stop_token and token not in recipe.end_ids:
+        event.stop_reason = token
+    if is_stop_token or event.stop_reason is not None:
+        event.finish_reason = "stop"
+    elif length >= request.max_tokens:
+        event.finish_reason = "length"
+    if event.finish_reason:
+        event.text += text.flush()
+    return event
+
+
+def _explain(failure: Failure, generation: Generation) -> Exception:
+    where = f"output token {generation.output_length + 1}"
+    if failure == Failure.NON_FINITE_LOGITS:
+        return GenerationError(f"the model produced non-finite logits (NaN or infinity) at {where}")
+    fields = generation.request.recipe.restrictions() or ["prompt"]
+    message = f"no token is left to draw at {where}: all are ruled out by {', '.join(fields)}"
+    return InvalidRequestError(fields[0], message)

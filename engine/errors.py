@@ -1,0 +1,17 @@
+"""What the engine raises, besides `InvalidRequestError` for bad input."""
+
+
+class StartupError(RuntimeError):
+    """The model cannot be served with these settings. The message is one line, fit for a user."""
+
+
+class GenerationError(RuntimeError):
+    """A request failed after it was accepted. Other requests are not affected."""
+
+
+class EngineStoppedError(GenerationError):
+    """The engine was closed, or its step failed. It accepts nothing more."""
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

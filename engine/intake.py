@@ -1,0 +1,74 @@
+"""Checks a prompt and its options against the model, before the engine's thread sees them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..sampling.defaults import resolve
+from ..sampling.errors import InvalidRequestError, check_text, check_token_ids, refuse
+from ..sampling.params import SamplingParams
+from ..sampling.rows import Recipe, Vocabulary
+from .request import Request
+from .tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Intake:
+    vocabulary: Vocabulary
+    tokenizer: Tokenizer | None
+    context: int
+    defaults: SamplingParams
+
+    def prepare(
+        self,
+        prompt: Any,
+        params: SamplingParams | None,
+        *,
+        add_special_tokens: bool = True,
+        usual_max_tokens: int | None = None,
+    ) -> Request:
+        """Raises `InvalidRequestError`. `usual_max_tokens` is a route's limit for when none is set."""
+        if not isinstance(params, SamplingParams | None):
+            raise refuse("params", "SamplingParams or None", params)
+        resolved = resolve(params or SamplingParams(), self.defaults)
+        if resolved.stop and self.tokenizer is None:
+            raise InvalidRequestError("stop", "stop needs a tokenizer, and this model has none")
+        ids = self._token_ids(prompt, add_special_tokens)
+
+        room, max_tokens = self.context - len(ids), resolved.max_tokens
+        if max_tokens is None:
+            self._check_room(len(ids), "min_tokens", resolved.min_tokens)
+            self._check_room(len(ids), "one output token", 1)
+            max_tokens = min(room, max(usual_max_tokens or room, resolved.min_tokens))
+        self._check_room(len(ids), "max_tokens", max_tokens)
+        request = Request(ids, Recipe(resolved, self.vocabulary), max_tokens)
+        if resolved.prompt_logprobs is not None:
+            request.prompt_logprobs = [None]
+        return request
+
+    def _token_ids(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+        if isinstance(prompt, str):
+            if self.tokenizer is None:
+                raise InvalidRequestError(
+                    "prompt", "this model has no tokenizer; send prompt as ids"
+                )
+            text = check_text("prompt", prompt)
+            prompt = text and self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        ids = check_token_ids(
+            "prompt", () if isinstance(prompt, str) else prompt, self.vocabulary.usable
+        )
+        if not ids:
+            raise InvalidRequestError("prompt", "prompt is empty")
+        return list(ids)
+
+    def _check_room(self, prompt_tokens: int, field: str, wanted: int) -> None:
+        if prompt_tokens + wanted <= self.context:
+            return
+        if prompt_tokens >= self.context:
+            field, extra = "prompt", "leaves no room in"
+        else:
+            extra = f"plus {field} ({wanted:,}) exceeds"
+        raise InvalidRequestError(
+            field,
+            f"prompt ({prompt_tokens:,} tokens) {extra} the context of {self.context:,}; ask for "
+            "less, or raise --max-model-len and --kv-cache-tokens",
+        )

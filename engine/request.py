@@ -1,0 +1,82 @@
+"""The records of a request. They are the truth: all that the device holds is rebuilt from them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..sampling.defaults import Resolved
+from ..sampling.rows import Recipe
+from .results import FinishReason, TokenLogprob
+from .text import TextStream
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """A checked prompt and its options, shared by its `n` choices."""
+
+    prompt: list[int]
+    recipe: Recipe
+    max_tokens: int
+    arrived: float = field(default_factory=time.monotonic)
+    # These two are complete before the request's first event is sent.
+    cached_tokens: int = 0
+    prompt_logprobs: list[TokenLogprob | None] | None = None
+
+    @property
+    def params(self) -> Resolved:
+        return self.recipe.params
+
+
+@dataclass(slots=True)
+class Event:
+    """One step of one choice. Every protocol, and the Python API, is a view of these."""
+
+    request: Request
+    choice: int
+    token_id: int | None = None
+    text: str = ""  # may lag behind the tokens
+    piece: bytes = b""  # what this token adds to the text; nothing, if it is hidden
+    offset: int = 0  # where that starts, in characters
+    logprob: TokenLogprob | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    error: Exception | None = None
+
+
+# Takes all of a step's events for one listener, on the engine's thread. It must not block.
+Sink = Callable[[list[Event]], None]
+
+
+class Generation:
+    """One choice of a request, as the scheduler sees it. Only the engine's thread touches it."""
+
+    def __init__(self, request: Request, choice: int, sink: Sink) -> None:
+        self.request = request
+        self.choice = choice
+        self.sink = sink
+        params = request.params
+        self.text = TextStream(params.stop, include_stop=params.include_stop_str_in_output)
+        self.tokens = list(request.prompt)  # the prompt, then the output
+        # Scoring alone draws one token too, and discards it.
+        self.max_length = len(request.prompt) + max(1, request.max_tokens)
+        self.in_flight = 0  # 1 while a drawn token is still on the device
+        self.computed = 0  # tokens whose keys and values have been dispatched
+        # The first choice scores the prompt: it is admitted first and preempted last.
+        scores_prompt = choice == 0 and params.prompt_logprobs is not None
+        self.unscored = range(1, len(request.prompt) if scores_prompt else 1)
+        self.slot: int | None = None
+        self.pages: list[int] = []
+        self.page_keys: list[bytes] = []  # of the full pages in `tokens`, as far as needed yet
+        self.published = 0  # leading pages offered to the prefix cache
+        self.admissions = 0
+        self.finished = False
+        self.logprobs_failed = False
+        self.last_token_time: float | None = None
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[len(self.request.prompt) :]
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)

@@ -1,0 +1,81 @@
+"""Finds a model's files: in a folder, or on the Hugging Face hub."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from .errors import StartupError, first_line
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_INDEX = "model.safetensors.index.json"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, so that a BOM is understood
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+class ModelSource:
+    """The weights are fetched last, so that a model we cannot serve is refused before that."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        local = Path(model).expanduser()
+        self._is_local = local.exists() or model.startswith(("/", ".", "~"))
+        if self._is_local and not local.is_dir():
+            raise StartupError(f"{model} is not a folder; give a model's folder or its hub id")
+        self.folder = local if self._is_local else self._download(_SMALL_FILES)
+        if not (self.folder / "config.json").is_file():
+            raise StartupError(f"{model} has no config.json, so it is not a Hugging Face model")
+        self.config = read_json(self.folder / "config.json")
+        generation_file = self.folder / "generation_config.json"
+        self.generation_config = read_json(generation_file) if generation_file.is_file() else {}
+
+    def end_token_ids(self) -> set[int]:
+        """Those of config.json and generation_config.json, each of which may give a list."""
+        ids = set()
+        for name, file in ("config", self.config), ("generation_config", self.generation_config):
+            value = file.get("eos_token_id")
+            listed = [] if value is None else value if isinstance(value, list) else [value]
+            if not all(type(token) is int for token in listed):
+                raise StartupError(f"{name}.json: eos_token_id must be token ids, got {value!r}")
+            ids.update(listed)
+        return ids
+
+    def weight_files(self) -> list[Path]:
+        names = ["model.safetensors"]
+        if (self.folder / _INDEX).is_file():
+            shards = read_json(self.folder / _INDEX).get("weight_map")
+            if not isinstance(shards, dict):
+                raise StartupError(f"{self.folder / _INDEX} has no weight_map")
+            names = sorted(set(map(str, shards.values())))
+        if not self._is_local and not all((self.folder / name).is_file() for name in names):
+            logger.info("Downloading the weights of %s", self.model)
+            self._download(names, revision=self.folder.name)  # the commit of the small files
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise StartupError(f"{self.model} has no {name}; only safetensors weights are read")
+        return [self.folder / name for name in names]
+
+    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+        from huggingface_hub import errors, snapshot_download
+
+        try:
+            return Path(snapshot_download(self.model, revision=revision, allow_patterns=patterns))
+        except errors.GatedRepoError:
+            reason = "it is gated; accept its licence on huggingface.co and set HF_TOKEN"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            reason = "no such folder or hub model; check the name, and HF_TOKEN if it is private"
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            reason = f"it is not a folder, and the download failed ({first_line(error)})"
+        raise StartupError(f"cannot load the model {self.model!r}: {reason}")

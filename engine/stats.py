@@ -1,0 +1,44 @@
+"""The engine's counters. Plain numbers, so that any metrics library can export them."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from typing import get_args
+
+from .results import FinishReason
+
+SECONDS = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75),
+    *(1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0, 2560.0),
+)
+
+
+@dataclass
+class Histogram:
+    counts: list[int] = field(default_factory=lambda: [0] * (len(SECONDS) + 1))
+    total: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(SECONDS, seconds)] += 1
+        self.total += seconds
+
+
+@dataclass
+class Stats:
+    """A request with `n` choices counts as `n` requests, but its prompt counts once."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    preemptions: int = 0
+    prefix_queries: int = 0  # in tokens, as are the hits
+    prefix_hits: int = 0
+    logprob_failures: int = 0
+    finished: dict[str, int] = field(
+        default_factory=lambda: dict.fromkeys((*get_args(FinishReason), "abort"), 0)
+    )
+    time_to_first_token: Histogram = field(default_factory=Histogram)
+    inter_token_latency: Histogram = field(default_factory=Histogram)
+    request_latency: Histogram = field(default_factory=Histogram)
+    queue_time: Histogram = field(default_factory=Histogram)

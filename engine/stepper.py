@@ -1,0 +1,193 @@
+"""One step of the engine, with the host's work hidden behind the device's."""
+
+import logging
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..sampling.errors import InvalidRequestError
+from ..sampling.logprobs import Scores
+from ..sampling.step import Sampled
+from .endings import accept_token
+from .errors import GenerationError
+from .logprobs import ScoreReader, report_failure
+from .models.decoder import Hidden
+from .request import Event, Generation, Request, Sink
+from .runner import Runner
+from .scheduler import Chunk, Scheduler
+from .tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class ScoredPiece(NamedTuple):
+    request: Request
+    positions: range
+    scores: Scores
+
+
+@dataclass
+class InFlight:
+    """Results still on the device. Rows are tagged by generation, since slots are reused."""
+
+    rows: list[Generation] = field(default_factory=list)
+    sampled: Sampled | None = None
+    pieces: list[ScoredPiece] = field(default_factory=list)
+
+
+class Stepper:
+    """Not thread-safe: `EngineLoop` calls it from its one thread."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, tokenizer: Tokenizer | None) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.tokenizer = tokenizer
+        self.stats = scheduler.stats
+        self._live: dict[Request, list[Generation]] = {}
+        self._in_flight = InFlight()
+        self._outbox: defaultdict[Sink, list[Event]] = defaultdict(list)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._live)
+
+    def add(self, request: Request, sink: Sink) -> None:
+        self._live[request] = [Generation(request, i, sink) for i in range(request.params.n)]
+        for generation in self._live[request]:
+            self.scheduler.add(generation)
+
+    def cancel(self, request: Request) -> None:
+        for generation in list(self._live.get(request, ())):
+            self._release(generation, "abort")
+
+    def step(self) -> None:
+        """Start step N+1, then read step N while the device works, then draw for N+1."""
+        step = self.scheduler.schedule()
+        for generation in step.admitted:
+            self.runner.admit(generation)
+        hidden = self.runner.forward(step.chunks) if step.chunks else None
+        self._settle(self._in_flight)
+        self._in_flight = InFlight() if hidden is None else self._draw(step.chunks, hidden)
+        self._deliver()
+
+    def fail_all(self, error: Exception) -> None:
+        """End every request without touching the scheduler, whose state may be what broke."""
+        for request, generations in self._live.items():
+            for generation in generations:
+                event = Event(request, generation.choice, finish_reason="error", error=error)
+                self._outbox[generation.sink].append(event)
+        self._live.clear()
+        self._deliver()
+
+    def _deliver(self) -> None:
+        self.scheduler.update_gauges()
+        while self._outbox:
+            sink, events = self._outbox.popitem()
+            sink(events)
+
+    def _draw(self, chunks: list[Chunk], hidden: Hidden) -> InFlight:
+        flight, pairs, end = InFlight(), [], 0
+        for chunk in chunks:
+            generation, end = chunk.generation, end + chunk.size
+            if generation.slot is None:  # it ended in the step just read, so this work is surplus
+                continue
+            if generation.unscored:
+                flight.pieces += self._score_prompt(chunk, hidden, end - chunk.size)
+            if chunk.draws:
+                generation.in_flight = 1
+                flight.rows.append(generation)
+                pairs.append((end - 1, generation.slot))
+        if pairs:
+            flight.sampled = self.runner.draw(hidden, pairs)
+        return flight
+
+    def _score_prompt(self, chunk: Chunk, hidden: Hidden, first_index: int) -> list[ScoredPiece]:
+        """Score the prompt tokens that this chunk predicts, a bounded piece at a time."""
+        generation, size = chunk.generation, self.runner.limits.score_rows
+        request, unscored = generation.request, generation.unscored
+        due = range(unscored.start, min(unscored.stop, chunk.start + chunk.size + 1))
+        generation.unscored = unscored[len(due) :]
+        pieces = []
+        try:
+            for start in range(0, len(due), size):
+                positions = due[start : start + size]
+                pairs = [(first_index + p - 1 - chunk.start, request.prompt[p]) for p in positions]
+                pieces.append(ScoredPiece(request, positions, self.runner.score(hidden, pairs)))
+        except Exception as error:
+            self._drop_prompt_logprobs(request, error)
+        return pieces
+
+    def _settle(self, flight: InFlight) -> None:
+        for piece in flight.pieces:
+            self._read_prompt_scores(piece)
+        if flight.sampled is None:
+            return
+        tokens, scores = flight.sampled.tokens.tolist(), ScoreReader(Scores(*flight.sampled[1:]))
+        now = time.monotonic()
+        for row, generation in enumerate(flight.rows):
+            generation.in_flight = 0
+            if generation.finished:
+                continue
+            event = self._accept(generation, tokens[row])
+            if event.token_id is not None:
+                self._count_token(generation, now)
+                alternatives = generation.request.params.top_logprobs
+                if alternatives is not None and not generation.logprobs_failed:
+                    try:
+                        event.logprob = scores.entry(row, event.token_id, alternatives)
+                    except Exception as error:
+                        generation.logprobs_failed = True
+                        report_failure(self.stats, error)
+            self._outbox[generation.sink].append(event)
+            if event.finish_reason:
+                self.stats.request_latency.observe(now - generation.request.arrived)
+                self._release(generation, event.finish_reason)
+
+    def _accept(self, generation: Generation, token: int) -> Event:
+        """Whatever goes wrong with one generation's token ends that generation alone."""
+        try:
+            return accept_token(generation, token, self.tokenizer)
+        except (GenerationError, InvalidRequestError) as known:
+            logger.warning("A request failed: %s", known)
+            error = known
+        except Exception as unknown:
+            logger.exception("A request failed")
+            error = GenerationError(f"the token could not be processed ({type(unknown).__name__})")
+        text = generation.text.flush()
+        return Event(
+            generation.request, generation.choice, text=text, finish_reason="error", error=error
+        )
+
+    def _read_prompt_scores(self, piece: ScoredPiece) -> None:
+        request, scores = piece.request, ScoreReader(piece.scores)
+        if request.prompt_logprobs is None:
+            return
+        try:
+            request.prompt_logprobs += [
+                scores.entry(row, request.prompt[position], request.params.prompt_logprobs or 0)
+                for row, position in enumerate(piece.positions)
+            ]
+        except Exception as error:
+            self._drop_prompt_logprobs(request, error)
+
+    def _drop_prompt_logprobs(self, request: Request, error: Exception) -> None:
+        if request.prompt_logprobs is not None:
+            request.prompt_logprobs = None
+            report_failure(self.stats, error)
+
+    def _count_token(self, generation: Generation, now: float) -> None:
+        self.stats.generation_tokens += 1
+        if generation.last_token_time is None:
+            self.stats.time_to_first_token.observe(now - generation.request.arrived)
+        else:
+            self.stats.inter_token_latency.observe(now - generation.last_token_time)
+        generation.last_token_time = now
+
+    def _release(self, generation: Generation, reason: str) -> None:
+        self.scheduler.release(generation)
+        self.stats.finished[reason] += 1
+        siblings = self._live[generation.request]
+        siblings.remove(generation)
+        if not siblings:
+            del self._live[generation.request]

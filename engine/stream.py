@@ -1,0 +1,64 @@
+"""Carries events from the engine's thread to an asyncio task."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from .loop import EngineLoop
+from .request import Event, Request
+
+_streams: WeakValueDictionary[Request, "EventStream"] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class _Courier:
+    """Equal for all the streams of an event loop, so a step wakes it once however many there are."""
+
+    event_loop: asyncio.AbstractEventLoop
+
+    def __call__(self, events: list[Event]) -> None:
+        with contextlib.suppress(RuntimeError):  # the event loop has closed
+            self.event_loop.call_soon_threadsafe(_hand_out, events)
+
+
+def _hand_out(events: list[Event]) -> None:
+    for event in events:
+        if (stream := _streams.get(event.request)) is not None:
+            stream.receive(event)
+
+
+class EventStream:
+    """The events of some requests. Entering it starts them; leaving it cancels what remains."""
+
+    def __init__(self, loop: EngineLoop, requests: Sequence[Request]) -> None:
+        self._loop = loop
+        self._requests = requests
+        self._unfinished = sum(request.params.n for request in requests)
+        self._arrived: list[Event] = []
+        self._wake = asyncio.Event()
+
+    def __enter__(self) -> "EventStream":
+        _streams.update(dict.fromkeys(self._requests, self))
+        self._loop.submit(self._requests, _Courier(asyncio.get_running_loop()))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for request in self._requests:
+            _streams.pop(request, None)
+        if self._unfinished:
+            self._loop.cancel(self._requests)
+
+    def receive(self, event: Event) -> None:
+        self._arrived.append(event)
+        self._unfinished -= event.finish_reason is not None
+        self._wake.set()
+
+    async def batches(self) -> AsyncIterator[list[Event]]:
+        """All that has arrived since the last batch, until every choice has finished."""
+        while self._arrived or self._unfinished:
+            await self._wake.wait()
+            self._wake.clear()
+            events, self._arrived = self._arrived, []
+            yield events

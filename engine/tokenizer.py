@@ -1,0 +1,117 @@
+"""The model's tokenizer: text to ids, conversations to text, and each token's bytes."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .errors import StartupError, first_line
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others from U+0100 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Safe to use from several threads: nothing changes the backend's settings after loading."""
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+        self.size = max(backend.get_vocab().values()) + 1
+        added = backend.added_tokens_decoder
+        self.special_ids = frozenset(
+            {*backend.all_special_ids, *(i for i, token in added.items() if token.special)}
+        )
+        self._pieces = {i: token.content.encode() for i, token in added.items() if token.special}
+        self._added = {i: token.content for i, token in added.items()}
+        steps = _decoder_steps(backend.backend_tokenizer.decoder)
+        self._byte_level, self._byte_fallback = "ByteLevel" in steps, "ByteFallback" in steps
+        self._anchor = self.encode("a")[-1:]
+
+    @classmethod
+    def load(cls, folder: Path, chat_template: str | None) -> "Tokenizer | None":
+        if not any((folder / name).is_file() for name in _FILES):
+            return None
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        except Exception as error:  # transformers and tokenizers raise every kind
+            raise StartupError(
+                f"cannot load the tokenizer in {folder}: {first_line(error)}"
+            ) from None
+        if chat_template is not None:
+            tokenizer.backend.chat_template = _read_template(chat_template)
+        return tokenizer
+
+    @property
+    def end_token_id(self) -> int | None:
+        return self.backend.eos_token_id
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.backend.chat_template)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Where each token of `encode(text)` starts in the text."""
+        encoded = self.backend(
+            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
+        )
+        return [start for start, _ in encoded["offset_mapping"]]
+
+    def render(self, messages: Sequence[dict[str, Any]], **variables: Any) -> str:
+        return self.backend.apply_chat_template(list(messages), tokenize=False, **variables)
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token adds in the middle of a text. They may be part of a character."""
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._spell(token)
+        return piece
+
+    def _spell(self, token: int) -> bytes:
+        core = self.backend.backend_tokenizer
+        if (name := core.id_to_token(token)) is None:
+            return b""
+        if self._byte_level:
+            if token in self._added or not all(letter in _ALPHABET for letter in name):
+                return name.encode()
+            return bytes(_ALPHABET[letter] for letter in name)
+        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(name)):
+            return bytes.fromhex(byte[1])
+        # Decoders treat the start of a text specially, so the token is decoded after another.
+        before = core.decode(self._anchor, skip_special_tokens=False)
+        return core.decode([*self._anchor, token], skip_special_tokens=False)[
+            len(before) :
+        ].encode()
+
+
+def _decoder_steps(decoder: Any) -> set[str]:
+    if decoder is None:
+        return set()
+    description = json.loads(decoder.__getstate__())
+    return {step["type"] for step in description.get("decoders", [description])}
+
+
+def _read_template(template: str) -> str:
+    """The template itself, or the file that holds it."""
+    if "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(
+            f"--chat-template is neither Jinja nor a readable file: {error}"
+        ) from None

@@ -1,0 +1,54 @@
+"""The vocabulary as blocks of 128 tokens, which lets a search look at a few blocks and not sort."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from .shapes import Array, Float, Int
+
+BLOCK = 128
+
+
+def padded_size(vocab_size: int) -> int:
+    return -(-vocab_size // BLOCK) * BLOCK
+
+
+def pad_vocab(logits: Float[Array, "rows tokens"]) -> Float[Array, "rows vocab"]:
+    """Float32 logits, filled to whole blocks with tokens that can never be drawn."""
+    extra = padded_size(logits.shape[1]) - logits.shape[1]
+    return jnp.pad(logits.astype(jnp.float32), ((0, 0), (0, extra)), constant_values=-jnp.inf)
+
+
+def split(
+    values: Float[Array, "rows vocab"], size: int = BLOCK
+) -> Float[Array, "rows blocks size"]:
+    return values.reshape(values.shape[0], -1, size)
+
+
+def pick(values: Array, index: Int[Array, "rows ..."]) -> Array:
+    """`values[row, index[row]]` for every row."""
+    rows = jnp.arange(index.shape[0]).reshape(-1, *[1] * (index.ndim - 1))
+    return values[rows, index]
+
+
+def best(values: Float[Array, "rows vocab"]) -> tuple[Float[Array, "rows"], Int[Array, "rows"]]:
+    """Each row's maximum and its index, the lowest on a tie."""
+    blocks = split(values)
+    maxima = blocks.max(axis=-1)
+    block = maxima.argmax(axis=-1)
+    return maxima.max(axis=-1), block * BLOCK + pick(blocks, block).argmax(axis=-1)
+
+
+def largest(
+    values: Float[Array, "rows vocab"], k: int, sizes: tuple[int, ...] = (BLOCK, 8)
+) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
+    """Exactly `lax.top_k`: the k largest values lie in the k blocks with the largest maxima."""
+    if not sizes:
+        top, index = lax.top_k(values, k)
+        return top, index
+    size, finer = sizes[0], sizes[1:]
+    if values.shape[1] <= k * size:
+        return largest(values, k, finer)
+    blocks = split(values, size)
+    chosen = lax.top_k(blocks.max(axis=-1), k)[1]
+    top, index = largest(pick(blocks, chosen).reshape(-1, k * size), k, finer)
+    return top, pick(chosen, index // size) * size + index % size

@@ -1,0 +1,33 @@
+"""Stages that rule tokens out: the grammar, allowed ids, min_tokens and bad words."""
+
+import jax.numpy as jnp
+
+from . import bitmask
+from .penalties import add_sparse
+from .shapes import Array, Float, Int
+from .state import BadWords, Rows
+
+
+def keep_permitted(
+    logits: Float[Array, "rows vocab"], grammar: Int[Array, "rows words"], rows: Rows
+) -> Float[Array, "rows vocab"]:
+    """Keep what the grammar and the allowed ids both permit, less stop tokens under min_tokens."""
+    # A grammar that permits nothing but stop tokens is complete, and outranks min_tokens.
+    can_go_on = (grammar & ~rows.stop_mask).any(axis=-1)
+    too_early = (rows.position < rows.first_stop_position) & can_go_on
+    held_back = jnp.where(too_early[:, None], rows.stop_mask, 0)
+    return jnp.where(bitmask.unpack(grammar & rows.allowed_mask & ~held_back), logits, -jnp.inf)
+
+
+def ban_bad_words(
+    logits: Float[Array, "rows vocab"], words: BadWords
+) -> Float[Array, "rows vocab"]:
+    """Drop each token that would complete a bad word."""
+    completes = (words.armed & words.is_last) != 0
+    return add_sparse(logits, words.tokens, jnp.where(completes, -jnp.inf, 0.0), words.size)
+
+
+def advance_bad_words(words: BadWords, tokens: Int[Array, "rows"]) -> Int[Array, "rows limit"]:
+    """`words.armed` once `tokens` have joined the output."""
+    matched = jnp.where(words.tokens == tokens[:, None], words.armed & ~words.is_last, 0)
+    return words.is_first | jnp.roll(matched, 1, axis=1)

@@ -1,0 +1,134 @@
+"""The sampling step: one pure function over a batch whose rows may all differ."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from . import bitmask
+from .blocks import best, pad_vocab, padded_size
+from .draw import draw
+from .filters import find_cutoff
+from .logprobs import no_scores, score
+from .masks import advance_bad_words, ban_bad_words, keep_permitted
+from .penalties import add_sparse, has_penalty, penalise
+from .shapes import Array, Float, Int
+from .state import Logprobs, Rows, SamplerState
+
+
+class Failure(IntEnum):
+    """What a row holds in place of a token when none can be drawn."""
+
+    NO_TOKEN_LEFT = -1
+    NON_FINITE_LOGITS = -2
+
+
+class Sampled(NamedTuple):
+    """The logprob fields mean something only in rows that set `top_logprobs`."""
+
+    tokens: Int[Array, "rows"]  # negative: a `Failure`
+    logprobs: Float[Array, "rows"]
+    top_ids: Int[Array, "rows 20"]  # best first
+    top_logprobs: Float[Array, "rows 20"]
+
+
+@jax.jit
+def sample(
+    logits: Float[Array, "rows tokens"],
+    state: SamplerState,
+    grammar_bitmask: Int[Array, "rows words"] | None = None,
+    slots: Int[Array, "rows"] | None = None,
+) -> tuple[Sampled, SamplerState]:
+    """Draw one token for each row, and return the state for the next step.
+
+    `grammar_bitmask` is in xgrammar's layout, and all ones (-1) for a row with no grammar.
+    `slots` says which row of the state each row of logits belongs to; by default, the same one.
+    """
+    _check_shapes(logits, state, grammar_bitmask, slots)
+    count = logits.shape[0]
+    if slots is None:
+        slots = jnp.arange(count)
+    if grammar_bitmask is None:
+        grammar_bitmask = jnp.full((count, -(-logits.shape[1] // 32)), bitmask.ALL_ONES, jnp.int32)
+    missing_words = bitmask.word_count(logits.shape[1]) - grammar_bitmask.shape[1]
+    grammar = jnp.pad(grammar_bitmask, ((0, 0), (0, missing_words)))
+    rows: Rows = jax.tree.map(lambda table: table[slots], state.rows)
+
+    raw = pad_vocab(logits)
+    logits = lax.cond(
+        has_penalty(rows).any(), lambda: penalise(raw, state.counts[slots], rows), lambda: raw
+    )
+    logits = keep_permitted(logits, grammar, rows)
+    logits = add_sparse(logits, rows.bias_ids, rows.bias_values, rows.bias_size)
+    logits = ban_bad_words(logits, rows.bad_words)
+
+    peak, greedy_tokens = best(logits)
+    # -inf is a caller's own mask. NaN and +inf are a broken model, wherever they stand.
+    broken = jnp.where(raw < jnp.inf, 0.0, 1.0).max(axis=-1) > 0
+    failed = broken | ~jnp.isfinite(peak)
+    random = (rows.temperature > 0) & ~failed
+    drawn, kept = lax.cond(
+        random.any(),
+        lambda: _filter_and_draw(logits, peak, random, rows),
+        lambda: (greedy_tokens, logits),
+    )
+    tokens = jnp.where(random, drawn, greedy_tokens).astype(jnp.int32)
+
+    def processed_where_asked() -> Array:
+        certain = jnp.where(jnp.arange(raw.shape[1]) == tokens[:, None], 0.0, -jnp.inf)
+        processed = jnp.where(random[:, None], kept, certain)
+        return jnp.where((rows.logprobs == Logprobs.PROCESSED)[:, None], processed, raw)
+
+    scores = lax.switch(
+        rows.logprobs.max(),
+        [
+            lambda: no_scores(count),
+            lambda: score(raw, tokens),
+            lambda: score(processed_where_asked(), tokens),
+        ],
+    )
+    cause = jnp.where(broken, int(Failure.NON_FINITE_LOGITS), int(Failure.NO_TOKEN_LEFT))
+    tokens = jnp.where(failed, cause, tokens).astype(jnp.int32)
+    return Sampled(tokens, *scores), _advance(state, slots, rows, tokens)
+
+
+def _filter_and_draw(
+    logits: Float[Array, "rows vocab"], peak: Float[Array, "rows"], random: Array, rows: Rows
+) -> tuple[Int[Array, "rows"], Float[Array, "rows vocab"]]:
+    """The draw, and the unnormalised logprobs it was made from. Only `random` rows are meaningful."""
+    gaps = (peak[:, None] - logits) / jnp.where(random, rows.temperature, 1.0)[:, None]
+    top_k, top_p = jnp.where(random, rows.top_k, 0), jnp.where(random, rows.top_p, 1.0)
+    cutoff = find_cutoff(gaps, top_k, top_p, rows.min_p)
+    kept = jnp.where(gaps <= cutoff[:, None], -gaps, -jnp.inf)
+    return draw(kept, rows.key, rows.position), kept
+
+
+def _advance(
+    state: SamplerState, slots: Int[Array, "rows"], rows: Rows, tokens: Int[Array, "rows"]
+) -> SamplerState:
+    armed = state.rows.bad_words.armed.at[slots].set(advance_bad_words(rows.bad_words, tokens))
+    tables = state.rows._replace(
+        position=state.rows.position.at[slots].add(1),
+        bad_words=state.rows.bad_words._replace(armed=armed),
+    )
+    return SamplerState(tables, state.counts.at[slots, tokens].add((tokens >= 0).astype(jnp.int32)))
+
+
+def _check_shapes(
+    logits: Array, state: SamplerState, grammar_bitmask: Array | None, slots: Array | None
+) -> None:
+    slot_count, vocab = state.counts.shape
+    rows = slot_count if slots is None else slots.shape[0]
+    if logits.ndim != 2 or logits.shape[0] != rows or padded_size(logits.shape[1]) != vocab:
+        raise ValueError(
+            f"logits have shape {logits.shape}; expected {rows} rows of the state's vocabulary"
+        )
+    if grammar_bitmask is not None:
+        shape = (rows, -(-logits.shape[1] // 32))
+        if grammar_bitmask.shape != shape or grammar_bitmask.dtype != jnp.int32:
+            raise ValueError(
+                f"grammar_bitmask is {grammar_bitmask.dtype}{list(grammar_bitmask.shape)}; "
+                f"expected int32{list(shape)}"
+            )
