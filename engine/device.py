@@ -48,7 +48,7 @@ def _read_figure(path: str, name: str) -> int:
 
 @functools.cache
 def persist_compilations() -> None:
-    """Keep compiled programs between runs, in JAX's configured folder or else in the user's cache."""
+    """Keep compiled programs between runs, in JAX's own folder or else the user's cache."""
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
@@ -67,7 +67,7 @@ _compilations = 0
 
 
 def compilation_count() -> int:
-    """Programs built in this process since it imported the engine, those from the cache included."""
+    """Programs built since this process imported the engine, those from the cache included."""
     return _compilations
 
 

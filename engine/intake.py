@@ -26,7 +26,7 @@ class Intake:
         add_special_tokens: bool = True,
         usual_max_tokens: int | None = None,
     ) -> Request:
-        """Raises `InvalidRequestError`. `usual_max_tokens` is a route's limit for when none is set."""
+        """Raises `InvalidRequestError`. `usual_max_tokens` is a route's own default."""
         if not isinstance(params, SamplingParams | None):
             raise refuse("params", "SamplingParams or None", params)
         resolved = resolve(params or SamplingParams(), self.defaults)

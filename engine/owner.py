@@ -12,7 +12,7 @@ class EngineOwner:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """Load and warm up `model`, a hub id or a folder. Raises `StartupError`.
 
-        `settings` are the engine flags of `tokenloom serve`, with underscores: `max_model_len=4096`.
+        `settings` are the engine flags of `tokenloom serve`, with underscores.
         """
         self._engine = start_engine(EngineConfig.from_settings(model, settings))
         # Also runs at exit, where a thread left inside JAX would abort the process.

@@ -128,7 +128,7 @@ class Scheduler:
                 stats.prefix_hits += generation.computed
 
     def _vacate(self, generation: Generation) -> None:
-        """A step in flight may yet write to these pages; the device runs it before any later one."""
+        """A step in flight may yet write to these pages; it runs before any later one."""
         assert generation.slot is not None
         self._publish(generation)
         self.running.remove(generation)

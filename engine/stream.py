@@ -14,7 +14,7 @@ _streams: WeakValueDictionary[Request, "EventStream"] = WeakValueDictionary()
 
 @dataclass(frozen=True)
 class _Courier:
-    """Equal for all the streams of an event loop, so a step wakes it once however many there are."""
+    """Equal for all the streams of an event loop, so a step wakes it only once."""
 
     event_loop: asyncio.AbstractEventLoop
 
@@ -34,21 +34,21 @@ class EventStream:
 
     def __init__(self, loop: EngineLoop, requests: Sequence[Request]) -> None:
         self._loop = loop
-        self._requests = requests
+        self.requests = requests
         self._unfinished = sum(request.params.n for request in requests)
         self._arrived: list[Event] = []
         self._wake = asyncio.Event()
 
     def __enter__(self) -> "EventStream":
-        _streams.update(dict.fromkeys(self._requests, self))
-        self._loop.submit(self._requests, _Courier(asyncio.get_running_loop()))
+        _streams.update(dict.fromkeys(self.requests, self))
+        self._loop.submit(self.requests, _Courier(asyncio.get_running_loop()))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for request in self._requests:
+        for request in self.requests:
             _streams.pop(request, None)
         if self._unfinished:
-            self._loop.cancel(self._requests)
+            self._loop.cancel(self.requests)
 
     def receive(self, event: Event) -> None:
         self._arrived.append(event)

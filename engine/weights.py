@@ -73,7 +73,7 @@ def checkpoint_weights(files: list[Path], sources: dict[str, list[Source]]) -> F
                 raise StartupError(f"the tensor {source.name} is {kind}, which is not supported")
             if (shape := tuple(stored.get_shape())) != source.shape:
                 raise StartupError(
-                    f"the tensor {source.name} has shape {shape}; config.json implies {source.shape}"
+                    f"the tensor {source.name} has shape {shape}; the config says {source.shape}"
                 )
             return tensors.get_tensor(source.name)
 

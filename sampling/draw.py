@@ -14,7 +14,7 @@ from .shapes import Array, Float, Int, UInt
 def draw(
     scores: Float[Array, "rows vocab"], key: UInt[Array, "rows 2"], position: Int[Array, "rows"]
 ) -> Int[Array, "rows"]:
-    """Draw in proportion to exp(scores), whose maximum is 0. The noise is set by key and position."""
+    """Draw in proportion to exp(scores), whose maximum is 0. Key and position set the noise."""
     blocks = split(scores)
 
     def row_noise(key: Array, position: Array) -> Array:

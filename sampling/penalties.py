@@ -37,7 +37,7 @@ def add_sparse(
     values: Float[Array, "rows limit"],
     size: Int[Array, "rows"],
 ) -> Float[Array, "rows vocab"]:
-    """Add `values` at `ids`. Values past a row's `size` are 0, so work stops at the largest size."""
+    """Add `values` at `ids`. Values past a row's `size` are 0, so work stops at the largest."""
     row = jnp.arange(logits.shape[0])[:, None]
 
     def add_chunk(index: Array, logits: Array) -> Array:

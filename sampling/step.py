@@ -97,7 +97,7 @@ def sample(
 def _filter_and_draw(
     logits: Float[Array, "rows vocab"], peak: Float[Array, "rows"], random: Array, rows: Rows
 ) -> tuple[Int[Array, "rows"], Float[Array, "rows vocab"]]:
-    """The draw, and the unnormalised logprobs it was made from. Only `random` rows are meaningful."""
+    """The draw, and the unnormalised logprobs it was made from. Only `random` rows count."""
     gaps = (peak[:, None] - logits) / jnp.where(random, rows.temperature, 1.0)[:, None]
     top_k, top_p = jnp.where(random, rows.top_k, 0), jnp.where(random, rows.top_p, 1.0)
     cutoff = find_cutoff(gaps, top_k, top_p, rows.min_p)

@@ -1,0 +1,3 @@
+"""Wire formats in and out. Its interface is the command line and HTTP; it exports no Python."""
+
+__all__: list[str] = []

@@ -19,9 +19,9 @@ from .interface import Ragged
 
 
 class Tiles(NamedTuple):
-    """`count` groups of tiles. The queries of one tile belong to one sequence."""
+    """`groups` groups of tiles. The queries of one tile belong to one sequence."""
 
-    count: Int[Array, ""]
+    groups: Int[Array, ""]
     slots: Int[Array, "groups tiles"]
     tokens: Int[Array, "groups tiles queries"]  # out of range in padding
     positions: Int[Array, "groups tiles queries"]  # -1 in padding
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 @dataclass(frozen=True)
 class XlaAttention:
     page_size: int
-    decode_rows: int = 8
+    decode_rows: int = 4
     decode_keys: int = 64
     prefill_queries: int = 64
     prefill_keys: int = 128
@@ -49,7 +49,8 @@ class XlaAttention:
     def cache_shape(
         self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
-        # Stored as bits: XLA's CPU backend scatters into bfloat16 by widening the whole array.
+        # Keys are stored transposed within their page, which is how the product wants them.
+        # All is stored as bits: to scatter into bfloat16, a CPU widens the whole array.
         bits = jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
         return jax.ShapeDtypeStruct((pages, 2, kv_heads, self.page_size, head_size), bits)
 
@@ -65,16 +66,40 @@ class XlaAttention:
         plan: Plan,
     ) -> tuple[Float[Array, "tokens heads size"], Array]:
         batch = plan.batch
-        # A weight of 0 does not cancel NaN, so a broken value would reach the earlier tokens of its
-        # tile, whose pages others may share. Moved into the key, it reaches later tokens only.
-        sound = jnp.isfinite(values)
-        keys, values = jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
-        entries = lax.bitcast_convert_type(jnp.stack([keys, values], axis=1), cache.dtype)
-        cache = cache.at[batch.write_pages, :, :, batch.positions % self.page_size].set(entries)
+        cache = self._write(cache, keys, values, batch)
         out = jnp.zeros(queries.shape, jnp.float32)
         for tiles, block in (plan.decode, self.decode_keys), (plan.prefill, self.prefill_keys):
             out = self._attend_tiles(out, queries, cache, batch.page_table, tiles, block)
         return out.astype(queries.dtype), cache
+
+    def _write(self, cache: Array, keys: Array, values: Array, batch: Ragged) -> Array:
+        # A weight of 0 does not cancel NaN, so a broken value would reach the earlier tokens of its
+        # tile, whose pages others may share. Moved into the key, it reaches later tokens only.
+        sound = jnp.isfinite(values)
+        keys = lax.bitcast_convert_type(jnp.where(sound, keys, jnp.nan), cache.dtype)
+        values = lax.bitcast_convert_type(jnp.where(sound, values, 0), cache.dtype)
+        pages, offsets = batch.write_pages, batch.positions % self.page_size
+        as_keys = cache.reshape(*cache.shape[:3], -1, self.page_size)
+        cache = as_keys.at[pages, 0, :, :, offsets].set(keys).reshape(cache.shape)
+        return cache.at[pages, 1, :, offsets].set(values)
+
+    def _read(
+        self, cache: Array, pages: Int[Array, "tiles pages"], dtype: DTypeLike
+    ) -> tuple[Float[Array, "tiles kv_heads size keys"], Float[Array, "tiles kv_heads keys size"]]:
+        tiles, kv_heads, size = pages.shape[0], cache.shape[2], cache.shape[4]
+        # The barrier keeps this arithmetic out of the gathers' inner loops.
+        index = lax.optimization_barrier(
+            pages[:, None, :] * (2 * kv_heads) + jnp.arange(kv_heads)[:, None]
+        )
+
+        def gather(index: Array, *shape: int) -> Array:
+            slabs = cache.reshape(-1, *shape).at[index]
+            bits = slabs.get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return lax.bitcast_convert_type(bits, dtype)
+
+        keys = gather(index, size, self.page_size).swapaxes(2, 3)
+        values = gather(index + kv_heads, self.page_size, size)
+        return keys.reshape(tiles, kv_heads, size, -1), values.reshape(tiles, kv_heads, -1, size)
 
     def _decode_tiles(self, batch: Ragged) -> Tiles:
         token_count = batch.positions.shape[0]
@@ -83,7 +108,7 @@ class XlaAttention:
         rows = jnp.arange(-(-most // group) * group).reshape(-1, group)
         real = rows < batch.decode_count
         return Tiles(
-            count=-(-batch.decode_count // group),
+            groups=-(-batch.decode_count // group),
             slots=batch.slots[rows],
             tokens=jnp.where(real, rows, token_count)[..., None],
             positions=jnp.where(real, batch.positions[rows], -1)[..., None],
@@ -102,7 +127,7 @@ class XlaAttention:
         tokens = first[:, None] + jnp.arange(size)
         real = tokens < batch.query_starts[row + 1][:, None]
         return Tiles(
-            count=ends[-1],
+            groups=ends[-1],
             slots=batch.slots[row][:, None],
             tokens=jnp.where(real, tokens, token_count)[:, None],
             positions=jnp.where(real, batch.positions[tokens], -1)[:, None],
@@ -118,7 +143,7 @@ class XlaAttention:
             )
             return out.at[tokens].set(result, mode="drop")
 
-        return lax.fori_loop(0, tiles.count, attend_group, out)
+        return lax.fori_loop(0, tiles.groups, attend_group, out)
 
     def _attend_group(
         self,
@@ -150,16 +175,11 @@ class XlaAttention:
             columns = index * block_pages + jnp.arange(block_pages)
             in_context = columns * self.page_size <= last
             pages = jnp.where(in_context, page_table[slots[:, None], columns], RESERVED_PAGE)
-            k, v = (
-                lax.bitcast_convert_type(
-                    cache[pages[:, None, :], part, jnp.arange(kv_heads)[None, :, None]], dtype
-                ).reshape(tiles, kv_heads, block, size)
-                for part in (0, 1)
-            )
+            k, v = self._read(cache, pages, dtype)
             key_positions = index * block + jnp.arange(block)
             # Beyond the context lies anything, NaN included.
             v = jnp.where((key_positions <= last)[:, None, :, None], v, 0)
-            scores = product("thqd,thkd->thqk", q, k)
+            scores = product("thqd,thdk->thqk", q, k)
             scores = jnp.where(key_positions <= q_positions, scores, -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)

@@ -14,7 +14,7 @@ Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
 
 
 def read_frequencies(config: Mapping[str, Any], head_size: int) -> tuple[float, ...]:
-    """From either spelling of config.json: `rope_parameters`, or `rope_scaling` and `rope_theta`."""
+    """From either spelling: `rope_parameters`, or `rope_scaling` and `rope_theta`."""
     rope = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise StartupError("config.json: partial_rotary_factor is not supported")

@@ -1,0 +1,51 @@
+"""Puts the routes of every protocol, and the operator's, into one application."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from ..engine.errors import GenerationError
+from ..sampling.errors import InvalidRequestError
+from . import openai
+from .errors import ApiError, to_api_error
+from .metrics import create_registry
+from .replies import json_response
+from .service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(title="tokenloom", version=version("tokenloom"), redoc_url=None)
+    app.state.service = service
+    app.include_router(openai.router)
+    registry = create_registry(service.engine.stats, service.names[0])
+
+    @app.get("/health")
+    async def health() -> Response:
+        """200 while the engine is warm and its loop is alive."""
+        alive = service.engine.loop.alive
+        return json_response({"status": "ok" if alive else "stopped"}, 200 if alive else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        """Prometheus metrics, under vLLM's names."""
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def on_error(_: Request, error: Exception) -> Response:
+        refusal = to_api_error(error)
+        headers = error.headers if isinstance(error, HTTPException) else None
+        return json_response(openai.error_body(refusal), refusal.status, headers)
+
+    # Starlette logs only what reaches the handler for `Exception`, so expected kinds are listed.
+    expected = (
+        ApiError,
+        GenerationError,
+        HTTPException,
+        InvalidRequestError,
+        RequestValidationError,
+    )
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, on_error)
+    return app

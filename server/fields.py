@@ -1,0 +1,89 @@
+"""What request bodies share: the sampling fields, and the handling of fields we do not take."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..sampling.errors import InvalidRequestError
+from ..sampling.params import LogprobsMode
+
+logger = logging.getLogger(__name__)
+
+MOST_NAMES = 32
+LOG_INTERVAL_SECONDS = 10.0
+
+
+class WireModel(BaseModel):
+    """Undeclared fields are kept only so that they can be reported. No route reads them."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+
+class SamplingFields(WireModel):
+    """Each is the field of `SamplingParams` of that name, which checks its range. Null is unset."""
+
+    n: int | None = Field(None, description="Choices for each prompt, 1 to 128.")
+    temperature: float | None = Field(None, description="0 to 100; 0 is greedy.")
+    top_k: int | None = Field(None, description="Keep the k best tokens; 0 and -1 keep all.")
+    top_p: float | None = Field(None, description="Keep the best tokens up to this probability.")
+    min_p: float | None = Field(None, description="Drop tokens below this share of the best one's.")
+    seed: int | None = Field(None, description="A signed 64-bit integer; fresh if unset.")
+    repetition_penalty: float | None = Field(None, description="Above 0; covers prompt and output.")
+    frequency_penalty: float | None = Field(
+        None, description="-2 to 2, for each use in the output."
+    )
+    presence_penalty: float | None = Field(None, description="-2 to 2, once used in the output.")
+    logit_bias: dict[str, float] | None = Field(None, description="By token id; -100 is a ban.")
+    allowed_token_ids: list[int] | None = Field(None, description="Draw only from these.")
+    bad_words: list[str] | None = Field(None, description="Words that the output may not complete.")
+    max_tokens: int | None = Field(None, description="The most tokens to generate.")
+    min_tokens: int | None = Field(None, description="Tokens to generate before any stop applies.")
+    stop: str | list[str] | None = Field(None, description="Strings that end the output.")
+    stop_token_ids: list[int] | None = Field(None, description="Tokens that end the output.")
+    ignore_eos: bool | None = Field(None, description="Go on past the model's end tokens.")
+    include_stop_str_in_output: bool | None = Field(None, description="Keep what ended the text.")
+    skip_special_tokens: bool | None = Field(None, description="Hide special tokens (the default).")
+    prompt_logprobs: int | None = Field(None, description="Score the prompt, with 0 to 20 others.")
+    logprobs_mode: LogprobsMode | None = Field(
+        None, description="Before or after sampling options."
+    )
+
+    def sampling_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SamplingFields.model_fields}
+
+
+def refuse_unsupported(body: WireModel, neutral_values: Mapping[str, tuple[Any, ...]]) -> None:
+    """Refuse a well-known option that we lack, unless its value would change nothing."""
+    for name, value in (body.model_extra or {}).items():
+        if name in neutral_values and value is not None and value not in neutral_values[name]:
+            raise InvalidRequestError(name, f"{name} is not supported here; leave it out")
+
+
+def _undeclared(value: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(value, WireModel):
+        yield from (prefix + name for name, v in (value.model_extra or {}).items() if v is not None)
+        for name, inner in vars(value).items():
+            yield from _undeclared(inner, f"{prefix}{name}.")
+    elif isinstance(value, list) and value and isinstance(value[0], WireModel):
+        for item in value:
+            yield from _undeclared(item, prefix)
+
+
+_next_log_time = 0.0
+
+
+def report_ignored(body: WireModel) -> dict[str, str]:
+    """The header that names the body's undeclared fields. Also logs them, at a bounded rate."""
+    global _next_log_time
+    names = list(dict.fromkeys(_undeclared(body)))[:MOST_NAMES]
+    if not names:
+        return {}
+    safe = ", ".join(re.sub(r"[^A-Za-z0-9_.-]", "_", name[:64]) or "_" for name in names)
+    if time.monotonic() >= _next_log_time:
+        _next_log_time = time.monotonic() + LOG_INTERVAL_SECONDS
+        logger.warning("Ignoring fields that this route does not take: %s", safe)
+    return {"x-ignored-fields": safe}

@@ -1,0 +1,29 @@
+"""GET /v1/models."""
+
+from typing import Any
+
+from fastapi import APIRouter
+
+from ..service import CurrentService, Service
+
+router = APIRouter()
+
+
+def _describe(name: str, service: Service) -> dict[str, Any]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "tokenloom",
+        "max_model_len": service.engine.intake.context,
+    }
+
+
+@router.get("/models")
+async def list_models(service: CurrentService) -> dict[str, Any]:
+    return {"object": "list", "data": [_describe(name, service) for name in service.names]}
+
+
+@router.get("/models/{name:path}")
+async def get_model(name: str, service: CurrentService) -> dict[str, Any]:
+    return _describe(service.model_name(name), service)

@@ -1,0 +1,132 @@
+"""The envelope that chat and legacy completions share: ids, choices, usage, frames and errors."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+from ...engine.collect import by_choice
+from ...engine.logprobs import report_failure
+from ...engine.request import Event, Request
+from ...engine.stream import EventStream
+from ..errors import ApiError
+from ..fields import report_ignored
+from ..replies import Reply, to_json
+from ..service import Service
+from .body import OpenAIBody
+from .logprobs import Speller, prompt_logprobs
+
+DONE = "data: [DONE]\n\n"
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}
+    }
+
+
+def _frame(content: dict[str, Any]) -> str:
+    return f"data: {to_json(content)}\n\n"
+
+
+class OpenAIWriter(ABC):
+    """A chunk and a whole choice come from the same code, so joined chunks equal the whole."""
+
+    id_prefix: ClassVar[str]
+    body_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, wire: OpenAIBody, events: EventStream, service: Service) -> None:
+        self.wire = wire
+        self.speller = Speller(service.tokenizer)
+        self._events = events
+        self._stats = service.engine.stats
+        self.prompt_index = {request: index for index, request in enumerate(events.requests)}
+        self._started: set[int] = set()
+        self._output_tokens = 0
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if wire.stream else self.body_object,
+            "created": int(time.time()),
+            "model": service.model_name(wire.model),
+        }
+
+    @abstractmethod
+    def content(self, events: list[Event], first: bool) -> dict[str, Any]:
+        """The route's own part of a choice, from some of its events; `first` if they open it."""
+
+    def opening(self) -> dict[str, Any]:
+        """What the route adds at the top level of the body, or of the first chunk."""
+        return {}
+
+    def reply(self) -> Reply:
+        headers = report_ignored(self.wire)
+        return Reply(self._events, self, stream=bool(self.wire.stream), headers=headers)
+
+    def body(self, events: list[Event]) -> dict[str, Any]:
+        grouped = by_choice(self._events.requests, events)
+        choices = [self._choice(each) for choices in grouped.values() for each in choices]
+        return {**self._head, "choices": choices, "usage": self._usage(), **self.opening()}
+
+    def frames(self, events: list[Event]) -> Iterator[str]:
+        usage = {"usage": None} if self.wire.include_usage else {}
+        for event in events:
+            opening = {} if self._started else self.opening()
+            yield _frame({**self._head, "choices": [self._choice([event])], **usage, **opening})
+
+    def closing_frames(self) -> Iterator[str]:
+        if self.wire.include_usage:
+            yield _frame({**self._head, "choices": [], "usage": self._usage()})
+        yield DONE
+
+    def error_frames(self, error: ApiError) -> list[str]:
+        return [_frame(error_body(error)), DONE]
+
+    def or_null(self, format_logprobs: Callable[[], Any]) -> Any:
+        """If logprobs cannot be formatted, the text still goes out."""
+        try:
+            return format_logprobs()
+        except Exception as error:
+            report_failure(self._stats, error)
+            return None
+
+    def prompt_fields(self, request: Request) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if self.wire.return_token_ids:
+            fields["prompt_token_ids"] = request.prompt
+        if (alternatives := self.wire.prompt_logprobs) is not None:
+            scored = request.prompt_logprobs
+            fields["prompt_logprobs"] = scored and self.or_null(
+                lambda: prompt_logprobs(scored, alternatives, self.speller)
+            )
+        return fields
+
+    def _choice(self, events: list[Event]) -> dict[str, Any]:
+        last = events[-1]
+        index = self.prompt_index[last.request] * last.request.params.n + last.choice
+        first = index not in self._started
+        self._started.add(index)
+        token_ids = [event.token_id for event in events if event.token_id is not None]
+        self._output_tokens += len(token_ids)
+        choice = {
+            "index": index,
+            **self.content(events, first),
+            "finish_reason": last.finish_reason,
+        }
+        if last.finish_reason:
+            choice["stop_reason"] = last.stop_reason
+        if self.wire.return_token_ids:
+            choice["token_ids"] = token_ids
+        return choice
+
+    def _usage(self) -> dict[str, Any]:
+        requests = self._events.requests
+        prompt_tokens = sum(len(request.prompt) for request in requests)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._output_tokens,
+            "total_tokens": prompt_tokens + self._output_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in requests)},
+        }
