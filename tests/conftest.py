@@ -1,0 +1,45 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import tiny
+from tests.reference import Reference
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Small, so that short prompts span pages and chunks. Shared, so that programs compile once.
+SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "block_size": 4}
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    # Set before JAX is imported, and inherited by the servers that tests start.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    return tiny.byte_level(tmp_path_factory.mktemp("byte_level"))
+
+
+@pytest.fixture(scope="session")
+def piece_model(tmp_path_factory):
+    return tiny.sentencepiece(tmp_path_factory.mktemp("sentencepiece"))
+
+
+@pytest.fixture(scope="session")
+def byte_reference(byte_model):
+    return Reference(byte_model)
+
+
+@pytest.fixture(scope="session")
+def piece_reference(piece_model):
+    return Reference(piece_model)
+
+
+@pytest.fixture(scope="session")
+def real_reference():
+    return Reference(REAL_MODEL)

@@ -1,0 +1,34 @@
+import random
+import time
+
+from tokenloom.sampling import SamplingParams
+
+
+def greedy(max_tokens=12, **options):
+    options = {"temperature": 0, "ignore_eos": True, "top_logprobs": 5} | options
+    return SamplingParams(max_tokens=max_tokens, **options)
+
+
+def random_prompts(seed, lengths, ids=range(5, 340)):
+    rng = random.Random(seed)
+    return [rng.choices(ids, k=length) for length in lengths]
+
+
+def tokens_of(results):
+    return [choice.token_ids for result in results for choice in result.choices]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+def assert_nothing_is_held(llm):
+    stepper = llm._engine.loop.stepper
+    wait_until(lambda: not stepper.busy)
+    scheduler = stepper.scheduler
+    assert not scheduler.running
+    assert not scheduler.waiting
+    assert scheduler.pool.available == scheduler.pool.size

@@ -1,0 +1,63 @@
+"""The real model, served with no flags."""
+
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import REAL_MODEL
+from tests.server.process import serving
+
+pytestmark = pytest.mark.real_model
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    with serving(REAL_MODEL, tmp_path_factory.mktemp("real")) as running:
+        compiled = running.metric("tokenloom:compilations_total")
+        yield running
+        assert running.metric("tokenloom:compilations_total") == compiled
+
+
+def test_it_answers_a_question(real):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    reply = real.client.chat.completions.create(model="m", messages=messages, temperature=0)
+    assert "Paris" in reply.choices[0].message.content
+    assert reply.choices[0].finish_reason == "stop"
+
+
+def test_characters_split_over_tokens_arrive_whole(real):
+    messages = [
+        {"role": "user", "content": "Repeat."},
+        {"role": "assistant", "content": "語😀" * 9},
+    ]
+    arguments = {"model": "m", "messages": messages, "temperature": 0, "logprobs": True}
+    arguments |= {"max_tokens": 15, "extra_body": {"continue_final_message": True}}
+    (whole,) = real.client.chat.completions.create(**arguments).choices
+    chunks = [c.choices[0] for c in real.client.chat.completions.create(stream=True, **arguments)]
+    text, raw = whole.message.content, b"".join(bytes(e.bytes) for e in whole.logprobs.content)
+    assert text.startswith("語😀語😀")
+    assert "\ufffd" not in text
+    assert "".join(chunk.delta.content for chunk in chunks) == text == raw.decode(errors="ignore")
+    assert "" in [chunk.delta.content for chunk in chunks]
+
+
+def test_peak_memory_on_a_cpu_is_within_weights_cache_and_one_and_a_half_gigabytes(real):
+    log = real.log.read_text()
+    if sys.platform != "linux" or "(cpu)" not in log:
+        pytest.skip("measured on a Linux CPU")
+
+    def ask(index):
+        prompt = list(range(100 * index + 1000, 100 * index + 1040))
+        real.lenient.completions.create(
+            model="m", prompt=prompt, logprobs=5, top_p=0.9, echo=index < 2
+        )
+
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(ask, range(32)))
+    weights, cache = (float(size) * 1e9 for size in re.findall(r"([\d.]+) GB", log))
+    status = Path(f"/proc/{real.process.pid}/status").read_text()
+    assert cache <= 2e9
+    assert 1024 * int(re.search(r"VmHWM:\s+(\d+)", status)[1]) <= weights + cache + 1.5e9
