@@ -5,6 +5,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from .errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return content
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options.pop("name", None)  # the hub's own addition to tqdm
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 class ModelSource:
@@ -70,8 +78,13 @@ class ModelSource:
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
         from huggingface_hub import errors, snapshot_download
 
+        bar: Any = _NoBar if patterns is _SMALL_FILES else None
         try:
-            return Path(snapshot_download(self.model, revision=revision, allow_patterns=patterns))
+            return Path(
+                snapshot_download(
+                    self.model, revision=revision, allow_patterns=patterns, tqdm_class=bar
+                )
+            )
         except errors.GatedRepoError:
             reason = "it is gated; accept its licence on huggingface.co and set HF_TOKEN"
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
