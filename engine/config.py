@@ -1,6 +1,7 @@
 """The engine's settings, as users give them, and the limits that follow from them."""
 
 import difflib
+import math
 import os
 from dataclasses import dataclass, fields
 from typing import Any
@@ -31,10 +32,13 @@ class EngineConfig:
             for name, choices in _CHOICES.items():
                 if getattr(self, name) not in choices:
                     raise refuse(name, "one of " + ", ".join(choices), getattr(self, name))
-            for name in _SIZES:
-                if getattr(self, name) is not None:
-                    check_integer(name, getattr(self, name), 1)
-            check_integer("block_size", self.block_size, 1, 1024)
+            for name, most in _SIZES.items():
+                if (size := getattr(self, name)) is not None:
+                    object.__setattr__(self, name, check_integer(name, size, 1, most))
+            if self.chat_template is not None:
+                object.__setattr__(
+                    self, "chat_template", _path_or_text("chat_template", self.chat_template)
+                )
             check_boolean("enable_prefix_caching", self.enable_prefix_caching)
             check_logprobs_mode("logprobs_mode", self.logprobs_mode)
         except InvalidRequestError as error:
@@ -56,7 +60,20 @@ _CHOICES = {
     "dtype": ("auto", "float32", "bfloat16"),
     "load_format": ("auto", "safetensors", "dummy"),
 }
-_SIZES = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+_SIZES = {
+    "block_size": 1024,
+    "kv_cache_tokens": math.inf,
+    "max_model_len": math.inf,
+    "max_num_batched_tokens": math.inf,
+    "max_num_seqs": math.inf,
+}
+
+
+def _path_or_text(name: str, value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise refuse(name, "a string or a path", value)
+    return text
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,7 +49,8 @@ def _read_figure(path: str, name: str) -> int:
 @functools.cache
 def persist_compilations() -> None:
     """Keep compiled programs between runs, in JAX's own folder or else the user's cache."""
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.config.values["jax_persistent_cache_min_compile_time_secs"] == 1:  # JAX's default
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:

@@ -21,13 +21,13 @@ def accept_token(generation: Generation, token: int, tokenizer: Tokenizer | None
 
     # The sampler holds stop tokens back under min_tokens; here that is left to do for strings.
     is_stop_token = token in recipe.end_ids or token in recipe.stop_ids
-    if tokenizer is not None and not (
-        (is_stop_token and not params.include_stop_str_in_output)
-        or (params.skip_special_tokens and token in tokenizer.special_ids)
-    ):
-        event.piece = tokenizer.piece(token)
-        may_stop = length > params.min_tokens and not is_stop_token
-        event.text, event.stop_reason = text.add(event.piece, may_stop=may_stop)
+    if tokenizer is not None and (params.include_stop_str_in_output or not is_stop_token):
+        piece, may_stop = tokenizer.piece(token), length > params.min_tokens and not is_stop_token
+        if not (params.skip_special_tokens and token in tokenizer.special_ids):
+            event.piece = piece
+            event.text, event.stop_reason = text.add(piece, may_stop=may_stop)
+        elif may_stop and piece.decode() in params.stop:  # hidden, but named as a stop
+            event.stop_reason = piece.decode()
 
     if is_stop_token and token not in recipe.end_ids:
         event.stop_reason = token

@@ -45,11 +45,12 @@ class EngineLoop:
         self._inbox.put(cancel_all)
 
     def close(self) -> None:
-        self._stop("the engine is closed")
+        self.stop("the engine is closed")
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _stop(self, reason: str) -> None:
+    def stop(self, reason: str) -> None:
+        """Fail all requests, now and later, with `reason`. It does not wait."""
         with self._lock:
             self._stop_reason = self._stop_reason or reason
             self._inbox.put(lambda stepper: None)  # wakes an idle loop
@@ -65,7 +66,7 @@ class EngineLoop:
                 stepper.step()
         except Exception as error:
             logger.exception("The engine's step failed")
-            self._stop(f"the engine's step failed ({type(error).__name__})")
+            self.stop(f"the engine's step failed ({type(error).__name__})")
         try:
             self._drain(stepper)
         finally:

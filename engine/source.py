@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,9 @@ class ModelSource:
 
     def __init__(self, model: str) -> None:
         self.model = model
-        local = Path(model).expanduser()
-        self._is_local = local.exists() or model.startswith(("/", ".", "~"))
-        if self._is_local and not local.is_dir():
+        local = Path(os.path.expanduser(model))
+        self._is_local = os.path.exists(local) or model.startswith(("/", ".", "~"))
+        if self._is_local and not os.path.isdir(local):
             raise StartupError(f"{model} is not a folder; give a model's folder or its hub id")
         self.folder = local if self._is_local else self._download(_SMALL_FILES)
         if not (self.folder / "config.json").is_file():

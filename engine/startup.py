@@ -96,10 +96,8 @@ def _start_runner(
     if config.load_format == "dummy":
         fill, kind = weights.random_weights(), "random weights"
     else:
-        fill, kind = (
-            weights.checkpoint_weights(source.weight_files(), family.sources(arch)),
-            "weights",
-        )
+        files, kind = source.weight_files(), "weights"
+        fill = weights.checkpoint_weights(files, family.sources(arch), model)
     logger.info("Loading %s of %s in %s", gigabytes(weight_bytes), kind, dtype)
     runner = Runner(weights.fill_decoder(model, fill, device), backend, limits, device)
     logger.info("Warming up: compiling every shape, or loading it from an earlier run")

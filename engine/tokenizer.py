@@ -1,6 +1,7 @@
 """The model's tokenizer: text to ids, conversations to text, and each token's bytes."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,7 +42,10 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path, chat_template: str | None) -> "Tokenizer | None":
         if not any((folder / name).is_file() for name in _FILES):
+            if chat_template is not None:
+                raise StartupError("--chat-template needs a tokenizer, and the model has none")
             return None
+        from jinja2 import TemplateSyntaxError
         from transformers import AutoTokenizer
 
         try:
@@ -52,6 +56,14 @@ class Tokenizer:
             ) from None
         if chat_template is not None:
             tokenizer.backend.chat_template = _read_template(chat_template)
+            try:
+                tokenizer.render([{"role": "user", "content": "a"}])
+            except TemplateSyntaxError as error:
+                raise StartupError(
+                    f"--chat-template, line {error.lineno}: {first_line(error)}"
+                ) from None
+            except Exception:  # it compiles, and may refuse this one conversation
+                pass
         return tokenizer
 
     @property
@@ -110,7 +122,7 @@ def _read_template(template: str) -> str:
     if "{{" in template or "{%" in template:
         return template
     try:
-        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+        return Path(os.path.expanduser(template)).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise StartupError(
             f"--chat-template is neither Jinja nor a readable file: {error}"

@@ -1,6 +1,7 @@
 """Fills an abstract decoder with weights, one tensor at a time."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ from .errors import StartupError, first_line
 from .models.architecture import Architecture, Source
 from .models.decoder import Decoder
 
+logger = logging.getLogger(__name__)
+
 Fill = Callable[[str, jax.ShapeDtypeStruct], Any]  # from a parameter's dotted path and shape
 
 
@@ -28,13 +31,16 @@ def size_in_bytes(model: Decoder) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(nnx.state(model)))
 
 
+def _parameters(model: Decoder) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(model)))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
 def fill_decoder(model: Decoder, fill: Fill, device: Any) -> Decoder:
     graph, state = nnx.split(model)
-    leaves, structure = jax.tree.flatten_with_path(nnx.to_pure_dict(state))
-    arrays = [
-        jax.device_put(fill(jax.tree_util.keystr(path, simple=True, separator="."), leaf), device)
-        for path, leaf in tqdm(leaves, desc="Loading weights", disable=None, leave=False)
-    ]
+    structure = jax.tree.structure(nnx.to_pure_dict(state))
+    progress = tqdm(_parameters(model).items(), desc="Loading weights", disable=None, leave=False)
+    arrays = [jax.device_put(fill(path, like), device) for path, like in progress]
     nnx.replace_by_pure_dict(state, structure.unflatten(arrays))
     return nnx.merge(graph, state)
 
@@ -57,7 +63,7 @@ def _random_matrix(seed: int, shape: tuple[int, int], dtype: Any) -> jax.Array:
     return jax.random.uniform(jax.random.key(seed), shape, jnp.float32, -bound, bound).astype(dtype)
 
 
-def checkpoint_weights(files: list[Path], sources: dict[str, list[Source]]) -> Fill:
+def checkpoint_weights(files: list[Path], sources: dict[str, list[Source]], model: Decoder) -> Fill:
     homes = {}
     for file in files:
         with _opened(file) as tensors:
@@ -76,6 +82,17 @@ def checkpoint_weights(files: list[Path], sources: dict[str, list[Source]]) -> F
                     f"the tensor {source.name} has shape {shape}; the config says {source.shape}"
                 )
             return tensors.get_tensor(source.name)
+
+    used = {source.name for path in _parameters(model) for source in sources[path]}
+    unused = {name for name in homes.keys() - used if not name.endswith("inv_freq")}
+    (head,), (embedding,) = sources["ends.head"], sources["ends.embedding"]
+    if head.name in unused and not np.array_equal(read(head), read(embedding)):
+        raise StartupError(
+            f"config.json ties {head.name} to the embeddings, but the checkpoint's differs from "
+            "them; set tie_word_embeddings to false"
+        )
+    if unused := sorted(unused - {head.name}):
+        logger.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
 
     def fill(path: str, like: jax.ShapeDtypeStruct) -> np.ndarray:
         parts = [read(source) for source in sources[path]]

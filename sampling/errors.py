@@ -75,7 +75,7 @@ def check_list(field: str, value: Any, most: float = math.inf) -> tuple[Any, ...
 
 def check_token_ids(field: str, value: Any, vocab_size: float = math.inf) -> tuple[int, ...]:
     """JAX clamps a bad index in silence, so every id is checked here, on the host."""
-    ids = check_list(field, value)
+    ids = check_list(field, value.tolist() if hasattr(value, "tolist") else value)
     if not all(type(token) is int for token in ids):
         ids = tuple(check_integer(field, token, 0) for token in ids)
     if ids and (min(ids) < 0 or max(ids) >= vocab_size):

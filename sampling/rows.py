@@ -18,7 +18,7 @@ from .blocks import padded_size
 from .defaults import Resolved, resolve
 from .errors import InvalidRequestError, check_token_ids
 from .params import BAN, MAX_BAD_WORD_TOKENS, MAX_BIAS_ENTRIES, SamplingParams
-from .state import BadWords, Logprobs, Rows, SamplerState
+from .state import BadWords, Logprobs, Rows, SamplerState, VocabSize
 
 logger = logging.getLogger(__name__)
 
@@ -157,7 +157,7 @@ def _bad_word_row(words: list[tuple[int, ...]], output: Sequence[int]) -> BadWor
 def stack_rows(rows: Sequence[Rows], vocab_size: int) -> SamplerState:
     tables = jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
     counts = jnp.zeros((len(rows), padded_size(vocab_size)), jnp.int32)
-    return SamplerState(jax.device_put(tables), counts)
+    return SamplerState(jax.device_put(tables), counts, VocabSize(vocab_size))
 
 
 # These shape the loop around the sampler, or its text. Accepting them here would drop them.
@@ -171,7 +171,7 @@ _LOOP_OPTIONS = (
 
 
 def make_state(
-    params: Sequence[SamplingParams],
+    params: Sequence[SamplingParams | None],
     prompts: Sequence[Sequence[int]],
     vocab_size: int,
     *,
@@ -188,7 +188,8 @@ def make_state(
     end_ids = frozenset(check_token_ids("end_token_ids", end_token_ids, vocab_size))
     vocabulary = Vocabulary(vocab_size, vocab_size, end_ids, encode)
     rows = []
-    for options, prompt in zip(params, prompts, strict=True):
+    for given, prompt in zip(params, prompts, strict=True):
+        options = given or SamplingParams()
         if (options.n or 1) > 1:
             raise InvalidRequestError("n", "n is not a sampler option; add a row for each choice")
         for name in _LOOP_OPTIONS:

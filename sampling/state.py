@@ -50,11 +50,17 @@ class Rows(NamedTuple):
     logprobs: Int[Array, "rows"]  # a `Logprobs`
 
 
+@jax.tree_util.register_static
+class VocabSize(int):
+    """Known while tracing, so that logits of another width can be refused."""
+
+
 class SamplerState(NamedTuple):
     """An opaque pytree with one slot for each request. Build it with `make_state`."""
 
     rows: Rows
     counts: Int[Array, "rows vocab"]  # of output tokens
+    vocab_size: VocabSize
 
 
 def flatten_row(row: Rows) -> Int[np.ndarray, "n"]:
@@ -70,7 +76,7 @@ def write_slot(state: SamplerState, slot: Int[Array, ""], flat: Int[Array, "n"])
         table.at[slot].set(lax.bitcast_convert_type(part, table.dtype).reshape(table.shape[1:]))
         for table, part in zip(tables, jnp.split(flat, ends[:-1]), strict=True)
     ]
-    return SamplerState(structure.unflatten(written), state.counts.at[slot].set(0))
+    return state._replace(rows=structure.unflatten(written), counts=state.counts.at[slot].set(0))
 
 
 def count_tokens(state: SamplerState, slot: Int[Array, ""], ids: Int[Array, "n"]) -> SamplerState:

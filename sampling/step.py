@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from . import bitmask
-from .blocks import best, pad_vocab, padded_size
+from .blocks import best, pad_vocab
 from .draw import draw
 from .filters import find_cutoff
 from .logprobs import no_scores, score
@@ -113,18 +113,16 @@ def _advance(
         position=state.rows.position.at[slots].add(1),
         bad_words=state.rows.bad_words._replace(armed=armed),
     )
-    return SamplerState(tables, state.counts.at[slots, tokens].add((tokens >= 0).astype(jnp.int32)))
+    counts = state.counts.at[slots, tokens].add((tokens >= 0).astype(jnp.int32))
+    return state._replace(rows=tables, counts=counts)
 
 
 def _check_shapes(
     logits: Array, state: SamplerState, grammar_bitmask: Array | None, slots: Array | None
 ) -> None:
-    slot_count, vocab = state.counts.shape
-    rows = slot_count if slots is None else slots.shape[0]
-    if logits.ndim != 2 or logits.shape[0] != rows or padded_size(logits.shape[1]) != vocab:
-        raise ValueError(
-            f"logits have shape {logits.shape}; expected {rows} rows of the state's vocabulary"
-        )
+    rows = state.counts.shape[0] if slots is None else slots.shape[0]
+    if logits.shape != (rows, state.vocab_size):
+        raise ValueError(f"logits have shape {logits.shape}; expected ({rows}, {state.vocab_size})")
     if grammar_bitmask is not None:
         shape = (rows, -(-logits.shape[1] // 32))
         if grammar_bitmask.shape != shape or grammar_bitmask.dtype != jnp.int32:

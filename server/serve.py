@@ -1,20 +1,54 @@
 """Runs the server process: takes the port, starts the engine, and hands over to uvicorn."""
 
+import asyncio
 import gc
 import logging
+import signal
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 
 import uvicorn
+from fastapi import FastAPI
 
 from ..engine.config import EngineConfig
 from ..engine.errors import StartupError
+from ..engine.loop import EngineLoop
 from ..engine.startup import start_engine
 from .app import create_app
 from .service import Service
 
 logger = logging.getLogger(__name__)
+
+GRACE_SECONDS = 25
+
+
+class _Server(uvicorn.Server):
+    """On SIGTERM, running requests get a while to finish. Those cut off end with an error."""
+
+    def __init__(self, app: FastAPI, engine_loop: EngineLoop) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                log_level="warning",
+                lifespan="off",
+                timeout_graceful_shutdown=GRACE_SECONDS + 2,
+            )
+        )
+        self._engine_loop = engine_loop
+        self._grace = GRACE_SECONDS
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGINT:
+            self._grace = 0
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("Shutting down; running requests have %d seconds", self._grace)
+        stop = self._engine_loop.stop
+        asyncio.get_running_loop().call_later(self._grace, stop, "the server is shutting down")
+        await super().shutdown(sockets)
 
 
 def serve(config: EngineConfig, host: str, port: int, names: Sequence[str]) -> None:
@@ -37,7 +71,7 @@ def serve(config: EngineConfig, host: str, port: int, names: Sequence[str]) -> N
         logger.info(
             "Serving %s at http://%s:%d/v1", names[0], shown_host, listener.getsockname()[1]
         )
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        _Server(app, engine.loop).run([listener])
     finally:
         engine.loop.close()
         listener.close()

@@ -55,14 +55,19 @@ class Service:
 
     def _prepare(self, job: Job) -> list[Request]:
         params, requests = SamplingParams(**job.options), []
-        for prompt in job.prompts:
+        for index, prompt in enumerate(job.prompts):
             is_chat = isinstance(prompt, Conversation)
-            request = self.engine.intake.prepare(
-                render(prompt, self.tokenizer) if is_chat else prompt,
-                params,
-                add_special_tokens=job.add_special_tokens and not is_chat,
-                usual_max_tokens=job.usual_max_tokens,
-            )
+            try:
+                request = self.engine.intake.prepare(
+                    render(prompt, self.tokenizer) if is_chat else prompt,
+                    params,
+                    add_special_tokens=job.add_special_tokens and not is_chat,
+                    usual_max_tokens=job.usual_max_tokens,
+                )
+            except InvalidRequestError as error:
+                if len(job.prompts) > 1 and error.message.startswith("prompt "):
+                    error.message = error.message.replace("prompt", f"prompt[{index}]", 1)
+                raise
             request.recipe.check_first_token()
             requests.append(request)
         return requests

@@ -32,6 +32,8 @@ def read_frequencies(config: Mapping[str, Any], head_size: int) -> tuple[float, 
             frequencies *= unscaled + (1 - unscaled) / rope["factor"]
         case other:
             raise StartupError(f"config.json: rotary scaling of type {other!r} is not supported")
+    if not (np.isfinite(frequencies) & (frequencies > 0)).all():
+        raise StartupError("config.json: rope_theta and its scaling must be positive numbers")
     return tuple(frequencies.tolist())
 
 

@@ -1,6 +1,6 @@
 """POST /v1/chat/completions."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Response
 from pydantic import Field
@@ -94,20 +94,22 @@ class ChatWriter(OpenAIWriter):
     id_prefix = "chatcmpl"
     body_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    # The openai SDK counts the logprobs of a choice's first chunk twice, so that chunk has none.
+    lead_in: ClassVar = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def opening(self) -> dict[str, Any]:
         (request,) = self.prompt_index
         return self.prompt_fields(request)
 
     def content(self, events: list[Event], first: bool) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant"} if first else {}
-        message["content"] = "".join(event.text for event in events)
+        text = "".join(event.text for event in events)
         logprobs = None
         if has_logprobs(events):
             logprobs = self.or_null(lambda: chat_logprobs(events, self.speller))
         if self.wire.stream:
-            return {"delta": message, "logprobs": logprobs}
-        return {"message": message | {"refusal": None}, "logprobs": logprobs}
+            return {"delta": {"content": text}, "logprobs": logprobs}
+        message = {"role": "assistant", "content": text, "refusal": None}
+        return {"message": message, "logprobs": logprobs}
 
 
 @router.post("/chat/completions")

@@ -37,6 +37,7 @@ class OpenAIWriter(ABC):
     id_prefix: ClassVar[str]
     body_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    lead_in: ClassVar[dict[str, Any]] = {}  # a chunk that goes just ahead of a choice's first token
 
     def __init__(self, wire: OpenAIBody, events: EventStream, service: Service) -> None:
         self.wire = wire
@@ -74,6 +75,11 @@ class OpenAIWriter(ABC):
         usage = {"usage": None} if self.wire.include_usage else {}
         for event in events:
             opening = {} if self._started else self.opening()
+            index = self._index(event)
+            if self.lead_in and index not in self._started:
+                choice = {"index": index, **self.lead_in, "finish_reason": None}
+                yield _frame({**self._head, "choices": [choice], **usage, **opening})
+                opening = {}
             yield _frame({**self._head, "choices": [self._choice([event])], **usage, **opening})
 
     def closing_frames(self) -> Iterator[str]:
@@ -103,9 +109,12 @@ class OpenAIWriter(ABC):
             )
         return fields
 
+    def _index(self, event: Event) -> int:
+        return self.prompt_index[event.request] * event.request.params.n + event.choice
+
     def _choice(self, events: list[Event]) -> dict[str, Any]:
         last = events[-1]
-        index = self.prompt_index[last.request] * last.request.params.n + last.choice
+        index = self._index(last)
         first = index not in self._started
         self._started.add(index)
         token_ids = [event.token_id for event in events if event.token_id is not None]

@@ -87,6 +87,11 @@ def test_text_is_what_the_tokenizer_decodes(piece_llm, piece_reference):
         assert before + choice.text == after
 
 
+def test_a_stop_string_may_name_a_hidden_token(llm):
+    choice = only_choice(llm, greedy(logit_bias={1: 100}, stop="<|note|>"))
+    assert (choice.text, choice.token_ids, choice.stop_reason) == ("", [1], "<|note|>")
+
+
 def test_stop_strings_and_ids(llm):
     def run(**options):
         letters = {"allowed_token_ids": range(66, 92), "seed": 0, "max_tokens": 20}

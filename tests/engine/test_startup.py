@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -31,6 +32,7 @@ def refusal(model, **settings):
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_theta": None}}, "rope_theta"),
         ({"hidden_size": None}, "hidden_size"),
         ({"intermediate_size": 64}, "mlp"),
         ({"vocab_size": 2**30}, "not enough memory"),
@@ -50,6 +52,8 @@ def test_a_model_we_cannot_run_is_refused_by_name(folder, change, named):
         ({"max_model_len": 513}, "--max-model-len"),
         ({"kv_cache_tokens": 2**40}, "--kv-cache-tokens"),
         ({"chat_template": "missing.jinja"}, "--chat-template"),
+        ({"chat_template": "{% for m in messages %}"}, "--chat-template, line 1"),
+        ({"chat_template": 5}, "chat_template"),
     ],
 )
 def test_a_bad_setting_is_refused_by_name(byte_model, settings, named):
@@ -66,7 +70,14 @@ def test_broken_files_are_named(folder):
     assert "model.safetensors" in refusal(folder)
     (folder / "config.json").write_text("{")
     assert "config.json" in refusal(folder)
-    assert "not a folder" in refusal(folder / "elsewhere")
+    for name in folder / "elsewhere", "~nobody-at-all/model", "/" + "a" * 300:
+        assert "not a folder" in refusal(name)
+
+
+def test_a_head_that_contradicts_tied_embeddings_is_refused(piece_model, tmp_path):
+    folder = shutil.copytree(piece_model, tmp_path / "model")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert "tie_word_embeddings" in refusal(folder)
 
 
 def test_both_spellings_of_rotary_settings_agree(piece_model):
@@ -76,17 +87,21 @@ def test_both_spellings_of_rotary_settings_agree(piece_model):
     assert identify(old | {"rope_scaling": scaling}) == identify(new) != identify(old)
 
 
-def test_random_weights_need_only_a_config_and_no_server_libraries(byte_model, tmp_path):
+def test_random_weights_run_on_a_bare_host_and_compiled_programs_are_kept(byte_model, tmp_path):
     shutil.copy(byte_model / "config.json", tmp_path)
-    script = f"""
+    script = """
 import sys
 for name in "fastapi", "pydantic", "torch", "xgrammar", "orbax", "jsonschema", "uvicorn":
     sys.modules[name] = None  # importing it now fails
 from tokenloom.engine import LLM
 from tokenloom.sampling import SamplingParams
-with LLM(sys.argv[1], load_format="dummy", **{SMALL}) as llm:
+with LLM(sys.argv[1], load_format="dummy", max_num_batched_tokens=1) as llm:
     (result,) = llm.generate([[1, 2, 3]], SamplingParams(max_tokens=5, ignore_eos=True))
 print(len(result.choices[0].token_ids))
 """
-    run = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, timeout=300)
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    environment["XDG_CACHE_HOME"] = str(tmp_path)
+    command = sys.executable, "-c", script, tmp_path
+    run = subprocess.run(command, capture_output=True, timeout=300, env=environment)
     assert run.stdout == b"5\n", run.stderr.decode()
+    assert list((tmp_path / "tokenloom/jax").glob("jit_draw-*"))

@@ -242,6 +242,12 @@ def test_it_runs_inside_a_callers_jit_and_scan():
     )
 
 
+def test_logits_of_another_width_are_refused():
+    state = make_state([None], jnp.array([[1, 2]]), 100)
+    with pytest.raises(ValueError, match=r"expected \(1, 100\)"):
+        sample(jnp.zeros((1, 120)), state)
+
+
 def test_the_step_never_sorts_or_ranks_the_whole_vocabulary():
     vocab = 151_936
     logits = jax.ShapeDtypeStruct((ROWS, vocab), jnp.float32)

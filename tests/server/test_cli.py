@@ -1,12 +1,14 @@
 import dataclasses
 import os
 import shutil
+import signal
 import socket
 import subprocess
 
+import openai
 import pytest
 
-from tests.server.process import COMMAND
+from tests.server.process import COMMAND, SMALL_FLAGS, serving
 from tests.tiny import edit_json
 from tokenloom.engine.config import EngineConfig
 from tokenloom.server.cli import build_parser
@@ -43,6 +45,18 @@ def test_a_taken_port_gets_one_line(byte_model):
 
 def test_too_little_memory_gets_one_line(byte_model):
     assert "not enough memory" in last_words(byte_model, f"--kv-cache-tokens={2**40}")
+
+
+def test_ctrl_c_ends_running_streams_with_an_error_and_no_traceback(piece_model, tmp_path):
+    with serving(piece_model, tmp_path, *SMALL_FLAGS) as server:
+        endless = {"n": 128, "max_tokens": 500, "extra_body": {"ignore_eos": True}}
+        stream = server.lenient.completions.create(model="m", prompt="a", stream=True, **endless)
+        next(stream)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.process.wait(timeout=60) == 130
+        assert "Traceback" not in server.log.read_text()
 
 
 def test_start_up_reports_its_progress(server):

@@ -41,7 +41,7 @@ def test_characters_split_over_tokens_arrive_whole(real):
     assert text.startswith("語😀語😀")
     assert "\ufffd" not in text
     assert "".join(chunk.delta.content for chunk in chunks) == text == raw.decode(errors="ignore")
-    assert "" in [chunk.delta.content for chunk in chunks]
+    assert "" in [chunk.delta.content for chunk in chunks[1:]]
 
 
 def test_peak_memory_on_a_cpu_is_within_weights_cache_and_one_and_a_half_gigabytes(real):

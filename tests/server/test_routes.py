@@ -49,8 +49,8 @@ def test_a_chat_stream_joins_to_the_whole_reply(server):
     whole = chat(server, **arguments)
     *chunks, last = chat(server, stream=True, stream_options={"include_usage": True}, **arguments)
     for choice in whole.choices:
-        own = [c for chunk in chunks for c in chunk.choices if c.index == choice.index]
-        assert own[0].delta.role == "assistant"
+        role, *own = [c for chunk in chunks for c in chunk.choices if c.index == choice.index]
+        assert role.delta.role == "assistant"
         assert [len(c.token_ids) for c in own] == [1] * len(choice.token_ids)
         assert "".join(c.delta.content for c in own) == choice.message.content
         assert [c.finish_reason for c in own] == [None] * (len(own) - 1) + [choice.finish_reason]
@@ -67,10 +67,17 @@ def test_a_chat_stream_joins_to_the_whole_reply(server):
 
 def test_the_sdks_stream_helper_rebuilds_the_reply(server):
     arguments = {"model": "m", "messages": MESSAGES, "seed": 3, "logit_bias": {"2": 4}}
+    arguments |= {"n": 3, "logprobs": True}
+
+    def summary(reply):
+        return [
+            (c.message.role, c.message.content, [entry.token for entry in c.logprobs.content])
+            for c in reply.choices
+        ]
+
     with server.client.chat.completions.stream(**arguments) as stream:
-        streamed = stream.get_final_completion().choices[0].message
-    whole = server.client.chat.completions.create(**arguments).choices[0].message
-    assert (streamed.role, streamed.content) == (whole.role, whole.content)
+        streamed = stream.get_final_completion()
+    assert summary(streamed) == summary(server.client.chat.completions.create(**arguments))
 
 
 def test_top_logprobs_zero_gives_the_chosen_token_alone(server):
@@ -145,6 +152,7 @@ BAD_EVERYWHERE = [
     {"typical_p": 0.5},
     {"use_beam_search": True},
     {"suffix": "end"},
+    {"do_sample": False},
     {"stream_options": 1},
 ]
 BAD_CHAT = [
@@ -192,6 +200,11 @@ def test_a_body_that_is_no_json_object_is_a_400(server, body):
     assert "body" in reply.json()["error"]["message"]
 
 
+def test_an_error_in_a_list_of_prompts_says_which(server):
+    with pytest.raises(openai.BadRequestError, match=r"prompt\[1\] is empty"):
+        complete(server, ["a", ""])
+
+
 def test_neutral_values_pass_and_unknown_fields_are_reported(server):
     body = {"prompt": "a", "typical_p": 1, "best_of": 1, "top_k": None, "made\r\nup": 1}
     reply = server.http.post("/v1/completions", json=body)
@@ -203,7 +216,7 @@ def test_a_failure_in_mid_stream_is_an_error_event(server, piece_reference):
     (the,) = piece_reference.tokenizer.encode("the", add_special_tokens=False)
     stuck = {"allowed_token_ids": [the], "bad_words": ["the the"]}
     stream = chat(server, stream=True, extra_body=stuck)
-    assert next(stream).choices[0].delta.content.strip() == "the"
+    assert [next(stream).choices[0].delta.content for _ in range(2)] == ["", " the"]
     with pytest.raises(openai.APIError, match="no token is left"):
         next(stream)
     with pytest.raises(openai.BadRequestError, match="no token is left"):
