@@ -21,6 +21,7 @@ class AsyncLLM(EngineOwner):
     async def generate(self, prompts: Prompts, params: Params = None) -> list[Result]:
         """As `LLM.generate`."""
         requests = await asyncio.to_thread(prepare_all, self._engine.intake, prompts, params)
+        await self._engine.intake.attach_grammars_async(requests)
         with EventStream(self._engine.loop, requests) as stream:
             events = [event async for batch in stream.batches() for event in batch]
         return to_results(requests, events)
@@ -34,6 +35,7 @@ class AsyncLLM(EngineOwner):
             raise InvalidRequestError(
                 "prompt_logprobs", "deltas carry no prompt_logprobs; use generate"
             )
+        await self._engine.intake.attach_grammars_async([request])
         with EventStream(self._engine.loop, [request]) as stream:
             async for batch in stream.batches():
                 for event in batch:

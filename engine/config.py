@@ -1,14 +1,14 @@
 """The engine's settings, as users give them, and the limits that follow from them."""
 
-import difflib
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from ..sampling.errors import InvalidRequestError, check_boolean, check_integer, refuse
 from ..sampling.params import LogprobsMode, check_logprobs_mode
-from .errors import StartupError
+from .errors import StartupError, nearest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,9 @@ class EngineConfig:
     kv_cache_tokens: int | None = None
     enable_prefix_caching: bool = True
     chat_template: str | None = None
-    logprobs_mode: LogprobsMode = "raw_logprobs"
+    logprobs_mode: LogprobsMode | None = None
+    generation_config: str = "auto"
+    override_generation_config: str | Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -35,12 +37,14 @@ class EngineConfig:
             for name, most in _SIZES.items():
                 if (size := getattr(self, name)) is not None:
                     object.__setattr__(self, name, check_integer(name, size, 1, most))
-            if self.chat_template is not None:
-                object.__setattr__(
-                    self, "chat_template", _path_or_text("chat_template", self.chat_template)
-                )
+            for name in "chat_template", "generation_config":
+                if (text := getattr(self, name)) is not None:
+                    object.__setattr__(self, name, _path_or_text(name, text))
             check_boolean("enable_prefix_caching", self.enable_prefix_caching)
-            check_logprobs_mode("logprobs_mode", self.logprobs_mode)
+            if self.logprobs_mode is not None:
+                check_logprobs_mode("logprobs_mode", self.logprobs_mode)
+            if not isinstance(override := self.override_generation_config, str | Mapping | None):
+                raise refuse("override_generation_config", "a dict or its JSON", override)
         except InvalidRequestError as error:
             raise StartupError(error.message) from None
 
@@ -50,8 +54,7 @@ class EngineConfig:
     ) -> "EngineConfig":
         known = [field.name for field in fields(cls)]
         for name in settings.keys() - known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise StartupError(f"unknown setting {name!r}; the nearest is {nearest!r}")
+            raise StartupError(f"unknown setting {name!r}; {nearest(name, known)}")
         given = {name: value for name, value in settings.items() if value is not None}
         return cls(model=os.fspath(model), **given)
 

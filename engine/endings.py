@@ -8,11 +8,13 @@ from .tokenizer import Tokenizer
 
 
 def accept_token(generation: Generation, token: int, tokenizer: Tokenizer | None) -> Event:
-    """The order of stops: end token, stop id or string, length."""
-    request, text = generation.request, generation.text
+    """The order of stops: end token, stop id or string, length, repetition."""
+    request, text, guide = generation.request, generation.text, generation.guide
     params, recipe = request.params, request.recipe
     if request.max_tokens == 0:
         return Event(request, generation.choice, finish_reason="length")
+    if token == Failure.NO_TOKEN_LEFT and guide and guide.complete:  # not even an end token
+        return Event(request, generation.choice, text=text.flush(), finish_reason="stop")
     if token < 0:
         raise _explain(Failure(token), generation)
     generation.tokens.append(token)
@@ -20,21 +22,30 @@ def accept_token(generation: Generation, token: int, tokenizer: Tokenizer | None
     event = Event(request, generation.choice, token, offset=text.length)
 
     # The sampler holds stop tokens back under min_tokens; here that is left to do for strings.
-    is_stop_token = token in recipe.end_ids or token in recipe.stop_ids
-    if tokenizer is not None and (params.include_stop_str_in_output or not is_stop_token):
-        piece, may_stop = tokenizer.piece(token), length > params.min_tokens and not is_stop_token
+    may_stop = length > params.min_tokens
+    is_stop_token = token in recipe.end_ids or (
+        token in recipe.stop_ids and (guide is None or (guide.complete and may_stop))
+    )
+    if guide and not is_stop_token:
+        guide.advance(token)
+    shows_stop_token = params.include_stop_str_in_output and guide is None
+    if tokenizer is not None and (shows_stop_token or not is_stop_token):
+        piece, may_stop = tokenizer.piece(token), may_stop and not is_stop_token
         if not (params.skip_special_tokens and token in tokenizer.special_ids):
             event.piece = piece
             event.text, event.stop_reason = text.add(piece, may_stop=may_stop)
         elif may_stop and piece.decode() in params.stop:  # hidden, but named as a stop
             event.stop_reason = piece.decode()
 
+    repeats = generation.detector is not None and generation.detector.add(token)
     if is_stop_token and token not in recipe.end_ids:
         event.stop_reason = token
     if is_stop_token or event.stop_reason is not None:
         event.finish_reason = "stop"
     elif length >= request.max_tokens:
         event.finish_reason = "length"
+    elif repeats and length >= params.min_tokens:
+        event.finish_reason, event.stop_reason = "repetition", "repetition_detected"
     if event.finish_reason:
         event.text += text.flush()
     return event

@@ -1,5 +1,8 @@
 """What the engine raises, besides `InvalidRequestError` for bad input."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class StartupError(RuntimeError):
     """The model cannot be served with these settings. The message is one line, fit for a user."""
@@ -11,6 +14,10 @@ class GenerationError(RuntimeError):
 
 class EngineStoppedError(GenerationError):
     """The engine was closed, or its step failed. It accepts nothing more."""
+
+
+def nearest(name: object, known: Iterable[str]) -> str:
+    return f"the nearest is {difflib.get_close_matches(str(name), list(known), n=1, cutoff=0)[0]!r}"
 
 
 def first_line(error: BaseException) -> str:

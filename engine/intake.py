@@ -1,14 +1,32 @@
 """Checks a prompt and its options against the model, before the engine's thread sees them."""
 
+import asyncio
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from ..sampling.defaults import resolve
 from ..sampling.errors import InvalidRequestError, check_text, check_token_ids, refuse
+from ..sampling.grammar.compiler import Grammar, GrammarCompiler
+from ..sampling.grammar.spec import GrammarError
 from ..sampling.params import SamplingParams
 from ..sampling.rows import Recipe, Vocabulary
+from .defaults import Defaults
+from .errors import GenerationError, first_line
 from .request import Request
 from .tokenizer import Tokenizer
+
+
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise error.with_traceback(None).for_request() from None  # it is cached, and raised often
+    except Exception as error:
+        raise GenerationError(f"the grammar compiler failed: {first_line(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -16,7 +34,8 @@ class Intake:
     vocabulary: Vocabulary
     tokenizer: Tokenizer | None
     context: int
-    defaults: SamplingParams
+    defaults: Defaults
+    grammars: GrammarCompiler
 
     def prepare(
         self,
@@ -29,9 +48,12 @@ class Intake:
         """Raises `InvalidRequestError`. `usual_max_tokens` is a route's own default."""
         if not isinstance(params, SamplingParams | None):
             raise refuse("params", "SamplingParams or None", params)
-        resolved = resolve(params or SamplingParams(), self.defaults)
-        if resolved.stop and self.tokenizer is None:
-            raise InvalidRequestError("stop", "stop needs a tokenizer, and this model has none")
+        resolved = resolve(params or SamplingParams(), self.defaults.params)
+        for name in "stop", "structured_outputs":
+            if getattr(resolved, name) and self.tokenizer is None:
+                raise InvalidRequestError(
+                    name, f"{name} needs a tokenizer, and this model has none"
+                )
         ids = self._token_ids(prompt, add_special_tokens)
 
         room, max_tokens = self.context - len(ids), resolved.max_tokens
@@ -39,11 +61,34 @@ class Intake:
             self._check_room(len(ids), "min_tokens", resolved.min_tokens)
             self._check_room(len(ids), "one output token", 1)
             max_tokens = min(room, max(usual_max_tokens or room, resolved.min_tokens))
+        if (cap := self.defaults.max_new_tokens) is not None:
+            if resolved.min_tokens > cap:
+                raise refuse(
+                    "min_tokens", f"at most the server's cap of {cap}", resolved.min_tokens
+                )
+            max_tokens = min(max_tokens, cap)
         self._check_room(len(ids), "max_tokens", max_tokens)
         request = Request(ids, Recipe(resolved, self.vocabulary), max_tokens)
         if resolved.prompt_logprobs is not None:
             request.prompt_logprobs = [None]
         return request
+
+    def attach_grammars(self, requests: Sequence[Request]) -> None:
+        """The last step before submitting. Blocks while grammars compile."""
+        for request, future in self._compile(requests):
+            with _explaining_failure():
+                request.grammar = future.result()
+
+    async def attach_grammars_async(self, requests: Sequence[Request]) -> None:
+        """Holds no thread while it waits, so slow grammars cannot use up a shared pool."""
+        for request, future in self._compile(requests):
+            with _explaining_failure():
+                request.grammar = await asyncio.shield(asyncio.wrap_future(future))
+
+    def _compile(self, requests: Sequence[Request]) -> list[tuple[Request, Future[Grammar]]]:
+        guided = [request for request in requests if request.params.structured_outputs]
+        with _explaining_failure():
+            return [(r, self.grammars.compile(r.params.structured_outputs)) for r in guided]
 
     def _token_ids(self, prompt: Any, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):

@@ -19,6 +19,7 @@ class LLM(EngineOwner):
         "error", and the others are unharmed.
         """
         requests = prepare_all(self._engine.intake, prompts, params)
+        self._engine.intake.attach_grammars(requests)
         unfinished = sum(request.params.n for request in requests)
         mailbox: SimpleQueue[list[Event]] = SimpleQueue()
         events: list[Event] = []

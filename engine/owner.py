@@ -16,7 +16,7 @@ class EngineOwner:
         """
         self._engine = start_engine(EngineConfig.from_settings(model, settings))
         # Also runs at exit, where a thread left inside JAX would abort the process.
-        self._close = weakref.finalize(self, self._engine.loop.close)
+        self._close = weakref.finalize(self, self._engine.close)
 
     def close(self) -> None:
         """Stop the engine and free its memory. Calls still waiting raise `GenerationError`."""

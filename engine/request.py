@@ -5,6 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..sampling.defaults import Resolved
+from ..sampling.grammar.compiler import Grammar
+from ..sampling.grammar.guide import Guide
+from ..sampling.repetition import RepetitionDetector
 from ..sampling.rows import Recipe
 from .results import FinishReason, TokenLogprob
 from .text import TextStream
@@ -17,6 +20,7 @@ class Request:
     prompt: list[int]
     recipe: Recipe
     max_tokens: int
+    grammar: Grammar | None = None
     arrived: float = field(default_factory=time.monotonic)
     # These two are complete before the request's first event is sent.
     cached_tokens: int = 0
@@ -55,7 +59,17 @@ class Generation:
         self.choice = choice
         self.sink = sink
         params = request.params
-        self.text = TextStream(params.stop, include_stop=params.include_stop_str_in_output)
+        assert (request.grammar is not None) == bool(params.structured_outputs)
+        self.guide = request.grammar and Guide(request.grammar, request.recipe)
+        self.text = TextStream(
+            params.stop,
+            include_stop=params.include_stop_str_in_output,
+            may_end_at=self.guide and self.guide.may_end_at,
+        )
+        detection = params.repetition_detection
+        self.detector = (
+            RepetitionDetector(**detection) if detection.get("max_pattern_size") else None
+        )
         self.tokens = list(request.prompt)  # the prompt, then the output
         # Scoring alone draws one token too, and discards it.
         self.max_length = len(request.prompt) + max(1, request.max_tokens)
@@ -69,9 +83,14 @@ class Generation:
         self.page_keys: list[bytes] = []  # of the full pages in `tokens`, as far as needed yet
         self.published = 0  # leading pages offered to the prefix cache
         self.admissions = 0
+        self.missed_draw = False  # its mask came too late for the last step it took part in
         self.finished = False
         self.logprobs_failed = False
         self.last_token_time: float | None = None
+
+    @property
+    def paused(self) -> bool:
+        return self.missed_draw and self.guide is not None and self.guide.mask is None
 
     @property
     def output(self) -> list[int]:

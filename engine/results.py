@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "repetition", "error"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Choice:
     token_ids: list[int]  # with the token that ended it
     logprobs: list[TokenLogprob] | None  # one for each token, if `top_logprobs` was set
     finish_reason: FinishReason
-    stop_reason: str | int | None  # the stop string or stop token id that ended it
+    stop_reason: str | int | None  # a stop string, a stop token id or "repetition_detected"
     error: str | None  # the cause, when `finish_reason` is "error"
 
 

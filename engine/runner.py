@@ -1,6 +1,6 @@
 """Owns the arrays on the device, and dispatches programs. No call here waits for a result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -62,10 +62,7 @@ class Runner:
             ),
             device,
         )
-        self._no_grammar = {
-            rows: jax.device_put(np.full((rows, self.mask_words), ALL_ONES, np.int32), device)
-            for rows in limits.row_buckets
-        }
+        self._no_grammar = {rows: self._bitmask({}, rows) for rows in limits.row_buckets}
 
     def warm_up(self) -> None:
         """Run every program at every shape, as the step will call it, on padding alone."""
@@ -79,7 +76,7 @@ class Runner:
                 hidden = self._forward([], bucket).block_until_ready()
                 bar.update()
             for bucket in limits.row_buckets:
-                self._draw(hidden, [], bucket).tokens.block_until_ready()
+                self._draw(hidden, [], {}, bucket).tokens.block_until_ready()
                 bar.update()
             jax.block_until_ready(self.score(hidden, []))
             bar.update()
@@ -98,9 +95,9 @@ class Runner:
         tokens = sum(chunk.size for chunk in chunks)
         return self._forward(chunks, bucket_for(tokens, self.limits.token_buckets))
 
-    def draw(self, hidden: Hidden, pairs: Pairs) -> Sampled:
-        """Draw a token for each pair of an index into `hidden` and a slot."""
-        return self._draw(hidden, pairs, bucket_for(len(pairs), self.limits.row_buckets))
+    def draw(self, hidden: Hidden, pairs: Pairs, masks: Mapping[int, np.ndarray]) -> Sampled:
+        """Draw a token for each pair of an index into `hidden` and a slot. Some rows have masks."""
+        return self._draw(hidden, pairs, masks, bucket_for(len(pairs), self.limits.row_buckets))
 
     def score(self, hidden: Hidden, pairs: Pairs) -> Scores:
         """Score up to `score_rows` pairs of an index into `hidden` and the token after it."""
@@ -116,13 +113,22 @@ class Runner:
             x, self.caches[index] = programs.layers(weights, x, self.caches[index], shared)
         return programs.widen(x)
 
-    def _draw(self, hidden: Hidden, pairs: Pairs, bucket: int) -> Sampled:
+    def _bitmask(self, masks: Mapping[int, np.ndarray], rows: int) -> jax.Array:
+        """Built anew from all ones at every step, so no mask outlives its request."""
+        words = np.full((rows, self.mask_words), ALL_ONES, np.int32)
+        for row, mask in masks.items():
+            words[row] = mask
+        return jax.device_put(words, self.device)
+
+    def _draw(
+        self, hidden: Hidden, pairs: Pairs, masks: Mapping[int, np.ndarray], bucket: int
+    ) -> Sampled:
         packed = pack_pairs(pairs, bucket, padding=self.limits.spare_slot)
         sampled, self._state, self._last_tokens = self.programs.draw(
             self.programs.end_weights,
             hidden,
             packed,
-            self._no_grammar[bucket],
+            self._bitmask(masks, bucket) if masks else self._no_grammar[bucket],
             self._state,
             self._last_tokens,
         )

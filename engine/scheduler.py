@@ -54,12 +54,18 @@ class Scheduler:
         else:
             self._vacate(generation)
 
+    def postpone_draw(self, generation: Generation) -> None:
+        """It sits out until its mask is filled, and then computes its last token again."""
+        generation.computed -= 1
+        generation.missed_draw = True
+
     def schedule(self) -> Step:
         step, budget = Step(), self.limits.step_tokens
         preemptions = self.stats.preemptions
         for generation in self.running:  # preemption shortens the list from its end
             length = len(generation.tokens) + generation.in_flight
-            if length < generation.max_length and self._make_room(generation, length):
+            wants_token = length < generation.max_length and not generation.paused
+            if wants_token and self._make_room(generation, length):
                 budget -= self._add_chunk(step, generation, length, budget)
         # A victim's last token may still be in flight, and its slot cannot be rebuilt without it.
         if self.stats.preemptions == preemptions:

@@ -12,20 +12,34 @@ from .errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
 
+GENERATION_CONFIG = "generation_config.json"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _INDEX = "model.safetensors.index.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # from bytes, so that a BOM is understood
+        return parse_json(path.read_bytes(), str(path))  # from bytes, so that a BOM is understood
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise StartupError(f"{path} is not valid JSON: {error}") from None
+        raise StartupError(f"{origin} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold a JSON object")
+        raise StartupError(f"{origin} must hold a JSON object")
     return content
+
+
+def read_end_tokens(content: dict[str, Any], origin: str) -> set[int]:
+    value = content.get("eos_token_id")
+    listed = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in listed):
+        raise StartupError(f"{origin}: eos_token_id must be token ids, got {value!r}")
+    return set(listed)
 
 
 class _NoBar(tqdm):
@@ -47,19 +61,11 @@ class ModelSource:
         if not (self.folder / "config.json").is_file():
             raise StartupError(f"{model} has no config.json, so it is not a Hugging Face model")
         self.config = read_json(self.folder / "config.json")
-        generation_file = self.folder / "generation_config.json"
-        self.generation_config = read_json(generation_file) if generation_file.is_file() else {}
 
     def end_token_ids(self) -> set[int]:
-        """Those of config.json and generation_config.json, each of which may give a list."""
-        ids = set()
-        for name, file in ("config", self.config), ("generation_config", self.generation_config):
-            value = file.get("eos_token_id")
-            listed = [] if value is None else value if isinstance(value, list) else [value]
-            if not all(type(token) is int for token in listed):
-                raise StartupError(f"{name}.json: eos_token_id must be token ids, got {value!r}")
-            ids.update(listed)
-        return ids
+        """Those of config.json and generation_config.json."""
+        files = [self.folder / name for name in ("config.json", GENERATION_CONFIG)]
+        return {t for f in files if f.is_file() for t in read_end_tokens(read_json(f), str(f))}
 
     def weight_files(self) -> list[Path]:
         names = ["model.safetensors"]

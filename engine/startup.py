@@ -1,5 +1,6 @@
 """From settings to a warm, running engine."""
 
+import json
 import logging
 import math
 from dataclasses import dataclass
@@ -7,11 +8,12 @@ from typing import Any
 
 import jax
 
-from ..sampling.params import SamplingParams
+from ..sampling.grammar.compiler import GrammarCompiler
 from ..sampling.rows import Vocabulary
 from . import weights
 from .attention.xla import XlaAttention
 from .config import EngineConfig
+from .defaults import read_defaults
 from .device import find_device, free_memory, persist_compilations
 from .errors import StartupError, first_line
 from .intake import Intake
@@ -37,6 +39,10 @@ class Engine:
     loop: EngineLoop
     stats: Stats
 
+    def close(self) -> None:
+        self.loop.close()
+        self.intake.grammars.close()
+
 
 def start_engine(config: EngineConfig) -> Engine:
     """Raises `StartupError`. Cheap checks come before downloads, and those before compilation."""
@@ -45,12 +51,15 @@ def start_engine(config: EngineConfig) -> Engine:
     logger.info("Opening %s", config.model)
     source = ModelSource(config.model)
     family, arch = identify(source.config)
+    defaults = read_defaults(config, source.folder)
+    for key, default in defaults.describe().items():
+        logger.info("Default %s: %s (%s)", key, json.dumps(default["value"]), default["source"])
     tokenizer = Tokenizer.load(source.folder, config.chat_template)
     if tokenizer is None:
         logger.warning(
             "%s has no tokenizer: prompts must be token ids, and text is empty", config.model
         )
-    vocabulary = _vocabulary(source, arch, tokenizer)
+    vocabulary = _vocabulary(arch, tokenizer, source.end_token_ids() | defaults.end_token_ids)
     try:
         runner = _start_runner(config, source, family, arch, device)
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
@@ -63,18 +72,26 @@ def start_engine(config: EngineConfig) -> Engine:
 
     stats = Stats()
     scheduler = Scheduler(runner.limits, stats, prefix_caching=config.enable_prefix_caching)
-    defaults = SamplingParams(logprobs_mode=config.logprobs_mode)
-    intake = Intake(vocabulary, tokenizer, runner.limits.context, defaults)
+    grammars = GrammarCompiler(lambda: _text_pieces(vocabulary, tokenizer))
+    intake = Intake(vocabulary, tokenizer, runner.limits.context, defaults, grammars)
     return Engine(intake, EngineLoop(Stepper(scheduler, runner, tokenizer)), stats)
 
 
-def _vocabulary(source: ModelSource, arch: Architecture, tokenizer: Tokenizer | None) -> Vocabulary:
-    size, end_ids = arch.vocab_size, source.end_token_ids()
+def _vocabulary(arch: Architecture, tokenizer: Tokenizer | None, end_ids: set[int]) -> Vocabulary:
+    size = arch.vocab_size
     if tokenizer is not None and tokenizer.end_token_id is not None:
         end_ids.add(tokenizer.end_token_id)
     usable = size if tokenizer is None else min(size, tokenizer.size)
     ends = frozenset(token for token in end_ids if 0 <= token < usable)
     return Vocabulary(size, usable, ends, None if tokenizer is None else tokenizer.encode)
+
+
+def _text_pieces(vocabulary: Vocabulary, tokenizer: Tokenizer | None) -> list[bytes]:
+    """Each token's bytes, or none if it is special, an end token, or unknown to the tokenizer."""
+    assert tokenizer is not None
+    hidden = tokenizer.special_ids | vocabulary.end_ids
+    pieces = [b"" if t in hidden else tokenizer.piece(t) for t in range(vocabulary.usable)]
+    return pieces + [b""] * (vocabulary.size - vocabulary.usable)
 
 
 def _start_runner(

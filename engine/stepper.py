@@ -3,15 +3,20 @@
 import logging
 import time
 from collections import defaultdict
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from ..sampling.errors import InvalidRequestError
+from ..sampling.grammar.guide import Guide
 from ..sampling.logprobs import Scores
 from ..sampling.step import Sampled
 from .endings import accept_token
 from .errors import GenerationError
 from .logprobs import ScoreReader, report_failure
+from .masks import POLL_SECONDS, MaskFiller
 from .models.decoder import Hidden
 from .request import Event, Generation, Request, Sink
 from .runner import Runner
@@ -46,6 +51,8 @@ class Stepper:
         self.stats = scheduler.stats
         self._live: dict[Request, list[Generation]] = {}
         self._in_flight = InFlight()
+        self._masks = MaskFiller(runner.limits.slots)
+        self._validating: dict[Generation, tuple[Event, Future[None]]] = {}  # with the last event
         self._outbox: defaultdict[Sink, list[Event]] = defaultdict(list)
 
     @property
@@ -68,8 +75,11 @@ class Stepper:
             self.runner.admit(generation)
         hidden = self.runner.forward(step.chunks) if step.chunks else None
         self._settle(self._in_flight)
+        self._finish_validated()
         self._in_flight = InFlight() if hidden is None else self._draw(step.chunks, hidden)
         self._deliver()
+        if hidden is None and self.busy:  # all that is left waits for a mask or a verdict
+            time.sleep(POLL_SECONDS)
 
     def fail_all(self, error: Exception) -> None:
         """End every request without touching the scheduler, whose state may be what broke."""
@@ -78,6 +88,7 @@ class Stepper:
                 event = Event(request, generation.choice, finish_reason="error", error=error)
                 self._outbox[generation.sink].append(event)
         self._live.clear()
+        self._masks.close()
         self._deliver()
 
     def _deliver(self) -> None:
@@ -87,20 +98,40 @@ class Stepper:
             sink(events)
 
     def _draw(self, chunks: list[Chunk], hidden: Hidden) -> InFlight:
-        flight, pairs, end = InFlight(), [], 0
+        drawing = (chunk.generation for chunk in chunks if chunk.draws)
+        if guides := [each.guide for each in drawing if each.guide and not each.finished]:
+            self._deliver()  # the text need not wait for the masks
+            self._masks.fill(guides, cast(Any, hidden).is_ready)
+        flight, pairs, masks, end = InFlight(), [], {}, 0
         for chunk in chunks:
             generation, end = chunk.generation, end + chunk.size
             if generation.slot is None:  # it ended in the step just read, so this work is surplus
                 continue
             if generation.unscored:
                 flight.pieces += self._score_prompt(chunk, hidden, end - chunk.size)
-            if chunk.draws:
-                generation.in_flight = 1
-                flight.rows.append(generation)
-                pairs.append((end - 1, generation.slot))
+            if not chunk.draws:
+                continue
+            if generation.guide is not None:
+                if (mask := self._mask_or_withdraw(generation, generation.guide)) is None:
+                    continue
+                masks[len(pairs)] = mask
+            generation.in_flight = 1
+            flight.rows.append(generation)
+            pairs.append((end - 1, generation.slot))
         if pairs:
-            flight.sampled = self.runner.draw(hidden, pairs)
+            flight.sampled = self.runner.draw(hidden, pairs, masks)
         return flight
+
+    def _mask_or_withdraw(self, generation: Generation, guide: Guide) -> np.ndarray | None:
+        """A generation whose mask is late draws in a later step. One whose mask failed ends."""
+        if (mask := guide.mask) is None:
+            self.scheduler.postpone_draw(generation)
+            return None
+        generation.missed_draw = False
+        if guide.error is not None:
+            self._send(generation, self._failure(generation, guide.error))
+            return None
+        return mask
 
     def _score_prompt(self, chunk: Chunk, hidden: Hidden, first_index: int) -> list[ScoredPiece]:
         """Score the prompt tokens that this chunk predicts, a bounded piece at a time."""
@@ -139,21 +170,42 @@ class Stepper:
                     except Exception as error:
                         generation.logprobs_failed = True
                         report_failure(self.stats, error)
-            self._outbox[generation.sink].append(event)
-            if event.finish_reason:
-                self.stats.request_latency.observe(now - generation.request.arrived)
-                self._release(generation, event.finish_reason)
+            guide = generation.guide
+            if event.finish_reason == "stop" and guide and guide.grammar.validate:
+                verdict = guide.grammar.validate(guide.text(generation.text.length))
+                self._validating[generation] = event, verdict
+                self.scheduler.release(generation)
+            else:
+                self._send(generation, event)
+
+    def _finish_validated(self) -> None:
+        for generation, (event, verdict) in list(self._validating.items()):
+            if verdict.done():
+                if error := verdict.exception():
+                    logger.error("A guided reply failed validation: %r", error)
+                    event.finish_reason, event.stop_reason = "error", None
+                    event.error = GenerationError(f"the reply failed its last validation: {error}")
+                self._send(generation, event)
+
+    def _send(self, generation: Generation, event: Event) -> None:
+        self._outbox[generation.sink].append(event)
+        if event.finish_reason:
+            self.stats.request_latency.observe(time.monotonic() - generation.request.arrived)
+            self._release(generation, event.finish_reason)
 
     def _accept(self, generation: Generation, token: int) -> Event:
-        """Whatever goes wrong with one generation's token ends that generation alone."""
         try:
             return accept_token(generation, token, self.tokenizer)
-        except (GenerationError, InvalidRequestError) as known:
-            logger.warning("A request failed: %s", known)
-            error = known
-        except Exception as unknown:
-            logger.exception("A request failed")
-            error = GenerationError(f"the token could not be processed ({type(unknown).__name__})")
+        except Exception as error:
+            return self._failure(generation, error)
+
+    def _failure(self, generation: Generation, error: Exception) -> Event:
+        """Whatever goes wrong with one generation's token ends that generation alone."""
+        if isinstance(error, GenerationError | InvalidRequestError):
+            logger.warning("A request failed: %s", error)
+        else:
+            logger.error("A request failed", exc_info=error)
+            error = GenerationError(f"the token could not be processed ({type(error).__name__})")
         text = generation.text.flush()
         return Event(
             generation.request, generation.choice, text=text, finish_reason="error", error=error
@@ -185,7 +237,8 @@ class Stepper:
         generation.last_token_time = now
 
     def _release(self, generation: Generation, reason: str) -> None:
-        self.scheduler.release(generation)
+        if self._validating.pop(generation, None) is None:  # else it gave up its slot already
+            self.scheduler.release(generation)
         self.stats.finished[reason] += 1
         siblings = self._live[generation.request]
         siblings.remove(generation)

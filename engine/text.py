@@ -1,6 +1,7 @@
 """Turns a choice's token bytes into text that is safe to send at once."""
 
 import codecs
+from collections.abc import Callable, Iterator
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -11,12 +12,20 @@ class TextStream:
     The work for a token depends on the stop strings, never on the length of the text so far.
     """
 
-    def __init__(self, stops: tuple[str, ...] = (), *, include_stop: bool = False) -> None:
+    def __init__(
+        self,
+        stops: tuple[str, ...] = (),
+        *,
+        include_stop: bool = False,
+        may_end_at: Callable[[int], bool] | None = None,
+    ) -> None:
+        """A stop string counts only if `may_end_at` accepts the length it would leave."""
+        self._may_end_at = may_end_at
         self._stops = stops
         self._include_stop = include_stop
         self._decoder = _Utf8Decoder("replace")
         self._held = ""
-        self.length = 0  # characters decoded, whether sent or held
+        self.length = 0  # characters decoded, whether sent or held, less any cut by a stop
 
     def add(self, piece: bytes, *, may_stop: bool = True) -> tuple[str, str | None]:
         """The text to send now, and the stop string that ends it, if one was just completed."""
@@ -25,15 +34,24 @@ class TextStream:
         if not self._stops or not new:
             return new, None
         seen, text = len(self._held), self._held + new
-        if may_stop:
-            starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops)
-            if found := [(start, stop) for start, stop in starts if start >= 0]:
-                start, stop = min(found)
-                self._held = ""
-                return text[: start + len(stop) if self._include_stop else start], stop
+        if may_stop and (found := min(self._new_stops(text, seen), default=None)):
+            _, stop, kept = found
+            self.length -= len(text) - kept
+            self._held = ""
+            return text[:kept], stop
         cut = min(_start_of_partial(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut], None
+
+    def _new_stops(self, text: str, seen: int) -> Iterator[tuple[int, str, int]]:
+        """The start of each stop string that ends past `seen`, and how much text it would keep."""
+        for stop in self._stops:
+            start = text.find(stop, max(0, seen - len(stop) + 1))
+            while start >= 0:
+                kept = start + len(stop) if self._include_stop else start
+                if self._may_end_at is None or self._may_end_at(self.length - len(text) + kept):
+                    yield start, stop, kept
+                start = text.find(stop, start + 1)
 
     def flush(self) -> str:
         """What was held for a stop string. A character cut off by the end is dropped."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from .params import LogprobsMode, SamplingParams
 
@@ -36,9 +37,12 @@ class Resolved:
     prompt_logprobs: int | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
 
+    structured_outputs: Mapping[str, Any] = field(default_factory=dict)
+    repetition_detection: Mapping[str, int] = field(default_factory=dict)
+
 
 def resolve(*layers: SamplingParams) -> Resolved:
-    """For each option the first layer that sets it wins. 0, False and empty lists are values."""
+    """For each option the first layer that sets it wins. 0, False, [] and {} are values."""
     chosen = {}
     for layer in reversed(layers):
         chosen |= {name: value for name, value in vars(layer).items() if value is not None}

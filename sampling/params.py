@@ -16,6 +16,8 @@ from .errors import (
     check_token_ids,
     refuse,
 )
+from .grammar.spec import check_structured_outputs
+from .repetition import check_repetition_detection
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
@@ -60,6 +62,9 @@ class SamplingParams:
     top_logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprobs_mode: LogprobsMode | None = None
+
+    structured_outputs: Mapping[str, Any] | None = None
+    repetition_detection: Mapping[str, int] | None = None
 
     def __post_init__(self) -> None:
         # Each check returns its own copy, so a caller's later edits cannot reach a running request.
@@ -130,4 +135,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "top_logprobs": partial(check_integer, low=0, high=MAX_TOP_LOGPROBS),
     "prompt_logprobs": partial(check_integer, low=0, high=MAX_TOP_LOGPROBS),
     "logprobs_mode": check_logprobs_mode,
+    "structured_outputs": check_structured_outputs,
+    "repetition_detection": check_repetition_detection,
 }

@@ -46,7 +46,11 @@ class Recipe:
         self.seed = secrets.randbits(63) if params.seed is None else params.seed
         stop_ids = check_token_ids("stop_token_ids", params.stop_token_ids, vocabulary.usable)
         self.stop_ids = frozenset(stop_ids)
-        self.end_ids = frozenset() if params.ignore_eos else vocabulary.end_ids
+        # A grammar permits end tokens only once it is complete, and then they count regardless.
+        guided = bool(params.structured_outputs)
+        self.end_ids = vocabulary.end_ids if guided or not params.ignore_eos else frozenset()
+        # Under a grammar a stop id may be a part of the text, so its guide holds those back.
+        self._held_back = self.end_ids if guided else self.end_ids | self.stop_ids
         self._allowed = range(vocabulary.usable)
         if params.allowed_token_ids is not None:
             self._allowed = check_token_ids(
@@ -67,6 +71,7 @@ class Recipe:
     def restrictions(self) -> list[str]:
         """The options in use that rule tokens out."""
         used = {
+            "structured_outputs": self.params.structured_outputs,
             "allowed_token_ids": self.params.allowed_token_ids,
             "logit_bias": BAN in self._bias.values(),
             "bad_words": self._bad_words,
@@ -79,7 +84,7 @@ class Recipe:
         banned = {token for token, amount in self._bias.items() if amount == BAN}
         banned.update(word[0] for word in self._bad_words if len(word) == 1)
         if self.params.min_tokens:
-            banned |= self.stop_ids | self.end_ids
+            banned |= self._held_back
         if all(token in banned for token in self._allowed):
             fields = self.restrictions()
             message = f"no token is left to draw: all are ruled out by {', '.join(fields)}"
@@ -108,7 +113,7 @@ class Recipe:
             "bias_ids": _padded(list(self._bias), MAX_BIAS_ENTRIES, np.int32),
             "bias_values": _padded(bias, MAX_BIAS_ENTRIES, np.float32),
             "allowed_mask": bitmask.pack(self._allowed, size),
-            "stop_mask": bitmask.pack(self.stop_ids | self.end_ids, size),
+            "stop_mask": bitmask.pack(self._held_back, size),
             "first_stop_position": np.int32(min(len(prompt) + p.min_tokens, 2**31 - 1)),
             "bad_words": _bad_word_row(self._bad_words, output),
             "logprobs": np.int32(Logprobs.NONE if p.top_logprobs is None else logprobs),
@@ -167,6 +172,8 @@ _LOOP_OPTIONS = (
     "include_stop_str_in_output",
     "skip_special_tokens",
     "prompt_logprobs",
+    "structured_outputs",
+    "repetition_detection",
 )
 
 

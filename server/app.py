@@ -22,6 +22,11 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(openai.router)
     registry = create_registry(service.engine.stats, service.names[0])
 
+    @app.get("/v1/defaults")
+    async def defaults() -> Response:
+        """What applies to a request that leaves an option unset, and where it came from."""
+        return json_response(service.engine.intake.defaults.describe())
+
     @app.get("/health")
     async def health() -> Response:
         """200 while the engine is warm and its loop is alive."""

@@ -42,6 +42,16 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
     sampling = parser.add_argument_group("sampling")
     sampling.add_argument(
+        "--generation-config",
+        metavar="auto|none|lmdeploy|PATH",
+        help="where defaults come from (default: auto, the model's generation_config.json)",
+    )
+    sampling.add_argument(
+        "--override-generation-config",
+        metavar="JSON",
+        help="""defaults that beat the file's, such as '{"temperature": 0.6}'""",
+    )
+    sampling.add_argument(
         "--logprobs-mode",
         choices=("raw_logprobs", "processed_logprobs"),
         help="for requests that do not say (default: raw_logprobs)",

@@ -51,6 +51,10 @@ class SamplingFields(WireModel):
     logprobs_mode: LogprobsMode | None = Field(
         None, description="Before or after sampling options."
     )
+    repetition_detection: dict[str, int | None] | None = Field(
+        None,
+        description="Stop at a loop: max_pattern_size, min_pattern_size, min_count. {} is off.",
+    )
 
     def sampling_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SamplingFields.model_fields}

@@ -62,6 +62,9 @@ def serve(config: EngineConfig, host: str, port: int, names: Sequence[str]) -> N
         listener.bind((address[0], port))
     engine = start_engine(config)
     try:
+        if engine.intake.tokenizer is not None:
+            logger.info("Starting the grammar compiler")
+            engine.intake.grammars.warm_up().result()
         app = create_app(Service(engine, names))
         gc.collect()
         gc.freeze()  # start-up's objects stay for good, so later collections need not walk them
@@ -73,7 +76,7 @@ def serve(config: EngineConfig, host: str, port: int, names: Sequence[str]) -> N
         )
         _Server(app, engine.loop).run([listener])
     finally:
-        engine.loop.close()
+        engine.close()
         listener.close()
 
 

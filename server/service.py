@@ -48,6 +48,7 @@ class Service:
         self.model_name(job.model)
         try:
             requests = await asyncio.to_thread(self._prepare, job)
+            await self.engine.intake.attach_grammars_async(requests)
         except InvalidRequestError as error:
             name = job.wire_names.get(error.field, error.field)
             raise ApiError(400, error.message.replace(error.field, name, 1), name) from None

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from ...sampling.errors import InvalidRequestError
 from ..fields import SamplingFields, WireModel, refuse_unsupported
+from .structured import StructuredFields
 
 # Options of other servers that would change the result, each with the values that would not.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -24,10 +25,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "grammar": ("",),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
+    "guided_whitespace_pattern": (),
     "json_schema": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
@@ -42,12 +40,9 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": ("none",),
     "regex": (),
     "repeat_penalty": (1,),
-    "repetition_detection": ({},),
-    "response_format": ({"type": "text"},),
     "return_tokens_as_token_ids": (False,),
     "sampling_params": ({},),
     "structural_tag": (),
-    "structured_outputs": (),
     "suffix": ("",),
     "tfs_z": (1,),
     "tool_choice": ("none", "auto"),
@@ -67,7 +62,7 @@ class StreamOptions(WireModel):
     include_usage: bool | None = Field(None, description="End with a chunk that holds the usage.")
 
 
-class OpenAIBody(SamplingFields):
+class OpenAIBody(SamplingFields, StructuredFields):
     model: str | None = Field(None, description="A name from /v1/models.")
     stream: bool | None = Field(None, description="Send server-sent events as tokens come.")
     stream_options: StreamOptions | None = Field(None, description="Options for the stream.")

@@ -62,12 +62,13 @@ class ChatBody(OpenAIBody):
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         if (max_tokens := getattr(self, limit)) is not None:
             check_integer(limit, max_tokens, 1)
-        options = {"max_tokens": max_tokens, "top_logprobs": self._alternatives()}
+        options: dict[str, Any] = {"max_tokens": max_tokens, "top_logprobs": self._alternatives()}
+        spelling, options["structured_outputs"] = self.constraint()
         return Job(
             model=self.model,
             prompts=[self._conversation()],
             options=self.sampling_options() | options,
-            wire_names={"prompt": "messages", "max_tokens": limit},
+            wire_names={"prompt": "messages", "max_tokens": limit, "structured_outputs": spelling},
         )
 
     def _alternatives(self) -> int | None:

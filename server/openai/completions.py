@@ -44,6 +44,7 @@ class CompletionBody(OpenAIBody):
             if (self.model_extra or {}).get(name) is not None:
                 raise InvalidRequestError(name, f"{name} belongs to chat; here it is {ours}")
         options = self.sampling_options() | {"top_logprobs": self.logprobs}
+        spelling, options["structured_outputs"] = self.constraint()
         if self.echo and self.logprobs is not None:
             asked = check_integer("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_TOP_LOGPROBS)
             options["prompt_logprobs"] = max(self.logprobs, asked)
@@ -53,7 +54,7 @@ class CompletionBody(OpenAIBody):
             options=options,
             add_special_tokens=self.add_special_tokens is not False,
             usual_max_tokens=USUAL_MAX_TOKENS,
-            wire_names={"top_logprobs": "logprobs"},
+            wire_names={"top_logprobs": "logprobs", "structured_outputs": spelling},
         )
 
 

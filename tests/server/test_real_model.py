@@ -4,10 +4,13 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
 
+import pydantic
 import pytest
 
 from tests.conftest import REAL_MODEL
+from tests.schemas import Tree
 from tests.server.process import serving
 
 pytestmark = pytest.mark.real_model
@@ -42,6 +45,25 @@ def test_characters_split_over_tokens_arrive_whole(real):
     assert "\ufffd" not in text
     assert "".join(chunk.delta.content for chunk in chunks) == text == raw.decode(errors="ignore")
     assert "" in [chunk.delta.content for chunk in chunks[1:]]
+
+
+class City(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=20)
+    continent: Literal["Europe", "Asia", "Africa"]
+    is_capital: bool
+    founded: int | None = pydantic.Field(ge=0, le=2100)
+
+
+def test_the_sdks_parse_returns_pydantic_objects(real):
+    def parse(model, text):
+        messages = [{"role": "user", "content": text}]
+        reply = real.client.chat.completions.parse(
+            model="m", messages=messages, response_format=model, temperature=0, max_tokens=300
+        )
+        return reply.choices[0].message.parsed
+
+    assert parse(City, "Describe the city of Paris in JSON.").name == "Paris"
+    assert isinstance(parse(Tree, "Give one JSON node with a short label and no children."), Tree)
 
 
 def test_peak_memory_on_a_cpu_is_within_weights_cache_and_one_and_a_half_gigabytes(real):

@@ -1,0 +1,49 @@
+"""Regexes for the string formats that are enforced. Each may match less than its standard does."""
+
+_YEAR = r"[1-9]\d{3}"
+_LEAP_YEAR = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
+_MONTH_AND_DAY = (
+    r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+)
+_DATE = rf"({_YEAR}-{_MONTH_AND_DAY}|{_LEAP_YEAR}-02-29)"
+_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,6}})?(Z|[+-]{_CLOCK})"
+_COUNT = r"\d{1,5}"
+_DURATION_TIME = rf"T({_COUNT}H({_COUNT}M({_COUNT}S)?)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
+_DURATION_DATE = rf"({_COUNT}Y({_COUNT}M({_COUNT}D)?)?|{_COUNT}M({_COUNT}D)?|{_COUNT}D)"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
+_HEX = "[0-9a-fA-F]"
+_GROUP = f"{_HEX}{{1,4}}"
+_LABEL = "[a-z0-9](-?[a-z0-9])*"
+_DOMAIN = rf"({_LABEL}\.)+[a-z]{{2,}}"
+_NAME = "[a-z](-?[a-z0-9])*"  # URL parsers take a host that ends in a number for an address
+_HOST = rf"({_NAME}(\.{_NAME})*|{_IPV4})"
+_PORT = r"(:([1-9]\d{0,3}|[1-5]\d{4}))?"
+_PATH_LETTER = rf"([\w.~!$&'()*+,;=:@/?-]|%{_HEX}{_HEX})"
+_PATH = rf"{_PATH_LETTER}*(#{_PATH_LETTER}*)?"
+
+
+def _uuid(version: str, variant: str = "[89abAB]") -> str:
+    return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}"
+
+
+def _groups(most: int) -> str:
+    return f"({_GROUP}(:{_GROUP}){{0,{most - 1}}})?"
+
+
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P({_DURATION_DATE}({_DURATION_TIME})?|{_DURATION_TIME}|{_COUNT}W)",
+    "email": rf"[\w+-]+(\.[\w+-]+)*@{_DOMAIN}",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": _IPV4,
+    "ipv6": f"{_GROUP}(:{_GROUP}){{7}}|{_groups(4)}::{_groups(3)}",
+    "uri": f"https?://{_HOST}{_PORT}(/{_PATH})?",  # Pydantic's HttpUrl takes no other scheme
+    "uuid": _uuid(_HEX, _HEX),
+    **{f"uuid{version}": _uuid(str(version)) for version in range(1, 9)},
+}
+# In place of the above where a pattern narrows the string too, and may name another scheme.
+BESIDE_A_PATTERN = {"uri": rf"[a-z][a-z0-9+.-]*:{_PATH}"}

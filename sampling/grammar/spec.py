@@ -1,0 +1,82 @@
+"""What `structured_outputs` may hold, and the limits that can be checked without compiling."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import InvalidRequestError, check_boolean, check_list, check_text, refuse
+
+FIELD = "structured_outputs"
+KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+MAX_CHARACTERS = 256_000
+MAX_REGEX_CHARACTERS = 8_000
+MAX_DEPTH = 64  # of JSON nesting; an object's property is two levels down
+
+
+class GrammarError(Exception):
+    """Why a constraint cannot be enforced. The message does not name the request's field."""
+
+    def for_request(self) -> InvalidRequestError:
+        return InvalidRequestError(FIELD, f"{FIELD}: {self}")
+
+
+def check_structured_outputs(field: str, value: Any) -> dict[str, Any]:
+    """The one constraint that is set, if any. Schemas and tags become JSON text."""
+    if not isinstance(value, Mapping):
+        raise refuse(field, "an object", value)
+    given = {kind: v for kind, v in value.items() if v is not None and v is not False}
+    if value.get("json") is False:
+        given["json"] = False  # a schema, which nothing satisfies
+    if len(given) > 1 or not given.keys() <= set(KINDS):
+        raise refuse(field, f"an object with one of the keys {', '.join(KINDS)}", list(given))
+    return {kind: _check(field, kind, source) for kind, source in given.items()}
+
+
+def _check(field: str, kind: str, source: Any) -> Any:
+    match kind:
+        case "json_object":
+            return check_boolean(field, source)
+        case "choice":
+            choices = tuple(check_text(field, choice) for choice in check_list(field, source))
+            if not choices:
+                raise InvalidRequestError(field, f"{field} has no choices")
+            _check_size(field, sum(len(choice) + 1 for choice in choices), MAX_CHARACTERS)
+            return choices
+        case "regex" | "grammar":
+            limit = MAX_REGEX_CHARACTERS if kind == "regex" else MAX_CHARACTERS
+            _check_size(field, len(check_text(field, source)), limit)
+            return source
+        case _:
+            return _as_json_text(field, source)
+
+
+def _as_json_text(field: str, source: Any) -> str:
+    too_deep = InvalidRequestError(field, f"{field} is nested more than {MAX_DEPTH} levels deep")
+    if hasattr(source, "model_json_schema"):  # a Pydantic model
+        source = source.model_json_schema()
+    if isinstance(source, str):
+        _check_size(field, len(source), MAX_CHARACTERS)
+    try:
+        document = json.loads(source) if isinstance(source, str) else source
+        text = json.dumps(document, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except RecursionError:
+        raise too_deep from None
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(field, f"{field} is not valid JSON: {error}") from None
+    _check_size(field, len(text), MAX_CHARACTERS)
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list | tuple)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+    if level:
+        raise too_deep
+    return check_text(field, text)
+
+
+def _check_size(field: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise InvalidRequestError(field, f"{field} has {size:,} characters; the limit is {limit:,}")

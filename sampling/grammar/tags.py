@@ -1,0 +1,62 @@
+"""Structural tags: xgrammar's format, with each schema and regex in it replaced by our grammar."""
+
+from typing import Any
+
+from .document import pointer
+from .schema import schema_to_ebnf
+from .spec import GrammarError
+from .speller import regex_to_ebnf
+
+_COMPOSITE = {"sequence", "or", "optional", "plus", "star", "repeat", "dispatch"}
+_COMPOSITE |= {"tag", "triggered_tags", "tags_with_separator"}
+_AS_THEY_ARE = {"const_string", "any_text", "grammar"}
+
+
+def rewrite_tags(tags: Any) -> dict[str, Any]:
+    if isinstance(tags, dict) and "structures" in tags:  # the older form
+        try:
+            listed = [
+                {
+                    "begin": each["begin"],
+                    "content": {"type": "json_schema", "json_schema": each["schema"]},
+                    "end": each["end"],
+                }
+                for each in tags["structures"]
+            ]
+            tags = {
+                "format": {"type": "triggered_tags", "triggers": tags["triggers"], "tags": listed}
+            }
+        except (KeyError, TypeError):
+            raise GrammarError(
+                "it needs triggers, and structures of begin, schema and end"
+            ) from None
+    if not isinstance(tags, dict) or "format" not in tags:
+        raise GrammarError("a structural tag needs format, or structures and triggers")
+    return {"type": "structural_tag", "format": _rewrite(tags["format"], "format")}
+
+
+def _rewrite(part: Any, path: str) -> Any:
+    if isinstance(part, list):
+        return [_rewrite(inner, path + pointer([index])) for index, inner in enumerate(part)]
+    if not isinstance(part, dict):
+        return part
+    kind = str(part.get("type", "tag" if "begin" in part else None))
+    if kind in _COMPOSITE:
+        return {key: _rewrite(inner, path + pointer([key])) for key, inner in part.items()}
+    try:
+        return (
+            part if kind in _AS_THEY_ARE else {"type": "grammar", "grammar": _to_ebnf(kind, part)}
+        )
+    except GrammarError as error:
+        raise GrammarError(f"in {path}, {error}") from None
+
+
+def _to_ebnf(kind: str, part: dict[str, Any]) -> str:
+    if kind == "regex" and isinstance(part.get("pattern"), str):
+        return regex_to_ebnf(part["pattern"])
+    if kind != "json_schema":
+        raise GrammarError(f"the format {kind[:40]!r} is malformed or not supported")
+    for key, value in part.items():
+        if value and key not in ("type", "json_schema") and (key, value) != ("style", "json"):
+            raise GrammarError(f"{key[:40]} is not supported")
+    return schema_to_ebnf(part.get("json_schema"))
