@@ -179,7 +179,7 @@ def test_a_bad_grammar_is_refused_with_its_cause(llm, constraint, cause):
 def test_slow_compiles_delay_no_other_request_and_are_cut_off(llm, monkeypatch):
     run(llm, {"choice": ["warm"]})
     monkeypatch.setattr(compiler, "COMPILE_SECONDS", 2)
-    slow = llm._engine.intake.grammars.compile(ENDLESS_TO_COMPILE)
+    slow = llm._engine.intake.grammars.compile(guided(ENDLESS_TO_COMPILE).structured_outputs)
     assert run(llm, {"choice": ["quick"]}).text == "quick"
     assert not slow.done()
     with pytest.raises(InvalidRequestError, match="more than 2 seconds"):

@@ -1,5 +1,6 @@
 """The real model, served with no flags."""
 
+import datetime
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,6 @@ import pydantic
 import pytest
 
 from tests.conftest import REAL_MODEL
-from tests.schemas import Tree
 from tests.server.process import serving
 
 pytestmark = pytest.mark.real_model
@@ -54,6 +54,11 @@ class City(pydantic.BaseModel):
     founded: int | None = pydantic.Field(ge=0, le=2100)
 
 
+class Trip(pydantic.BaseModel):
+    start: datetime.date
+    cities: list[City] = pydantic.Field(min_length=1, max_length=2)
+
+
 def test_the_sdks_parse_returns_pydantic_objects(real):
     def parse(model, text):
         messages = [{"role": "user", "content": text}]
@@ -63,7 +68,7 @@ def test_the_sdks_parse_returns_pydantic_objects(real):
         return reply.choices[0].message.parsed
 
     assert parse(City, "Describe the city of Paris in JSON.").name == "Paris"
-    assert isinstance(parse(Tree, "Give one JSON node with a short label and no children."), Tree)
+    assert isinstance(parse(Trip, "Plan a trip to Rome in JSON.").cities[0], City)
 
 
 def test_peak_memory_on_a_cpu_is_within_weights_cache_and_one_and_a_half_gigabytes(real):
