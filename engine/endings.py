@@ -31,7 +31,8 @@ def accept_token(generation: Generation, token: int, tokenizer: Tokenizer | None
     shows_stop_token = params.include_stop_str_in_output and guide is None
     if tokenizer is not None and (shows_stop_token or not is_stop_token):
         piece, may_stop = tokenizer.piece(token), may_stop and not is_stop_token
-        if not (params.skip_special_tokens and token in tokenizer.special_ids):
+        needed = guide is not None or (request.shows_markers and token in tokenizer.marker_ids)
+        if needed or not (params.skip_special_tokens and token in tokenizer.special_ids):
             event.piece = piece
             event.text, event.stop_reason = text.add(piece, may_stop=may_stop)
         elif may_stop and piece.decode() in params.stop:  # hidden, but named as a stop

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,16 +17,6 @@ from .defaults import Defaults
 from .errors import GenerationError, first_line
 from .request import Request
 from .tokenizer import Tokenizer
-
-
-@contextmanager
-def _explaining_failure() -> Iterator[None]:
-    try:
-        yield
-    except GrammarError as error:
-        raise error.with_traceback(None).for_request() from None  # it is cached, and raised often
-    except Exception as error:
-        raise GenerationError(f"the grammar compiler failed: {first_line(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -44,6 +34,7 @@ class Intake:
         *,
         add_special_tokens: bool = True,
         usual_max_tokens: int | None = None,
+        clamp_max_tokens: bool = False,
     ) -> Request:
         """Raises `InvalidRequestError`. `usual_max_tokens` is a route's own default."""
         if not isinstance(params, SamplingParams | None):
@@ -54,10 +45,12 @@ class Intake:
                 raise InvalidRequestError(
                     name, f"{name} needs a tokenizer, and this model has none"
                 )
-        ids = self._token_ids(prompt, add_special_tokens)
+        add_special_tokens &= not isinstance(prompt, str) or bool(prompt)  # BOS alone is no prompt
+        if not (ids := self.token_ids(prompt, add_special_tokens)):
+            raise InvalidRequestError("prompt", "prompt is empty")
 
         room, max_tokens = self.context - len(ids), resolved.max_tokens
-        if max_tokens is None:
+        if max_tokens is None or (clamp_max_tokens and max_tokens > room):
             self._check_room(len(ids), "min_tokens", resolved.min_tokens)
             self._check_room(len(ids), "one output token", 1)
             max_tokens = min(room, max(usual_max_tokens or room, resolved.min_tokens))
@@ -75,35 +68,44 @@ class Intake:
 
     def attach_grammars(self, requests: Sequence[Request]) -> None:
         """The last step before submitting. Blocks while grammars compile."""
-        for request, future in self._compile(requests):
-            with _explaining_failure():
+        with self._compiling(requests) as futures:
+            for request, future in futures:
                 request.grammar = future.result()
 
     async def attach_grammars_async(self, requests: Sequence[Request]) -> None:
         """Holds no thread while it waits, so slow grammars cannot use up a shared pool."""
-        for request, future in self._compile(requests):
-            with _explaining_failure():
-                request.grammar = await asyncio.shield(asyncio.wrap_future(future))
+        with self._compiling(requests) as futures:
+            for request, future in futures:
+                waiting = asyncio.wrap_future(future)
+                waiting.add_done_callback(asyncio.Future.exception)  # so asyncio logs no orphan
+                request.grammar = await asyncio.shield(waiting)
 
-    def _compile(self, requests: Sequence[Request]) -> list[tuple[Request, Future[Grammar]]]:
-        guided = [request for request in requests if request.params.structured_outputs]
-        with _explaining_failure():
-            return [(r, self.grammars.compile(r.params.structured_outputs)) for r in guided]
+    @contextmanager
+    def _compiling(
+        self, requests: Sequence[Request]
+    ) -> Iterator[list[tuple[Request, Future[Grammar]]]]:
+        with ExitStack() as stack:
+            try:
+                yield [
+                    (r, stack.enter_context(self.grammars.compiling(constraint, r.frame)))
+                    for r in requests
+                    if (constraint := r.params.structured_outputs)
+                ]
+            except GrammarError as error:  # it may be cached, and raised often
+                raise error.with_traceback(None).for_request() from None
+            except Exception as error:
+                message = f"the grammar compiler failed: {first_line(error)}"
+                raise GenerationError(message) from error
 
-    def _token_ids(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+    def token_ids(self, prompt: Any, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
             if self.tokenizer is None:
                 raise InvalidRequestError(
                     "prompt", "this model has no tokenizer; send prompt as ids"
                 )
             text = check_text("prompt", prompt)
-            prompt = text and self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        ids = check_token_ids(
-            "prompt", () if isinstance(prompt, str) else prompt, self.vocabulary.usable
-        )
-        if not ids:
-            raise InvalidRequestError("prompt", "prompt is empty")
-        return list(ids)
+            prompt = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return list(check_token_ids("prompt", prompt, self.vocabulary.usable))
 
     def _check_room(self, prompt_tokens: int, field: str, wanted: int) -> None:
         if prompt_tokens + wanted <= self.context:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ..sampling.defaults import Resolved
 from ..sampling.grammar.compiler import Grammar
 from ..sampling.grammar.guide import Guide
+from ..sampling.grammar.spec import Frame
 from ..sampling.repetition import RepetitionDetector
 from ..sampling.rows import Recipe
 from .results import FinishReason, TokenLogprob
@@ -21,6 +22,9 @@ class Request:
     recipe: Recipe
     max_tokens: int
     grammar: Grammar | None = None
+    # A chat route sets these two before the grammar is attached.
+    frame: Frame = field(default_factory=Frame)
+    shows_markers: bool = False
     arrived: float = field(default_factory=time.monotonic)
     # These two are complete before the request's first event is sent.
     cached_tokens: int = 0

@@ -89,7 +89,7 @@ def _vocabulary(arch: Architecture, tokenizer: Tokenizer | None, end_ids: set[in
 def _text_pieces(vocabulary: Vocabulary, tokenizer: Tokenizer | None) -> list[bytes]:
     """Each token's bytes, or none if it is special, an end token, or unknown to the tokenizer."""
     assert tokenizer is not None
-    hidden = tokenizer.special_ids | vocabulary.end_ids
+    hidden = (tokenizer.special_ids - tokenizer.marker_ids) | vocabulary.end_ids
     pieces = [b"" if t in hidden else tokenizer.piece(t) for t in range(vocabulary.usable)]
     return pieces + [b""] * (vocabulary.size - vocabulary.usable)
 

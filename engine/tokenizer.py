@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..sampling.grammar.spec import MARKERS
 from .errors import StartupError, first_line
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -33,6 +34,7 @@ class Tokenizer:
         self.special_ids = frozenset(
             {*backend.all_special_ids, *(i for i, token in added.items() if token.special)}
         )
+        self.marker_ids = frozenset(i for i, token in added.items() if token.content in MARKERS)
         self._pieces = {i: token.content.encode() for i, token in added.items() if token.special}
         self._added = {i: token.content for i, token in added.items()}
         steps = _decoder_steps(backend.backend_tokenizer.decoder)
@@ -76,6 +78,9 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.backend_tokenizer.decode(list(ids), skip_special_tokens=False)
 
     def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Where each token of `encode(text)` starts in the text."""

@@ -1,6 +1,7 @@
 """Puts the routes of every protocol, and the operator's, into one application."""
 
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -9,17 +10,24 @@ from starlette.exceptions import HTTPException
 
 from ..engine.errors import GenerationError
 from ..sampling.errors import InvalidRequestError
-from . import openai
-from .errors import ApiError, to_api_error
+from . import anthropic, native, openai
+from .errors import ApiError, error_body, to_api_error
 from .metrics import create_registry
+from .openapi import describe_replies
 from .replies import json_response
 from .service import Service
 
 
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        return describe_replies(super().openapi(), anthropic.PREFIX)
+
+
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="tokenloom", version=version("tokenloom"), redoc_url=None)
+    app = _App(title="tokenloom", version=version("tokenloom"), redoc_url=None)
     app.state.service = service
-    app.include_router(openai.router)
+    for protocol in openai, anthropic, native:
+        app.include_router(protocol.router)
     registry = create_registry(service.engine.stats, service.names[0])
 
     @app.get("/v1/defaults")
@@ -38,19 +46,16 @@ def create_app(service: Service) -> FastAPI:
         """Prometheus metrics, under vLLM's names."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def on_error(_: Request, error: Exception) -> Response:
+    async def on_error(request: Request, error: Exception) -> Response:
         refusal = to_api_error(error)
+        shape = (
+            anthropic.error_body if request.url.path.startswith(anthropic.PREFIX) else error_body
+        )
         headers = error.headers if isinstance(error, HTTPException) else None
-        return json_response(openai.error_body(refusal), refusal.status, headers)
+        return json_response(shape(refusal), refusal.status, headers)
 
     # Starlette logs only what reaches the handler for `Exception`, so expected kinds are listed.
-    expected = (
-        ApiError,
-        GenerationError,
-        HTTPException,
-        InvalidRequestError,
-        RequestValidationError,
-    )
+    expected = ApiError, GenerationError, HTTPException, InvalidRequestError, RequestValidationError
     for kind in (*expected, Exception):
         app.add_exception_handler(kind, on_error)
     return app

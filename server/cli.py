@@ -4,6 +4,7 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from importlib.metadata import version
 
 
@@ -64,6 +65,19 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     serve = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
     _add_engine_flags(serve)
+    chat = serve.add_argument_group("chat")
+    chat.add_argument(
+        "--tool-call-parser",
+        choices=("auto", "hermes", "llama3_json", "mistral"),
+        default="auto",
+        help="how the model writes tool calls (default: as its template suggests)",
+    )
+    chat.add_argument(
+        "--reasoning-parser",
+        choices=("auto", "none", "deepseek_r1", "qwen3"),
+        default="auto",
+        help="either name splits <think> text off (default: only if the template has that tag)",
+    )
     http = serve.add_argument_group("HTTP")
     http.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
     http.add_argument("--port", type=int, default=8000, help="0 picks one (default: %(default)s)")
@@ -84,11 +98,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         from ..engine.config import EngineConfig
         from ..engine.errors import StartupError
-        from .serve import serve
+        from .serve import ServerConfig, serve
 
-        model, host, port, names = map(settings.pop, ("model", "host", "port", "served_model_name"))
+        flags = ServerConfig(*(settings.pop(field.name) for field in fields(ServerConfig)))
         try:
-            serve(EngineConfig.from_settings(model, settings), host, port, names or [model])
+            serve(EngineConfig.from_settings(settings.pop("model"), settings), flags)
         except StartupError as error:
             sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -18,6 +18,13 @@ class ApiError(Exception):
         self.status, self.message, self.field, self.code = status, message, field, code
 
 
+def error_body(error: ApiError) -> dict[str, Any]:
+    """OpenAI's shape, which every route but Anthropic's has."""
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    content = {"message": error.message, "type": kind, "param": error.field, "code": error.code}
+    return {"error": content}
+
+
 def to_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():

@@ -3,8 +3,8 @@
 import logging
 import re
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -13,6 +13,7 @@ from ..sampling.params import LogprobsMode
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 MOST_NAMES = 32
 LOG_INTERVAL_SECONDS = 10.0
 
@@ -23,48 +24,67 @@ class WireModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
 
-class SamplingFields(WireModel):
+class DrawFields(WireModel):
     """Each is the field of `SamplingParams` of that name, which checks its range. Null is unset."""
 
-    n: int | None = Field(None, description="Choices for each prompt, 1 to 128.")
     temperature: float | None = Field(None, description="0 to 100; 0 is greedy.")
     top_k: int | None = Field(None, description="Keep the k best tokens; 0 and -1 keep all.")
     top_p: float | None = Field(None, description="Keep the best tokens up to this probability.")
     min_p: float | None = Field(None, description="Drop tokens below this share of the best one's.")
     seed: int | None = Field(None, description="A signed 64-bit integer; fresh if unset.")
     repetition_penalty: float | None = Field(None, description="Above 0; covers prompt and output.")
-    frequency_penalty: float | None = Field(
-        None, description="-2 to 2, for each use in the output."
-    )
+    frequency_penalty: float | None = Field(None, description="-2 to 2, for each use so far.")
     presence_penalty: float | None = Field(None, description="-2 to 2, once used in the output.")
     logit_bias: dict[str, float] | None = Field(None, description="By token id; -100 is a ban.")
     allowed_token_ids: list[int] | None = Field(None, description="Draw only from these.")
     bad_words: list[str] | None = Field(None, description="Words that the output may not complete.")
-    max_tokens: int | None = Field(None, description="The most tokens to generate.")
     min_tokens: int | None = Field(None, description="Tokens to generate before any stop applies.")
+    ignore_eos: bool | None = Field(None, description="Go on past the model's end tokens.")
+    repetition_detection: dict[str, int | None] | None = Field(
+        None, description="Stop at a loop: max_pattern_size, min_pattern_size, min_count."
+    )
+
+    def sampling_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in DrawFields.model_fields}
+
+
+class SamplingFields(DrawFields):
+    """The further options of the routes that deal in tokens."""
+
+    n: int | None = Field(None, description="Choices for each prompt, 1 to 128.")
+    max_tokens: int | None = Field(None, description="The most tokens to generate.")
     stop: str | list[str] | None = Field(None, description="Strings that end the output.")
     stop_token_ids: list[int] | None = Field(None, description="Tokens that end the output.")
-    ignore_eos: bool | None = Field(None, description="Go on past the model's end tokens.")
     include_stop_str_in_output: bool | None = Field(None, description="Keep what ended the text.")
     skip_special_tokens: bool | None = Field(None, description="Hide special tokens (the default).")
-    prompt_logprobs: int | None = Field(None, description="Score the prompt, with 0 to 20 others.")
-    logprobs_mode: LogprobsMode | None = Field(
-        None, description="Before or after sampling options."
-    )
-    repetition_detection: dict[str, int | None] | None = Field(
-        None,
-        description="Stop at a loop: max_pattern_size, min_pattern_size, min_count. {} is off.",
-    )
+    logprobs_mode: LogprobsMode | None = Field(None, description="Before or after the options.")
 
     def sampling_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SamplingFields.model_fields}
 
 
-def refuse_unsupported(body: WireModel, neutral_values: Mapping[str, tuple[Any, ...]]) -> None:
-    """Refuse a well-known option that we lack, unless its value would change nothing."""
-    for name, value in (body.model_extra or {}).items():
-        if name in neutral_values and value is not None and value not in neutral_values[name]:
-            raise InvalidRequestError(name, f"{name} is not supported here; leave it out")
+class TextPart(WireModel):
+    type: str = Field(description="Only text is supported.")
+    text: str | None = Field(None, description="The part's text.")
+
+
+def join_text(content: str | Sequence[TextPart] | None, path: str) -> str:
+    """Every protocol joins parts alike, so that one turn is one prompt on all of them."""
+    if isinstance(content, str | None):
+        return content or ""
+    return "\n".join(text_of(part, f"{path}[{index}]") for index, part in enumerate(content))
+
+
+def text_of(part: TextPart, path: str) -> str:
+    if part.type not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
+        raise InvalidRequestError(path, f"{path}: only text is supported, not {part.type[:40]!r}")
+    return required(part.text, f"{path}.text")
+
+
+def required(value: T | None, path: str) -> T:
+    if value is None:
+        raise InvalidRequestError(path, f"{path} is required")
+    return value
 
 
 def _undeclared(value: Any, prefix: str = "") -> Iterator[str]:
@@ -80,10 +100,10 @@ def _undeclared(value: Any, prefix: str = "") -> Iterator[str]:
 _next_log_time = 0.0
 
 
-def report_ignored(body: WireModel) -> dict[str, str]:
+def report_ignored(body: WireModel, also: Iterable[str] = ()) -> dict[str, str]:
     """The header that names the body's undeclared fields. Also logs them, at a bounded rate."""
     global _next_log_time
-    names = list(dict.fromkeys(_undeclared(body)))[:MOST_NAMES]
+    names = list(dict.fromkeys([*also, *_undeclared(body)]))[:MOST_NAMES]
     if not names:
         return {}
     safe = ", ".join(re.sub(r"[^A-Za-z0-9_.-]", "_", name[:64]) or "_" for name in names)

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any, Protocol
 
 from fastapi import Response
@@ -19,6 +19,12 @@ logger = logging.getLogger(__name__)
 
 # ASCII only: some clients split a stream at U+2028 and other Unicode line breaks.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+DONE = "data: [DONE]\n\n"
+LOGPROB_FLOOR = -9999.0  # JSON has no infinity
+
+
+def data_frame(content: dict[str, Any]) -> str:
+    return f"data: {to_json(content)}\n\n"
 
 
 def json_response(
@@ -56,14 +62,7 @@ class Reply(Response):
             sending = (
                 self._send_frames(send) if self._stream else self._send_body(scope, receive, send)
             )
-            work, hang_up = asyncio.create_task(sending), asyncio.create_task(_hang_up(receive))
-            try:
-                await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                work.cancel()
-                hang_up.cancel()
-            if work.done():
-                work.result()
+            await while_connected(sending, receive)
 
     async def _send_body(self, scope: Scope, receive: Receive, send: Send) -> None:
         events = []
@@ -102,6 +101,19 @@ class Reply(Response):
                 logger.exception("A stream failed")
             last = self._writer.error_frames(to_api_error(error))
         await write(last, more=False)
+
+
+async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> bool:
+    """Run `work`, unless the client hangs up first. False if it did."""
+    task, hang_up = asyncio.create_task(work), asyncio.create_task(_hang_up(receive))
+    try:
+        done, _ = await asyncio.wait((task, hang_up), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+        hang_up.cancel()
+    if task in done:
+        task.result()
+    return task in done
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
 
 import uvicorn
@@ -17,6 +18,7 @@ from ..engine.errors import StartupError
 from ..engine.loop import EngineLoop
 from ..engine.startup import start_engine
 from .app import create_app
+from .chat import Renderer
 from .service import Service
 
 logger = logging.getLogger(__name__)
@@ -51,7 +53,19 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(config: EngineConfig, host: str, port: int, names: Sequence[str]) -> None:
+@dataclass(frozen=True)
+class ServerConfig:
+    """The flags of `tokenloom serve` that are not the engine's."""
+
+    host: str
+    port: int
+    served_model_name: Sequence[str] | None
+    tool_call_parser: str
+    reasoning_parser: str
+
+
+def serve(config: EngineConfig, flags: ServerConfig) -> None:
+    host, port, names = flags.host, flags.port, flags.served_model_name or [config.model]
     # Bound first, so that a taken port fails at once. It listens only once the engine is warm.
     with _explaining_address(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(
@@ -64,8 +78,9 @@ def serve(config: EngineConfig, host: str, port: int, names: Sequence[str]) -> N
     try:
         if engine.intake.tokenizer is not None:
             logger.info("Starting the grammar compiler")
-            engine.intake.grammars.warm_up().result()
-        app = create_app(Service(engine, names))
+            engine.intake.grammars.warm_up()
+        renderer = Renderer(engine.intake.tokenizer, flags.tool_call_parser, flags.reasoning_parser)
+        app = create_app(Service(engine, names, renderer))
         gc.collect()
         gc.freeze()  # start-up's objects stay for good, so later collections need not walk them
         with _explaining_address(host, port):

@@ -6,6 +6,7 @@ weights, and more logits than tokens (neither a multiple of 32).
 """
 
 import json
+from itertools import pairwise
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -110,6 +111,32 @@ def sentencepiece(folder):
         eos_token_id=3,
     )
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
+    return folder
+
+
+def reciter(folder, scripts, template, special=()):
+    """A model that, after a cue, writes the cue's script and ends. Each string is one token.
+
+    It sees only its last token, so a string must have the same successor wherever it stands.
+    """
+    byte_level(folder)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, chat_template=template)
+    steps = [
+        pair for cue, script in scripts.items() for pair in pairwise([cue, *script, "<|end|>"])
+    ]
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    tokenizer.add_tokens([text for text, _ in steps if text not in special])
+    tokenizer.save_pretrained(folder)
+    config = LlamaConfig(**SHAPE, vocab_size=len(tokenizer), eos_token_id=0, bos_token_id=None)
+    model = LlamaForCausalLM(config).requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.fill_(parameter.ndim == 1)
+    assert len(dict(steps)) == len(set(steps))
+    for state, pair in enumerate(dict(steps).items()):
+        this, following = tokenizer.convert_tokens_to_ids(list(pair))
+        model.model.embed_tokens.weight[this, state] = 1
+        model.lm_head.weight[following, state] = 10
+    model.save_pretrained(folder)
     return folder
 
 

@@ -114,6 +114,7 @@ class Document:
         if isinstance(self._validator, jsonschema.Draft3Validator):
             raise cannot_enforce("$schema", "#", "draft 3 is not supported")
         self.has_prefix_items = isinstance(self._validator, jsonschema.Draft202012Validator)
+        self._ignores_ref_siblings = "draft-0" in self._validator.META_SCHEMA["$schema"]
         self._dialect = specification_with(self._validator.META_SCHEMA["$schema"], DRAFT202012)
         self._checked: set[int] = set()
         self._check(self.root)
@@ -148,6 +149,9 @@ class Document:
         if node.schema is True or any(node.path == seen.path for seen in case.nodes):
             yield from self._expand(later, case)
             return
+        if self._ignores_ref_siblings and "$ref" in node.schema:
+            yield from self._expand([(self._target(node), (*route, node.path)), *later], case)
+            return
         inner = node.children("allOf") + ([self._target(node)] if "$ref" in node.schema else [])
         exclusive = node.children("oneOf")
         for some in [[branch] for branch in node.children("anyOf")] or [[]]:
@@ -175,9 +179,8 @@ class Document:
             self._validator.check_schema(node.schema)
         except jsonschema.SchemaError as error:
             where = node.path + pointer(error.absolute_path)
-            raise GrammarError(
-                f"the schema is not valid at {where}: {error.message[:200]}"
-            ) from None
+            why = error.message[:200].replace("a 'regex'", "a regex in Python's dialect")
+            raise GrammarError(f"the schema is not valid at {where}: {why}") from None
         self._check_references(node)
 
     def _check_references(self, node: Node, rebased: bool = False) -> None:

@@ -15,10 +15,13 @@ _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _HEX = "[0-9a-fA-F]"
 _GROUP = f"{_HEX}{{1,4}}"
-_LABEL = "[a-z0-9](-?[a-z0-9])*"
-_DOMAIN = rf"({_LABEL}\.)+[a-z]{{2,}}"
-_NAME = "[a-z](-?[a-z0-9])*"  # URL parsers take a host that ends in a number for an address
-_HOST = rf"({_NAME}(\.{_NAME})*|{_IPV4})"
+_LABEL = r"[a-zA-Z\d]+(-+[a-zA-Z\d]+)*"
+_DOMAIN = rf"({_LABEL}\.)+[a-zA-Z]{{2,}}"
+# URL parsers decode a label that starts with xn--, and take a last one that starts with a digit for
+# a number. Such labels are kept short, so that a URL can always be ended soon.
+_NAME = r"[a-zA-Z](-?[a-zA-Z\d])*"
+_NAMES = rf"(\d[a-zA-Z\d-]{{0,15}}\.)?{_NAME}"
+_HOST = rf"({_NAMES}(\.{_NAMES})*|{_IPV4})"
 _PORT = r"(:([1-9]\d{0,3}|[1-5]\d{4}))?"
 _PATH_LETTER = rf"([\w.~!$&'()*+,;=:@/?-]|%{_HEX}{_HEX})"
 _PATH = rf"{_PATH_LETTER}*(#{_PATH_LETTER}*)?"
@@ -37,11 +40,11 @@ FORMATS = {
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
     "duration": f"P({_DURATION_DATE}({_DURATION_TIME})?|{_DURATION_TIME}|{_COUNT}W)",
-    "email": rf"[\w+-]+(\.[\w+-]+)*@{_DOMAIN}",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "email": rf"[\w'+-]+(\.[\w'+-]+)*@{_DOMAIN}",
+    "hostname": rf"{_NAMES}(\.{_NAMES})*",
     "ipv4": _IPV4,
     "ipv6": f"{_GROUP}(:{_GROUP}){{7}}|{_groups(4)}::{_groups(3)}",
-    "uri": f"https?://{_HOST}{_PORT}(/{_PATH})?",  # Pydantic's HttpUrl takes no other scheme
+    "uri": f"https?://{_HOST}{_PORT}((?=[/?#]){_PATH})?",  # as Pydantic's HttpUrl
     "uuid": _uuid(_HEX, _HEX),
     **{f"uuid{version}": _uuid(str(version)) for version in range(1, 9)},
 }

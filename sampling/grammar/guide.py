@@ -9,11 +9,13 @@ from ..rows import Recipe
 from .compiler import Grammar
 from .spec import GrammarError
 
-FILL_SECONDS = 1.0  # of CPU time; under an ambiguous grammar, masks slow as the text grows
+# Of CPU time. Under an ambiguous grammar, each token costs more than the one before.
+FILL_SECONDS = 1.0
+STOP_CHECK_SECONDS = 0.02  # the only matching that the engine's thread does
 
 
 class Guide:
-    """`fill` may run on another thread; nothing else may be called while it does.
+    """`fill` does the matching, on another thread; nothing else may be called while it runs.
 
     xgrammar sees no real token as a stop token. Which ones may end the text is decided here, since
     that differs between requests, and a stop id may also be an ordinary part of the text.
@@ -25,51 +27,72 @@ class Guide:
         self.grammar = grammar
         self._recipe = recipe
         self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
+        self._bytes, self._tokens = bytearray(), 0
+        self._unmatched: int | None = None
         # A stop string may start inside a token, so a second matcher follows byte by byte.
         self._by_byte = xgrammar.GrammarMatcher(grammar.compiled) if recipe.params.stop else None
-        self.complete = self._matcher.is_completed()  # the text so far satisfies the grammar
-        self._complete_lengths = {0} if self.complete else set()  # in characters
-        self._bytes, self._characters, self._tokens = bytearray(), 0, 0
-        self.mask: np.ndarray | None = None  # for the next token, once filled
-        self.fill_seconds = 0.0  # of CPU time, for the last mask
+        self._followed = self._characters = 0
+        self._complete_lengths = {0} if self._matcher.is_completed() else set()  # in characters
+        self.wants_fill = True
+        # These four are the results of `fill`.
+        self.complete = False  # the text so far satisfies the grammar
+        self.fill_seconds = 0.0
         self.error: Exception | None = None
+        self.mask: np.ndarray | None = None
 
     def advance(self, token: int) -> None:
-        if not self._matcher.accept_token(token):
-            raise ValueError(f"the grammar refused the token {token}, which its mask permitted")
-        piece = self.grammar.lexicon.pieces[token]
-        self._bytes += piece
+        self._bytes += self.grammar.lexicon.pieces[token]
         self._tokens += 1
-        self.complete, self.mask = self._matcher.is_completed(), None
-        if self._by_byte is not None:
-            for byte in piece:
-                self._characters += byte & 0xC0 != 0x80
-                if self._by_byte.accept_string(bytes([byte])) and self._by_byte.is_completed():
-                    self._complete_lengths.add(self._characters)
+        self._unmatched, self.mask, self.wants_fill = token, None, True
 
     def may_end_at(self, length: int) -> bool:
-        """The first `length` characters satisfy the grammar. Kept only under stop strings."""
+        """The first `length` characters satisfy the grammar. Only for stop strings."""
+        if length >= self._characters:
+            self._follow_bytes(time.thread_time() + STOP_CHECK_SECONDS)
         return length in self._complete_lengths
 
     def text(self, length: int) -> str:
         return self._bytes.decode(errors="replace")[:length]
 
     def fill(self) -> None:
-        started, recipe, lexicon = time.thread_time(), self._recipe, self.grammar.lexicon
+        started = time.thread_time()
+        try:
+            mask = self._next_mask(started + FILL_SECONDS * self.grammar.lexicon.scale)
+        except Exception as error:
+            self.error, mask = error, np.zeros(0, np.int32)
+        self.fill_seconds = time.thread_time() - started
+        self.mask = mask  # last, since this is what the engine waits for
+
+    def _next_mask(self, deadline: float) -> np.ndarray:
+        recipe, lexicon = self._recipe, self.grammar.lexicon
+        if self._unmatched is not None and not self._matcher.accept_token(self._unmatched):
+            raise ValueError(f"the grammar refused the token {self._unmatched}, though permitted")
+        self._follow_bytes(deadline)
         size = len(lexicon.pieces)
         words, mask = -(-size // 32), np.zeros(size // 32 + 1, np.int32)
-        try:
-            self._matcher.fill_next_token_bitmask(mask)
-        except Exception as error:
-            self.error = error
+        self._matcher.fill_next_token_bitmask(mask)
+        _check(deadline)
         text = lexicon.text_mask_after_ed if self._bytes.endswith(b"\xed") else lexicon.text_mask
         mask = mask[:words] & text[:words]  # xgrammar may set bits for its stop token, and past it
+        self.complete = self._matcher.is_completed()
         if self.complete:
             may_stop = self._tokens >= recipe.params.min_tokens
             ending = recipe.end_ids | recipe.stop_ids if may_stop else recipe.end_ids
             mask |= bitmask.pack(ending, size)[:words]
-        self.fill_seconds = time.thread_time() - started
-        if self.fill_seconds > FILL_SECONDS * self.grammar.lexicon.scale:
-            why = "it is so ambiguous that one token's mask takes over a second; simplify it"
-            self.error = GrammarError(why).for_request()
-        self.mask = mask  # last, since this is what the engine waits for
+        return mask
+
+    def _follow_bytes(self, deadline: float) -> None:
+        while self._by_byte is not None and self._followed < len(self._bytes):
+            _check(deadline)
+            byte = self._bytes[self._followed]
+            self._followed += 1
+            self._characters += byte & 0xC0 != 0x80
+            if self._by_byte.accept_string(bytes([byte])) and self._by_byte.is_completed():
+                self._complete_lengths.add(self._characters)
+
+
+def _check(deadline: float) -> None:
+    if time.thread_time() > deadline:
+        raise GrammarError(
+            "it is so ambiguous that one token takes too long; simplify it"
+        ).for_request()

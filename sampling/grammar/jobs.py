@@ -11,7 +11,7 @@ from jsonschema.exceptions import best_match
 from .document import pointer, validator_for
 from .rules import quoted
 from .schema import schema_to_ebnf
-from .spec import GrammarError
+from .spec import THINK_END, THINK_START, Frame, GrammarError
 from .speller import regex_to_ebnf
 from .tags import rewrite_tags
 
@@ -23,29 +23,39 @@ class Source(NamedTuple):
 
     text: str
     is_tags: bool = False
-
-    def compile(self, compiler: xgrammar.GrammarCompiler) -> xgrammar.CompiledGrammar:
-        if self.is_tags:
-            return compiler.compile_structural_tag(self.text)
-        return compiler.compile_grammar(self.text)
+    has_users_ebnf: bool = False
 
 
-def create_compiler(pieces: list[bytes]) -> xgrammar.GrammarCompiler:
+class Compiler:
     """An empty piece is never permitted. The stop token is one past the real ones: see `Guide`."""
-    info = xgrammar.TokenizerInfo([*pieces, b"stop"], stop_token_ids=[len(pieces)])
-    return xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        info = xgrammar.TokenizerInfo([*pieces, b"stop"], stop_token_ids=[len(pieces)])
+        options: dict[str, Any] = {"max_threads": 1, "cache_enabled": False}
+        self._eager = xgrammar.GrammarCompiler(info, **options)
+        self._lazy = xgrammar.GrammarCompiler(info, **options, enable_dynamic_compilation=True)
+
+    def compile(self, source: Source) -> xgrammar.CompiledGrammar:
+        """Our grammars build a state's mask at its first use, since a reply visits few of them.
+
+        A user's builds all of them now, while that can still be cut off.
+        """
+        compiler = self._eager if source.has_users_ebnf else self._lazy
+        if source.is_tags:
+            return compiler.compile_structural_tag(source.text)
+        return compiler.compile_grammar(source.text)
 
 
 class Jobs:
     def __init__(self, pieces: list[bytes]) -> None:
-        self._compiler = create_compiler(pieces)
+        self._compiler = Compiler(pieces)
         self._words = len(pieces) // 32 + 1
 
-    def translate(self, kind: str, constraint: Any) -> Source:
+    def translate(self, kind: str, constraint: Any, frame: Frame) -> Source:
         """The constraint's grammar, which has been seen to compile and to give a first mask."""
         try:
-            source = to_source(kind, constraint)
-            compiled = source.compile(self._compiler)
+            source = _framed(to_source(kind, constraint), frame)
+            compiled = self._compiler.compile(source)
         except RecursionError:  # which is a RuntimeError too
             raise
         except RuntimeError as error:  # xgrammar's, which start with a time and its own source line
@@ -60,8 +70,14 @@ class Jobs:
             raise GrammarError("no text that this model can write satisfies it")
         return source
 
-    def validate(self, kind: str, constraint: Any, text: str) -> None:
+    def validate(self, kind: str, constraint: Any, frame: Frame, text: str) -> None:
         """Judge finished text by libraries that share nothing with its grammar."""
+        if frame.thinking == "open" or (
+            frame.thinking == "optional" and text.startswith(THINK_START)
+        ):
+            text = re.sub(r"^\n{1,2}", "", text.partition(THINK_END)[2])
+        if frame.calls and text.startswith(frame.calls_prefix):
+            return
         if kind == "regex":
             if not re.fullmatch(constraint, text):
                 raise GrammarError("it does not match the regex")
@@ -78,6 +94,27 @@ def _schema(kind: str, constraint: Any) -> Any:
     return {"type": "object"} if kind == "json_object" else json.loads(constraint)
 
 
+def _framed(source: Source, frame: Frame) -> Source:
+    if frame == Frame():
+        return source
+    body = (
+        json.loads(source.text)["format"]
+        if source.is_tags
+        else {"type": "grammar", "grammar": source.text}
+    )
+    if frame.calls:
+        calls = rewrite_tags({"format": json.loads(frame.calls)})["format"]
+        body = {"type": "or", "elements": [calls, body]}
+    if frame.thinking != "no":
+        begin = "" if frame.thinking == "open" else THINK_START
+        thought = {"type": "tag", "begin": begin, "content": {"type": "any_text"}, "end": THINK_END}
+        lead = {"type": "sequence", "elements": [thought, {"type": "regex", "pattern": "\\n{0,2}"}]}
+        lead = {"type": "optional", "content": lead} if begin else lead
+        body = {"type": "sequence", "elements": [lead, body]}
+    tags = {"type": "structural_tag", "format": body}
+    return source._replace(text=json.dumps(tags), is_tags=True)
+
+
 def to_source(kind: str, constraint: Any) -> Source:
     match kind:
         case "json" | "json_object":
@@ -87,6 +124,7 @@ def to_source(kind: str, constraint: Any) -> Source:
         case "choice":
             return Source("root ::= " + " | ".join(map(quoted, constraint)))
         case "structural_tag":
-            return Source(json.dumps(rewrite_tags(json.loads(constraint))), is_tags=True)
+            text = json.dumps(rewrite_tags(json.loads(constraint)))
+            return Source(text, is_tags=True, has_users_ebnf='"type":"grammar"' in constraint)
         case _:
-            return Source(constraint)
+            return Source(constraint, has_users_ebnf=True)

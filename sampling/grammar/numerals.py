@@ -12,7 +12,7 @@ from .patterns import Pattern
 from .regex import whole_match
 from .spec import GrammarError
 
-MAX_LISTED_MULTIPLES = 2000
+MAX_LISTED_MULTIPLES = 10_000
 HUGE = 10**40
 
 _DIGIT = p.one_of(digits)
@@ -51,12 +51,19 @@ def numbers(
     if not steps:
         size = _WHOLE if whole else p.either(_WHOLE, _FRACTIONAL)
     else:
-        size = p.both(_WHOLE, p.multiples_of(math.lcm(*(Fraction(s).numerator for s in steps))))
-        if not whole and (step := Fraction(max(steps))).numerator == 1:
-            parts = (str(Decimal(float(i * step)))[1:] for i in range(1, step.denominator))
-            ending = p.either(*map(p.literal, parts))
-            size = p.either(size, p.both(_FRACTIONAL, p.sequence(size, ending)))
+        size = _exact_multiples([Fraction(step) for step in steps], whole)
     return p.both(in_range, p.sequence(p.repeat(_MINUS, 0, 1), size))
+
+
+def _exact_multiples(steps: list[Fraction], whole: bool) -> Pattern:
+    """Of every step. Those of 2.5 are 5n, and 5n + 2 followed by ".5"."""
+    top, bottom = math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps))
+    sizes = [p.both(_WHOLE, p.leaving(0, top))]
+    for count in range(1, 1 if whole else bottom):
+        units, rest = divmod(count * top, bottom)
+        ending = p.literal(str(Decimal(rest / bottom))[1:])
+        sizes.append(p.both(_FRACTIONAL, p.sequence(p.leaving(units, top), ending)))
+    return p.either(*sizes)
 
 
 def _listed_multiples(

@@ -42,7 +42,7 @@ def holds(ranges: Ranges, code: int) -> bool:
     return any(start <= code < end for start, end in ranges)
 
 
-Kind = Literal["chars", "sequence", "either", "both", "complement", "repeat", "multiple"]
+Kind = Literal["chars", "sequence", "either", "both", "complement", "repeat", "residue"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Pattern:
     kind: Kind
     parts: tuple["Pattern", ...]
     ranges: Ranges
-    counts: tuple[int, float]  # a repeat's least and most; a multiple's remainder and divisor
+    counts: tuple[int, float]  # a repeat's least and most; a residue's value so far and divisor
     nullable: bool
     shortest: float  # bounds on the length of a match, not always tight
     longest: float
@@ -85,8 +85,8 @@ def _interned(
             facts = not nullables[0], 0, math.inf
         case "repeat":
             facts = nullables[0] or not counts[0], lows[0] * counts[0], highs[0] * counts[1]
-        case "multiple":
-            facts = not counts[0], 0, math.inf
+        case "residue":
+            facts = holds(ranges, counts[0]), 0, math.inf
     plain = kind in ("chars", "sequence", "either", "repeat") and all(p.plain for p in parts)
     return Pattern(kind, parts, ranges, counts, *facts, plain)
 
@@ -154,9 +154,9 @@ def repeat(pattern: Pattern, least: int = 0, most: float = math.inf) -> Pattern:
     return _pattern("repeat", (pattern,), counts=(0 if pattern.nullable else least, most))
 
 
-def multiples_of(divisor: int, remainder: int = 0) -> Pattern:
-    """Strings of decimal digits."""
-    return _pattern("multiple", counts=(remainder % divisor, divisor))
+def leaving(remainder: int, divisor: int) -> Pattern:
+    """Strings of decimal digits whose value leaves this remainder."""
+    return _pattern("residue", ranges=((remainder, remainder + 1),), counts=(0, divisor))
 
 
 ANY_CHARACTER = chars(((0, END),))
@@ -174,7 +174,7 @@ def _leading(pattern: Pattern) -> tuple[Pattern, ...]:
 @cache
 def edges(pattern: Pattern) -> frozenset[int]:
     """Between two neighbouring edges, all first characters have the same derivative."""
-    if pattern.kind == "multiple":
+    if pattern.kind == "residue":
         return frozenset(range(ord("0"), ord("9") + 2))
     own = frozenset(edge for pair in pattern.ranges for edge in pair)
     return own.union(*map(edges, _leading(pattern)))
@@ -198,6 +198,7 @@ def derive(pattern: Pattern, code: int) -> Pattern:
             return complement(derived[0])
         case "repeat":
             return sequence(derived[0], repeat(pattern.parts[0], max(first - 1, 0), second - 1))
-        case "multiple":
+        case "residue":
             digit = code - ord("0")
-            return multiples_of(int(second), 10 * first + digit) if 0 <= digit <= 9 else NOTHING
+            so_far = (10 * first + digit) % int(second), second
+            return _pattern("residue", (), pattern.ranges, so_far) if 0 <= digit <= 9 else NOTHING

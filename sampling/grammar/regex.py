@@ -43,12 +43,6 @@ def any_match(regex: str, *, wide: bool = False) -> Pattern:
     return p.either(reader.read(items, ANYTHING, at_start=True), later)
 
 
-def intended_match(regex: str) -> Pattern:
-    """A schema's `pattern`. One with no anchor is nearly always meant to cover the whole text."""
-    anchored = any(str(op) == "AT" for op, _ in _walk(_parse(regex)[0]))
-    return any_match(regex) if anchored else whole_match(regex)
-
-
 def _parse(regex: str) -> tuple[Any, "_Reader"]:
     if len(regex) > MAX_REGEX_CHARACTERS:
         raise GrammarError(f"the regex is longer than {MAX_REGEX_CHARACTERS:,} characters")

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,18 +24,29 @@ RECURSION_LIMIT = 5000
 NICENESS = 5  # behind the engine's threads, but never starved by them
 
 
+class WorkerDiedError(GrammarError):
+    pass
+
+
 class Worker:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._pid = connection.recv()  # awaited here, so a failure to start is not blamed on a job
 
-    def run(self, seconds: float, job: str, *arguments: Any) -> Any:
+    def run(
+        self, seconds: float, job: str, *arguments: Any, wanted: Callable[[], bool] = lambda: True
+    ) -> Any:
         """Call a method of `Jobs`, with that much CPU time. Raises `GrammarError`."""
         try:
             self._connection.send((seconds, job, arguments))
+            while not self._connection.poll(0.05):
+                if not wanted():
+                    os.kill(self._pid, signal.SIGKILL)
+                    raise EOFError
             result = self._connection.recv()
         except (EOFError, OSError):
             self.close()
-            raise GrammarError(
+            raise WorkerDiedError(
                 f"it takes more than {seconds:.0f} seconds or {WORKER_BYTES >> 30} GiB"
             ) from None
         if isinstance(result, GrammarError):
@@ -69,7 +81,6 @@ class Sandbox:
             socket.send_fds(self._control, [b"f"], [theirs.fileno()])
             ours.setblocking(True)
             connection = Connection(ours.detach())
-        connection.recv()  # so that a failure to start is not blamed on a job
         return Worker(connection)
 
     def close(self) -> None:
@@ -117,6 +128,7 @@ def serve_forks() -> None:
                 finally:
                     os._exit(0)
             os.close(descriptors[0])
+    os.killpg(os.getpid(), signal.SIGKILL)  # its own group: the workers go with it
 
 
 def _work(jobs: Any, connection: Connection) -> None:
@@ -130,7 +142,7 @@ def _work(jobs: Any, connection: Connection) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (mapped + WORKER_BYTES, mapped + WORKER_BYTES))
     sys.setrecursionlimit(RECURSION_LIMIT)
     sys.set_int_max_str_digits(0)
-    connection.send("ready")
+    connection.send(os.getpid())
     while True:
         seconds, job, arguments = connection.recv()
         signal.setitimer(signal.ITIMER_PROF, seconds)  # by default, its signal kills

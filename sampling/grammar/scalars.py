@@ -10,10 +10,10 @@ from .document import KEYWORDS_BY_TYPE, Case, cannot_enforce
 from .formats import BESIDE_A_PATTERN, FORMATS
 from .numerals import Bound, numbers
 from .patterns import Pattern
-from .regex import any_match, intended_match, whole_match
+from .regex import any_match, whole_match
 from .rules import Rule, Rules, quoted
 from .spec import GrammarError
-from .speller import FEW_STATES, Speller
+from .speller import MAX_STATES, Speller
 
 QUOTE = quoted('"')
 # Between a JSON string's quotes. Half a surrogate pair is left out, since parsers refuse it.
@@ -49,14 +49,13 @@ def size_limits(case: Case, what: str) -> tuple[int, float]:
     return min(least, 10**9), most if most < 10**9 else math.inf
 
 
-def string_pattern(case: Case, *, anywhere: bool = False) -> Pattern:
+def string_pattern(case: Case) -> Pattern:
     """Of `pattern` and `format`. An unknown format is an annotation, as the standard has it."""
-    regexes = case.values("pattern")
-    formats = FORMATS | BESIDE_A_PATTERN if regexes else FORMATS
-    return p.both(
-        *map(any_match if anywhere else intended_match, regexes),
-        *(whole_match(formats[name]) for name in case.values("format") if name in formats),
-    )
+    own = p.both(*map(any_match, case.values("pattern")))
+    formats = FORMATS if own is p.ANYTHING else FORMATS | BESIDE_A_PATTERN
+    both = p.both(own, *(whole_match(formats[n]) for n in case.values("format") if n in formats))
+    # Zod spells a time with no zone as a pattern, beside a format that needs one.
+    return own if own not in (p.ANYTHING, both) and automaton(both, MAX_STATES) == {} else both
 
 
 class Scalars:
@@ -69,13 +68,8 @@ class Scalars:
     def string(self, case: Case) -> Rule:
         least, most = size_limits(case, "Length")
         with blaming(case, "string"):
-            pattern = string_pattern(case)
-            fitting = p.both(pattern, p.repeat(p.ANY_CHARACTER, least, most))
-            if case.values("pattern") and automaton(fitting, FEW_STATES) == {}:
-                pattern = string_pattern(case, anywhere=True)  # so it cannot cover the whole text
-            return self._rules.add(
-                [self.text(pattern, least, most)], why_empty=why_empty(case, "string")
-            )
+            text = self.text(string_pattern(case), least, most)
+        return self._rules.add([text], why_empty=why_empty(case, "string"))
 
     def text(self, pattern: Pattern, least: int = 0, most: float = math.inf) -> Rule:
         """A JSON string whose value matches."""

@@ -167,7 +167,7 @@ class _Translator:
     def _other_member(self, case: Case, names: list[str]) -> Rule:
         """A property that is not named. Beside named ones, only where the schema invites them."""
         regexes, member = case.names("patternProperties"), self.rules.add()
-        invited = case.values("additionalProperties") or not case.values("properties")
+        invited = case.values("additionalProperties") or not case.names("properties")
         for regex in [*regexes, None] if invited else regexes:
             nodes = [
                 schema

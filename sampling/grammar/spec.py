@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from ..errors import InvalidRequestError, check_boolean, check_list, check_text, refuse
 
@@ -11,6 +11,20 @@ KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 MAX_CHARACTERS = 256_000
 MAX_REGEX_CHARACTERS = 8_000
 MAX_DEPTH = 64  # of JSON nesting; an object's property is two levels down
+
+
+THINK_START, THINK_END = "<think>", "</think>"
+# Tokens that structure a reply. Even where a tokenizer calls them special, parsers must see them.
+MARKERS = (THINK_START, THINK_END, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
+Thinking = Literal["no", "optional", "open"]  # open: the prompt has started it
+
+
+class Frame(NamedTuple):
+    """What a chat reply may hold besides its constrained text."""
+
+    thinking: Thinking = "no"  # ahead of it
+    calls: str = ""  # in its place: a format of structural tags, as JSON
+    calls_prefix: str = ""
 
 
 class GrammarError(Exception):
@@ -24,9 +38,12 @@ def check_structured_outputs(field: str, value: Any) -> dict[str, Any]:
     """The one constraint that is set, if any. Schemas and tags become JSON text."""
     if not isinstance(value, Mapping):
         raise refuse(field, "an object", value)
-    given = {kind: v for kind, v in value.items() if v is not None and v is not False}
-    if value.get("json") is False:
-        given["json"] = False  # a schema, which nothing satisfies
+    # Besides `json_object`, other servers' switches may come as false.
+    given = {
+        kind: source
+        for kind, source in value.items()
+        if source is not None and (source is not False or kind in set(KINDS) - {"json_object"})
+    }
     if len(given) > 1 or not given.keys() <= set(KINDS):
         raise refuse(field, f"an object with one of the keys {', '.join(KINDS)}", list(given))
     return {kind: _check(field, kind, source) for kind, source in given.items()}
@@ -45,6 +62,8 @@ def _check(field: str, kind: str, source: Any) -> Any:
         case "regex" | "grammar":
             limit = MAX_REGEX_CHARACTERS if kind == "regex" else MAX_CHARACTERS
             _check_size(field, len(check_text(field, source)), limit)
+            if kind == "grammar" and "\0" in source:  # xgrammar would stop reading there
+                raise InvalidRequestError(field, rf"{field} holds a NUL; write it as \x00")
             return source
         case _:
             return _as_json_text(field, source)

@@ -1,7 +1,7 @@
 """Writes a pattern as grammar rules, as it stands or as the inside of a JSON string.
 
-An automaton is unambiguous, so its masks fill fast, but xgrammar spends milliseconds compiling each
-state. So a large pattern is written in its own shape, where a grammar can express that.
+An automaton is unambiguous, so its masks fill fast, but each state's first mask takes milliseconds.
+So a large pattern is written in its own shape, where a grammar can express that.
 """
 
 import json
@@ -14,8 +14,7 @@ from .regex import whole_match
 from .rules import Repeat, Rule, Rules, Symbol, char_class, quoted
 from .spec import GrammarError
 
-FEW_STATES = 128
-SOME_STATES = 600
+FEW_STATES = 300
 MAX_STATES = 2500
 FEW_REPEATS = 8
 SHORT_TEXT = 32
@@ -43,24 +42,26 @@ class Speller:
 
     def bounded(self, pattern: Pattern, least: int, most: float) -> Rule:
         """The matches within these lengths. Where that takes too many states, the shorter ones."""
-        if pattern is p.ANYTHING and (most < LONG_TEXT or least > FEW_REPEATS):
+        if pattern is p.ANYTHING and (most < LONG_TEXT or least > LONG_TEXT):
             return self.rule(p.repeat(p.ANY_CHARACTER, least, most))
         if pattern.shortest < least:
             pattern = p.both(pattern, p.repeat(p.ANY_CHARACTER, least))
         if pattern.longest <= most:
             return self.rule(pattern)
-        if most > SHORT_TEXT and (states := automaton(pattern, SOME_STATES)):
+        states = automaton(pattern, MAX_STATES) or {}
+        if states and most > SHORT_TEXT:
             # xgrammar overruns a rule's budget until the rule can end, so leave room for that.
             first, later = longest_detours(states)
             if (budget := most - later) >= max(first, most / 2):
                 rule = self._rules.add([self._from_automaton(states)])
-                rule.most_characters = int(min(budget, 2**30))
+                rule.most_characters = int(budget)
                 return rule
-        limit = min(int(most), LONG_TEXT)
+        # Each length takes a copy of the states that can be there, which is seldom all of them.
+        limit = min(most, 512, max(2 * MAX_STATES // max(len(states), 1), SHORT_TEXT + least))
         while limit >= max(least, SHORT_TEXT):
-            if states := automaton(_up_to(pattern, limit), SOME_STATES):
-                return self._from_automaton(states)
-            limit = limit * 3 // 4
+            if counted := automaton(_up_to(pattern, limit), MAX_STATES):
+                return self._from_automaton(counted)
+            limit //= 2
         return self.rule(_up_to(pattern, most))
 
     def _write(self, pattern: Pattern) -> Rule:
@@ -106,4 +107,5 @@ def _up_to(pattern: Pattern, length: float) -> Pattern:
 def _counts_broad_class(pattern: Pattern) -> bool:
     if pattern.kind != "repeat" or not p.holds(pattern.parts[0].ranges, p.END - 1):
         return False
-    return any(FEW_REPEATS < count < math.inf for count in pattern.counts)
+    least, most = pattern.counts
+    return least > LONG_TEXT or FEW_REPEATS < most < math.inf

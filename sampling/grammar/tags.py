@@ -41,6 +41,9 @@ def _rewrite(part: Any, path: str) -> Any:
     if not isinstance(part, dict):
         return part
     kind = str(part.get("type", "tag" if "begin" in part else None))
+    if kind == "tag":
+        path = f"the tag {str(part.get('begin')).strip()[:100]!r}"
+        return {key: _rewrite(inner, path) for key, inner in part.items()}
     if kind in _COMPOSITE:
         return {key: _rewrite(inner, path + pointer([key])) for key, inner in part.items()}
     try:

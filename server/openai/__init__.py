@@ -1,12 +1,12 @@
-"""OpenAI's protocol: chat completions, legacy completions and the model list."""
+"""OpenAI's protocol: chat and legacy completions, Responses, the model list and tokenising."""
 
 from fastapi import APIRouter
 
-from . import chat, completions, models
-from .writer import error_body
+from . import chat, completions, models, responses, tokens
 
-router = APIRouter(prefix="/v1")
-for _module in chat, completions, models:
-    router.include_router(_module.router)
+router = APIRouter()
+for _module in chat, completions, responses, models:
+    router.include_router(_module.router, prefix="/v1")
+router.include_router(tokens.router)
 
-__all__ = ["error_body", "router"]
+__all__ = ["router"]

@@ -1,61 +1,30 @@
 """POST /v1/chat/completions."""
 
-from typing import Any, ClassVar, Literal
+from collections import defaultdict
+from typing import Any, ClassVar
 
+import fastapi
 from fastapi import APIRouter, Response
 from pydantic import Field
 
 from ...engine.collect import has_logprobs
 from ...engine.request import Event
 from ...sampling.errors import InvalidRequestError, check_integer
-from ..chat import Conversation
-from ..fields import WireModel
-from ..service import CurrentService, Job
+from ..service import Accepted, CurrentService, Job, Service
+from ..turn import Block, Change, Turn
 from .body import OpenAIBody
 from .logprobs import chat_logprobs
+from .messages import ChatMessage, ConversationFields
 from .writer import OpenAIWriter
 
 router = APIRouter()
 
 
-class ContentPart(WireModel):
-    type: str = Field(description="Only text is supported.")
-    text: str | None = Field(None, description="The part's text.")
-
-
-class Message(WireModel):
-    role: Literal["system", "developer", "user", "assistant"] = Field(description="Who speaks.")
-    content: str | list[ContentPart] | None = Field(None, description="Text, or text parts.")
-    name: str | None = Field(None, description="The speaker's name, for templates that show it.")
-
-    def for_template(self, path: str) -> dict[str, Any]:
-        for name in "tool_calls", "function_call", "audio":
-            if (self.model_extra or {}).get(name):
-                raise InvalidRequestError(f"{path}.{name}", f"{path}.{name} is not supported")
-        if self.content is None and self.role != "assistant":
-            raise InvalidRequestError(f"{path}.content", f"{path}.content is required")
-        text = self.content or ""
-        if isinstance(text, list):
-            text = "\n".join(_text_of(part, f"{path}.content[{i}]") for i, part in enumerate(text))
-        return {"role": self.role, "content": text} | ({"name": self.name} if self.name else {})
-
-
-def _text_of(part: ContentPart, path: str) -> str:
-    if part.type != "text":
-        raise InvalidRequestError(path, f"{path}: only text is supported, not {part.type[:40]!r}")
-    if part.text is None:
-        raise InvalidRequestError(f"{path}.text", f"{path}.text is required")
-    return part.text
-
-
-class ChatBody(OpenAIBody):
-    messages: list[Message] = Field(min_length=1, description="The conversation so far.")
+class ChatBody(OpenAIBody, ConversationFields):
+    messages: list[ChatMessage] = Field(min_length=1, description="The conversation so far.")
     max_completion_tokens: int | None = Field(None, description="As max_tokens, and ahead of it.")
     logprobs: bool | None = Field(None, description="Report each token's logprob.")
     top_logprobs: int | None = Field(None, description="Alternatives for each token, 0 to 20.")
-    chat_template_kwargs: dict[str, Any] | None = Field(None, description="Template variables.")
-    add_generation_prompt: bool | None = Field(None, description="Open an assistant's turn.")
-    continue_final_message: bool | None = Field(None, description="Go on with the last turn.")
 
     def to_job(self) -> Job:
         self.refuse_what_we_lack()
@@ -66,7 +35,7 @@ class ChatBody(OpenAIBody):
         spelling, options["structured_outputs"] = self.constraint()
         return Job(
             model=self.model,
-            prompts=[self._conversation()],
+            prompts=[self.conversation(self.messages)],
             options=self.sampling_options() | options,
             wire_names={"prompt": "messages", "max_tokens": limit, "structured_outputs": spelling},
         )
@@ -78,17 +47,15 @@ class ChatBody(OpenAIBody):
             raise InvalidRequestError("top_logprobs", "top_logprobs needs logprobs to be true")
         return self.top_logprobs if self.logprobs is None else None
 
-    def _conversation(self) -> Conversation:
-        goes_on = bool(self.continue_final_message)
-        if goes_on and self.add_generation_prompt:
-            message = "continue_final_message and add_generation_prompt cannot both be true"
-            raise InvalidRequestError("continue_final_message", message)
-        return Conversation(
-            [message.for_template(f"messages[{i}]") for i, message in enumerate(self.messages)],
-            self.chat_template_kwargs or {},
-            open_new_turn=not goes_on and self.add_generation_prompt is not False,
-            continue_last_turn=goes_on,
-        )
+
+def _call(block: Block, arguments: str) -> dict[str, Any]:
+    function = {"name": block.name, "arguments": arguments}
+    return {"id": f"call_{block.id}", "type": "function", "function": function}
+
+
+def _reasoning(text: str) -> dict[str, str]:
+    """Clients differ on its name."""
+    return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
 class ChatWriter(OpenAIWriter):
@@ -98,21 +65,60 @@ class ChatWriter(OpenAIWriter):
     # The openai SDK counts the logprobs of a choice's first chunk twice, so that chunk has none.
     lead_in: ClassVar = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
+    def __init__(self, wire: ChatBody, accepted: Accepted, service: Service) -> None:
+        super().__init__(wire, accepted.events, service)
+        stream = bool(wire.stream)
+        self._turns = defaultdict[int, Turn](lambda: Turn(accepted.expected, stream=stream))
+
     def opening(self) -> dict[str, Any]:
         (request,) = self.prompt_index
         return self.prompt_fields(request)
 
     def content(self, events: list[Event], first: bool) -> dict[str, Any]:
-        text = "".join(event.text for event in events)
-        logprobs = None
+        turn = self._turns[events[0].choice]
+        changes = [change for event in events for change in turn.add(event)]
+        content: dict[str, Any] = {"logprobs": None}
         if has_logprobs(events):
-            logprobs = self.or_null(lambda: chat_logprobs(events, self.speller))
+            content["logprobs"] = self.or_null(lambda: chat_logprobs(events, self.speller))
+        if events[-1].finish_reason and turn.calls_tools:
+            content["finish_reason"] = "tool_calls"
         if self.wire.stream:
-            return {"delta": {"content": text}, "logprobs": logprobs}
-        message = {"role": "assistant", "content": text, "refusal": None}
-        return {"message": message, "logprobs": logprobs}
+            return {"delta": self._delta(turn, changes), **content}
+        return {"message": self._message(turn), **content}
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        reasoning, text = ("".join(b.text for b in turn.of_kind(k)) for k in ("reasoning", "text"))
+        message = {"role": "assistant", "content": text, "refusal": None, **_reasoning(reasoning)}
+        if calls := [_call(block, block.text) for block in turn.of_kind("call")]:
+            message |= {"content": text or None, "tool_calls": calls}
+        return message
+
+    def _delta(self, turn: Turn, changes: list[Change]) -> dict[str, Any]:
+        added: defaultdict[Block, str] = defaultdict(str)
+        for change in changes:
+            added[change.block] += change.text
+        opened = {change.block for change in changes if change.action == "open"}
+        calls = [
+            {"index": turn.of_kind("call").index(block)}
+            | (_call(block, text) if block in opened else {"function": {"arguments": text}})
+            for block, text in added.items()
+            if block.kind == "call" and (text or block in opened)
+        ]
+        reasoning, text = (
+            "".join(text for block, text in added.items() if block.kind == kind)
+            for kind in ("reasoning", "text")
+        )
+        return {
+            "content": text,
+            **_reasoning(reasoning),
+            **({"tool_calls": calls} if calls else {}),
+        }
 
 
 @router.post("/chat/completions")
-async def create_chat_completion(body: ChatBody, service: CurrentService) -> Response:
-    return ChatWriter(body, await service.accept(body.to_job()), service).reply()
+async def create_chat_completion(
+    body: ChatBody, client: fastapi.Request, service: CurrentService
+) -> Response:
+    """OpenAI's chat completions."""
+    writer = ChatWriter(body, await service.accept(body.to_job(), client), service)
+    return writer.reply(service.renderer.unread_effort("reasoning_effort", body.reasoning_effort))

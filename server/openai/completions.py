@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any, NamedTuple, cast
 
+import fastapi
 from fastapi import APIRouter, Response
 from pydantic import Field
 
@@ -117,8 +118,11 @@ class CompletionWriter(OpenAIWriter):
 
 
 @router.post("/completions")
-async def create_completion(body: CompletionBody, service: CurrentService) -> Response:
-    events, echoes = await service.accept(body.to_job()), []
+async def create_completion(
+    body: CompletionBody, client: fastapi.Request, service: CurrentService
+) -> Response:
+    """OpenAI's legacy completions."""
+    events, echoes = (await service.accept(body.to_job(), client)).events, []
     if body.echo:
         echoes = await asyncio.to_thread(
             _spell_prompts, body, [*events.requests], service.tokenizer

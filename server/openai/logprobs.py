@@ -8,8 +8,7 @@ from typing import Any
 from ...engine.request import Event
 from ...engine.results import TokenLogprob
 from ...engine.tokenizer import Tokenizer
-
-FLOOR = -9999.0  # JSON has no infinity
+from ..replies import LOGPROB_FLOOR as FLOOR
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,11 @@ def _describe(name: str, service: Service) -> dict[str, Any]:
 
 @router.get("/models")
 async def list_models(service: CurrentService) -> dict[str, Any]:
+    """The names that this model is served under."""
     return {"object": "list", "data": [_describe(name, service) for name in service.names]}
 
 
 @router.get("/models/{name:path}")
 async def get_model(name: str, service: CurrentService) -> dict[str, Any]:
+    """One of those names."""
     return _describe(service.model_name(name), service)

@@ -1,34 +1,21 @@
-"""The envelope that chat and legacy completions share: ids, choices, usage, frames and errors."""
+"""The envelope that chat and legacy completions share: ids, choices, usage and frames."""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 from ...engine.collect import by_choice
 from ...engine.logprobs import report_failure
 from ...engine.request import Event, Request
 from ...engine.stream import EventStream
-from ..errors import ApiError
+from ..errors import ApiError, error_body
 from ..fields import report_ignored
-from ..replies import Reply, to_json
+from ..replies import DONE, Reply, data_frame
 from ..service import Service
 from .body import OpenAIBody
 from .logprobs import Speller, prompt_logprobs
-
-DONE = "data: [DONE]\n\n"
-
-
-def error_body(error: ApiError) -> dict[str, Any]:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}
-    }
-
-
-def _frame(content: dict[str, Any]) -> str:
-    return f"data: {to_json(content)}\n\n"
 
 
 class OpenAIWriter(ABC):
@@ -62,8 +49,8 @@ class OpenAIWriter(ABC):
         """What the route adds at the top level of the body, or of the first chunk."""
         return {}
 
-    def reply(self) -> Reply:
-        headers = report_ignored(self.wire)
+    def reply(self, also_ignored: Iterable[str] = ()) -> Reply:
+        headers = report_ignored(self.wire, also_ignored)
         return Reply(self._events, self, stream=bool(self.wire.stream), headers=headers)
 
     def body(self, events: list[Event]) -> dict[str, Any]:
@@ -78,17 +65,17 @@ class OpenAIWriter(ABC):
             index = self._index(event)
             if self.lead_in and index not in self._started:
                 choice = {"index": index, **self.lead_in, "finish_reason": None}
-                yield _frame({**self._head, "choices": [choice], **usage, **opening})
+                yield data_frame({**self._head, "choices": [choice], **usage, **opening})
                 opening = {}
-            yield _frame({**self._head, "choices": [self._choice([event])], **usage, **opening})
+            yield data_frame({**self._head, "choices": [self._choice([event])], **usage, **opening})
 
     def closing_frames(self) -> Iterator[str]:
         if self.wire.include_usage:
-            yield _frame({**self._head, "choices": [], "usage": self._usage()})
+            yield data_frame({**self._head, "choices": [], "usage": self._usage()})
         yield DONE
 
     def error_frames(self, error: ApiError) -> list[str]:
-        return [_frame(error_body(error)), DONE]
+        return [data_frame(error_body(error)), DONE]
 
     def or_null(self, format_logprobs: Callable[[], Any]) -> Any:
         """If logprobs cannot be formatted, the text still goes out."""
@@ -119,11 +106,7 @@ class OpenAIWriter(ABC):
         self._started.add(index)
         token_ids = [event.token_id for event in events if event.token_id is not None]
         self._output_tokens += len(token_ids)
-        choice = {
-            "index": index,
-            **self.content(events, first),
-            "finish_reason": last.finish_reason,
-        }
+        choice = {"index": index, "finish_reason": last.finish_reason} | self.content(events, first)
         if last.finish_reason:
             choice["stop_reason"] = last.stop_reason
         if self.wire.return_token_ids:

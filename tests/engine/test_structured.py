@@ -4,8 +4,11 @@ import asyncio
 import json
 import random
 import re
+import select
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -26,14 +29,18 @@ from tokenloom.engine import AsyncLLM
 from tokenloom.engine.device import compilation_count
 from tokenloom.sampling import InvalidRequestError, SamplingParams
 from tokenloom.sampling.grammar import compiler, guide
-from tokenloom.sampling.grammar.spec import GrammarError
+from tokenloom.sampling.grammar.spec import Frame, GrammarError
 
 PROMPT = "the quick brown fox"
 PERSON = {
     "properties": {"name": {"type": "string", "maxLength": 5}, "age": {"enum": [1, 22]}},
     "required": ["name", "age"],
 }
-ENDLESS_TO_COMPILE = {"json": {"anyOf": [{"multipleOf": n} for n in range(1001, 1999, 2)]}}
+
+
+def endless_to_compile(variant):
+    steps = [{"multipleOf": step} for step in range(1001, 1999, 2)]
+    return {"json": {"title": str(variant), "anyOf": steps}}
 
 
 def guided(constraint, **options):
@@ -167,7 +174,6 @@ def test_ebnf_and_structural_tags(llm):
         ({"grammar": "root ::= " + "(" * 5000 + '"a"' + ")" * 5000}, "Nest"),
         ({"regex": "(" * 3500 + ")" * 3500}, "nested too deeply"),
         ({"structural_tag": {"format": {"type": "token", "token": 1}}}, "token"),
-        ({"json": {"$ref": "http://127.0.0.1:1/a.json"}}, r"\$ref"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -176,14 +182,41 @@ def test_a_bad_grammar_is_refused_with_its_cause(llm, constraint, cause):
         run(llm, constraint)
 
 
-def test_slow_compiles_delay_no_other_request_and_are_cut_off(llm, monkeypatch):
+def test_a_remote_reference_is_refused_and_never_fetched(llm):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        remote = {"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"}
+        for schema in remote, {"enum": [1], "not": remote}:
+            with pytest.raises(InvalidRequestError, match=r"\$ref"):
+                run(llm, {"json": schema})
+        assert not select.select([listener], [], [], 0)[0]
+
+
+def test_slow_compiles_delay_no_other_request_and_stop_when_abandoned(llm):
     run(llm, {"choice": ["warm"]})
+    grammars = llm._engine.intake.grammars
+    with ExitStack() as stack:
+        constraints = (guided(endless_to_compile(n)).structured_outputs for n in range(20))
+        slow = [stack.enter_context(grammars.compiling(each, Frame())) for each in constraints]
+        assert run(llm, {"choice": ["quick"]}).text == "quick"
+        assert not any(future.done() for future in slow)
+    wait_until(lambda: all(future.done() for future in slow), seconds=30)
+
+
+def test_a_compile_past_its_time_is_refused(llm, monkeypatch):
     monkeypatch.setattr(compiler, "COMPILE_SECONDS", 2)
-    slow = llm._engine.intake.grammars.compile(guided(ENDLESS_TO_COMPILE).structured_outputs)
-    assert run(llm, {"choice": ["quick"]}).text == "quick"
-    assert not slow.done()
     with pytest.raises(InvalidRequestError, match="more than 2 seconds"):
-        run(llm, ENDLESS_TO_COMPILE)
+        run(llm, endless_to_compile(0))
+
+
+@pytest.mark.parametrize("stop", [None, "aaaz", "a"])
+def test_an_ambiguous_grammar_fails_its_request_once_a_token_takes_too_long(llm, monkeypatch, stop):
+    monkeypatch.setattr(guide, "FILL_SECONDS", 0.02)
+    monkeypatch.setattr(guide, "STOP_CHECK_SECONDS", 0.001)
+    grammar = {"grammar": 'root ::= s "!"\ns ::= s s s | s s | "a"'}
+    params = guided(grammar, allowed_token_ids=[66], max_tokens=490, stop=stop)
+    failed, plain = llm.generate([PROMPT] * 2, [params, greedy()])
+    assert "ambiguous" in failed.choices[0].error
+    assert plain.choices[0].finish_reason == "length"
 
 
 def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(llm, monkeypatch):
@@ -206,13 +239,6 @@ def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(llm, monke
         released.set()
         assert tokens_of(waiting.result() + others) == expected
     assert_nothing_is_held(llm)
-
-
-def test_a_grammar_whose_masks_take_too_long_fails_alone(llm, monkeypatch):
-    monkeypatch.setattr(guide, "FILL_SECONDS", 0)
-    failed, plain = llm.generate([PROMPT] * 2, [guided({"regex": "a+"}), greedy()])
-    assert "ambiguous" in failed.choices[0].error
-    assert plain.choices[0].finish_reason == "length"
 
 
 def test_text_that_misses_its_schema_is_an_error_and_never_a_stop(llm, monkeypatch):
@@ -241,7 +267,8 @@ def test_the_cache_is_bounded_and_survives_the_death_of_its_processes(monkeypatc
     grammars = compiler.GrammarCompiler(lambda: [b"a", b"b"])
 
     def get(regex):
-        return grammars.compile({"regex": regex}).result()
+        with grammars.compiling({"regex": regex}, Frame()) as future:
+            return future.result()
 
     try:
         first, second = get("a"), get("b")
@@ -251,6 +278,7 @@ def test_the_cache_is_bounded_and_survives_the_death_of_its_processes(monkeypatc
         wait_until(lambda: parent.poll() is not None)
         with pytest.raises(GrammarError, match="no text"):
             get("c")
+        wait_until(lambda: len(grammars._cache) == 2)
         assert get("a") is first
         assert get("b") is not second
     finally:

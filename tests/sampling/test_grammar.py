@@ -19,7 +19,7 @@ from tokenloom.sampling import InvalidRequestError, SamplingParams
 from tokenloom.sampling.defaults import Resolved
 from tokenloom.sampling.grammar.compiler import Grammar, Lexicon
 from tokenloom.sampling.grammar.guide import Guide
-from tokenloom.sampling.grammar.jobs import create_compiler, to_source
+from tokenloom.sampling.grammar.jobs import Compiler, to_source
 from tokenloom.sampling.grammar.spec import GrammarError
 from tokenloom.sampling.rows import Recipe, Vocabulary
 
@@ -27,13 +27,13 @@ from tokenloom.sampling.rows import Recipe, Vocabulary
 STRADDLERS = ['":', '",', '"}', '{"', "\\n", "n and", '\\"', "aaaaaaaaaaa", "10", ".5", "語", "0]"]
 PIECES = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in STRADDLERS), b""]
 END = len(PIECES) - 1
-LEXICON, COMPILER = Lexicon.of(PIECES), create_compiler(PIECES)
+LEXICON, COMPILER = Lexicon.of(PIECES), Compiler(PIECES)
 RECIPE = Recipe(Resolved(), Vocabulary(len(PIECES), len(PIECES), frozenset([END])))
 
 
 def compiled(kind, constraint):
     (item,) = SamplingParams(structured_outputs={kind: constraint}).structured_outputs.items()
-    return to_source(*item).compile(COMPILER)
+    return COMPILER.compile(to_source(*item))
 
 
 def walk(grammar, rng, closing=None):
@@ -199,6 +199,12 @@ def test_a_string_that_never_wants_to_end_keeps_to_its_length(schema):
         ({"required": ["a"]}, ['{"a": [1]}', '{"a":1,"b":2}'], ["{}", '{"b": 1}']),
         ({"maxLength": 300}, [r'"a\n\"b\""'], ['"a\tb"']),
         ({"pattern": "^ab"}, ['"ab"', '"abc d"'], ['"cab"']),
+        ({"pattern": r"\S"}, ['"a b "'], ['" "']),
+        ({"minLength": 10}, [r'"\"quoted\"\nand more"'], ['"too short"']),
+        ({"multipleOf": 2.5}, ["-2.5", "5", "17.5"], ["3.5", "2"]),
+        ({"format": "time", "pattern": r"^\d\d:\d\d$"}, ['"12:30"'], ['"12"']),
+        ({"format": "uri"}, ['"https://3M.com?q=1"', '"http://www.163.com#a"'], ['"http://a.1"']),
+        ({"type": "object", "properties": {}}, ['{"a": 1}'], ["1"]),
         ({"pattern": "a", "minLength": 3}, ['"bab"'], ['"a"', '"bbb"']),
         ({"allOf": [{"type": "integer"}, {"minimum": 3}]}, ["3"], ["2", "3.5"]),
         ({"enum": [1, "a", 2**70], "not": {"type": "string"}}, ["1", str(2**70)], ['"a"']),
@@ -251,7 +257,7 @@ def test_keywords_that_xgrammar_alone_passes_over_hold(schema, permitted, not_pe
         ({"minProperties": 3}, "minProperties"),
         ({"enum": []}, "enum"),
         ({"minimum": 2, "maximum": 1}, "minimum"),
-        ({"$ref": "https://example.com/schema.json"}, "$ref"),
+        ({"$ref": "urn:example:schema"}, "$ref"),
         ({"$defs": {"unused": {"$ref": "other.json#/a"}}}, "$ref"),
         ({"$ref": "#/$defs/missing"}, "$ref"),
         ({"$ref": "#/properties/p"}, "$ref"),
@@ -299,6 +305,8 @@ def nested(depth):
         {"regex": "a" * 8001},
         {"grammar": "a" * 300_000},
         {"choice": []},
+        {"regex": False},
+        {"grammar": 'root ::= "a"\0 "b"'},
         {"choice": "abc"},
         {"regex": "a", "choice": ["a"]},
         {"regex": "a", "whitespace_pattern": " "},

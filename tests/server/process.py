@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import anthropic
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -30,6 +31,9 @@ class Server:
         self.lenient = openai.OpenAI(base_url=f"{self.url}/v1", **options)
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", _strict_response_validation=True, **options
+        )
+        self.anthropic = anthropic.Anthropic(
+            base_url=self.url, _strict_response_validation=True, **options
         )
 
     def metric(self, name, **labels):

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ...sampling.errors import InvalidRequestError
-from ..fields import WireModel
+from ..sampling.errors import InvalidRequestError
+from .fields import WireModel
 
 Schema = dict[str, Any] | str | bool
 
@@ -32,7 +32,8 @@ class ResponseFormat(WireModel):
         belonging = _TAG_KEYS if self.type == "structural_tag" else {self.type}
         # A schema in the wrong place must not pass for no schema.
         for key in (
-            given.keys() & (_TAG_KEYS | {"schema", "json_schema", "regex_schema"}) - belonging
+            given.keys()
+            & (_TAG_KEYS | {"schema", "json_schema", "regex_schema", "regex"}) - belonging
         ):
             raise _refusal(f"response_format.{key} does not go with the type {self.type}")
         match self.type:
@@ -75,7 +76,9 @@ class StructuredFields(WireModel):
         """The field that constrains the output, and its value as `structured_outputs`."""
         spellings = {
             "response_format": self.response_format and self.response_format.constraint(),
-            "structured_outputs": self.structured_outputs,
+            "structured_outputs": {
+                k: v for k, v in (self.structured_outputs or {}).items() if v is not None
+            },
         }
         for kind in "json", "regex", "choice", "grammar":
             if (value := getattr(self, f"guided_{kind}")) is not None:

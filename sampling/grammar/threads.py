@@ -1,0 +1,48 @@
+"""A pool of daemon threads.
+
+The standard executor refuses work once the main thread has ended, and is joined at exit. An engine
+must go on serving other threads, and must not wait for a grammar when the process ends.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Threads:
+    def __init__(self, most: int, name: str) -> None:
+        self._most, self._name = most, name
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._started = self._unfinished = 0
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            self._jobs.put((future, job))
+            self._unfinished += 1
+            if self._started < min(self._unfinished, self._most):
+                self._started += 1
+                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        """The threads end once the jobs already submitted are done."""
+        with self._lock:
+            for _ in range(self._started):
+                self._jobs.put(None)
+            self._started = 0
+
+    def _work(self) -> None:
+        while item := self._jobs.get():
+            try:
+                item[0].set_result(item[1]())
+            except Exception as error:
+                item[0].set_exception(error)
+            del item
+            with self._lock:
+                self._unfinished -= 1

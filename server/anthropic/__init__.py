@@ -1,0 +1,32 @@
+"""Anthropic's protocol: POST /v1/messages and /v1/messages/count_tokens."""
+
+import fastapi
+from fastapi import APIRouter, Response
+
+from ..fields import report_ignored
+from ..replies import json_response
+from ..service import CurrentService
+from .body import CountBody, MessagesBody
+from .writer import MessagesWriter, error_body
+
+PREFIX = "/v1/messages"
+router = APIRouter(prefix=PREFIX)
+
+
+@router.post("")
+async def create_message(
+    body: MessagesBody, client: fastapi.Request, service: CurrentService
+) -> Response:
+    """Anthropic's Messages."""
+    writer = MessagesWriter(body, await service.accept(body.to_job(), client), service)
+    return writer.reply(body, service.renderer.unread_effort("output_config.effort", body.effort))
+
+
+@router.post("/count_tokens")
+async def count_tokens(body: CountBody, service: CurrentService) -> Response:
+    """The size of the prompt that these messages make."""
+    tokens = await service.tokenize(body.to_job())
+    return json_response({"input_tokens": len(tokens)}, headers=report_ignored(body))
+
+
+__all__ = ["PREFIX", "error_body", "router"]

@@ -1,0 +1,61 @@
+"""POST /tokenize and /detokenize, in vLLM's form. They take chat's messages, so they live here."""
+
+import asyncio
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from ...sampling.errors import InvalidRequestError, check_token_ids
+from ..fields import WireModel, report_ignored
+from ..replies import json_response
+from ..service import CurrentService, Job
+from .logprobs import Speller
+from .messages import ChatMessage, ConversationFields
+
+router = APIRouter()
+
+
+class TokenizeBody(ConversationFields):
+    model: str | None = Field(None, description="A name from /v1/models.")
+    prompt: str | None = Field(None, description="Text; or send messages.")
+    messages: list[ChatMessage] | None = Field(None, min_length=1, description="A conversation.")
+    add_special_tokens: bool | None = Field(None, description="Add BOS to a prompt (default).")
+    return_token_strs: bool | None = Field(None, description="Spell each token too.")
+
+    def to_job(self) -> Job:
+        if (self.prompt is None) == (self.messages is None):
+            raise InvalidRequestError("prompt", "send one of prompt and messages")
+        if self.messages and self.add_special_tokens:
+            message = "add_special_tokens is for a prompt; a chat template adds its own"
+            raise InvalidRequestError("add_special_tokens", message)
+        return Job(
+            model=self.model,
+            prompts=[self.conversation(self.messages) if self.messages else self.prompt or ""],
+            add_special_tokens=self.add_special_tokens is not False,
+        )
+
+
+class DetokenizeBody(WireModel):
+    model: str | None = Field(None, description="A name from /v1/models.")
+    tokens: list[int] = Field(description="Token ids.")
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, service: CurrentService) -> Response:
+    """The ids that a generation route would make of this prompt or conversation."""
+    tokens = await service.tokenize(body.to_job())
+    names = [*map(Speller(service.tokenizer).name, tokens)] if body.return_token_strs else None
+    content = {"count": len(tokens), "max_model_len": service.engine.intake.context}
+    content |= {"tokens": tokens, "token_strs": names}
+    return json_response(content, headers=report_ignored(body))
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, service: CurrentService) -> Response:
+    """The text of these ids, special tokens included."""
+    service.model_name(body.model)
+    if service.tokenizer is None:
+        raise InvalidRequestError("tokens", "tokens cannot be spelt: this model has no tokenizer")
+    ids = check_token_ids("tokens", body.tokens, service.tokenizer.size)
+    text = await asyncio.to_thread(service.tokenizer.decode, ids)
+    return json_response({"prompt": text}, headers=report_ignored(body))

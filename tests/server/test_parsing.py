@@ -1,0 +1,205 @@
+import json
+import math
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.sampling.test_grammar import compiled, texts
+from tokenloom.server.parsing import Expectation, ReplyParser
+from tokenloom.server.tools import (
+    HERMES,
+    LLAMA,
+    MISTRAL,
+    MISTRAL_BARE_NAMES,
+    Tool,
+    ToolUse,
+    choose_format,
+)
+
+FORMATS = {"hermes": HERMES, "llama": LLAMA, "mistral": MISTRAL, "bare": MISTRAL_BARE_NAMES}
+NAMES = frozenset(["f", "g"])
+
+
+def parse(chunks, form, thinking="no", hold=math.inf, cut_off=False):
+    """(reasoning, text, calls), with the calls that a stream took back left out."""
+    parser = ReplyParser(Expectation(thinking, form, NAMES), hold)
+    parts = [part for chunk in chunks for part in parser.feed(chunk)] + parser.finish(
+        "", cut_off=cut_off
+    )
+    calls = []
+    for kind, text in parts:
+        if kind == "call":
+            calls.append([text, ""])
+        elif kind == "arguments":
+            calls[-1][1] += text
+        elif kind == "retract":
+            calls.pop()
+    reasoning, text = ("".join(p.text for p in parts if p.kind == k) for k in ("reasoning", "text"))
+    return reasoning, text, calls
+
+
+FRAGMENTS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "f[ARGS]",
+    "<tool",
+    "\n",
+    " ",
+]
+FRAGMENTS += [
+    '{"name": "f", "arguments": ',
+    '{"name":"g","parameters":',
+    '{"a": "}\\""}',
+    "{}",
+    "hi",
+]
+FRAGMENTS += [
+    *'{}[],;"\\',
+    '{"name": "f", "arguments": {"a": 1}}',
+    '{"name": "other", "arguments": {}}',
+]
+soups = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
+values = st.recursive(
+    st.integers(0, 9) | st.sampled_from(FRAGMENTS),
+    lambda inner: st.dictionaries(st.sampled_from("ab"), inner),
+)
+calls = st.lists(
+    st.tuples(
+        st.sampled_from("fg"),
+        st.dictionaries(st.sampled_from(["name", "a"]), values).map(json.dumps),
+    ),
+    min_size=1,
+    max_size=3,
+)
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+@given(data=st.data())
+def test_the_result_does_not_depend_on_the_chunks(form, data):
+    written = form.write(data.draw(calls))
+    spot = data.draw(st.integers(0, len(written)))
+    text = data.draw(
+        soups | st.builds((written[:spot] + "\0" + written[spot:]).replace, st.just("\0"), soups)
+    )
+    text = data.draw(st.sampled_from(["", "<think>a</think>\n", form.opener])) + text
+    cuts = [0, *sorted(data.draw(st.sets(st.integers(0, len(text))))), len(text)]
+    options = {
+        "thinking": data.draw(st.sampled_from(["no", "optional", "open"])),
+        "cut_off": data.draw(st.booleans()),
+    }
+    whole = parse([text], form, **options)
+    for chunks in text, [text[a:b] for a, b in pairwise(cuts)]:
+        for hold in 0, 10, math.inf:
+            assert parse(chunks, form, hold=hold, **options) == whole
+    if not whole[2] and options["thinking"] == "no":
+        assert whole[1] == text
+    if not options["cut_off"]:
+        assert all(isinstance(json.loads(arguments), dict) for _, arguments in whole[2])
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+@given(made=calls)
+def test_calls_that_are_written_are_read_back(form, made):
+    assert parse(form.write(made), form, hold=0) == ("", "", [list(call) for call in made])
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "rest"),
+    [
+        (
+            "hermes",
+            'Sure.\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>',
+            "Sure.",
+        ),
+        ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call> Done.', "Done."),
+        ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', ""),
+        ("llama", ' {"type": "function", "name": "f", "parameters": {"a": 1}}', ""),
+        ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}]', ""),
+        ("bare", 'Sure.[TOOL_CALLS]f[ARGS]{"a": 1}', "Sure."),
+    ],
+)
+def test_calls_as_models_write_them(form, text, rest):
+    assert parse(text, FORMATS[form]) == ("", rest, [["f", '{"a": 1}']])
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("hermes", "<tool_call>not json</tool_call>"),
+        ("hermes", '<tool_call>{"name": "other", "arguments": {}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1'),
+        ("llama", '{"name": "Paris", "population": 2}'),
+        ("llama", 'Call it as {"name": "f", "parameters": {}}'),
+        ("mistral", "[TOOL_CALLS][]"),
+    ],
+)
+def test_a_malformed_call_is_text(form, text):
+    assert parse(text, FORMATS[form]) == ("", text, [])
+
+
+@given(
+    st.dictionaries(
+        st.just("a"),
+        st.sampled_from([None, True, False]) | st.text(max_size=4) | st.floats(-1e300, 1e300),
+    )
+)
+def test_arguments_stream_whole_wherever_they_are_cut(value):
+    text = HERMES.write([("f", arguments := json.dumps(value))])
+    assert parse(text, HERMES, hold=0)[2] == [["f", arguments]]
+    head = text.index(arguments, len(HERMES.prefix))
+    for end in range(1, len(arguments)):
+        assert parse([text[: head + end]], HERMES, cut_off=True)[2] == [["f", arguments[:end]]]
+
+
+def test_long_arguments_are_sent_before_the_call_ends():
+    parser = ReplyParser(Expectation("no", HERMES, NAMES), hold=10)
+    assert parser.feed('<tool_call>{"name": "f", "arguments": {"a": "') == []
+    assert [part.kind for part in parser.feed("long enough")] == ["call", "arguments", "arguments"]
+    assert parser.feed("more") == [("arguments", "more")]
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "expected"),
+    [
+        ("optional", "<think>\na b\n</think>\n\n c", ("a b", " c")),
+        ("optional", " c <think>a</think>", ("", " c <think>a</think>")),
+        ("open", "a</think>c</think>", ("a", "c</think>")),
+        ("open", "a </thi", ("a </thi", "")),
+        ("no", "<think>a</think>", ("", "<think>a</think>")),
+    ],
+)
+def test_reasoning(thinking, text, expected):
+    assert parse(text, None, thinking)[:2] == expected
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+def test_every_text_of_a_formats_grammar_parses_as_valid_calls(form):
+    tools = tuple(Tool(name, None, {"required": [name], "maxProperties": 1}, True) for name in "fg")
+    for mode in "required", "auto":
+        grammar = compiled("structural_tag", {"format": form.reply_grammar(ToolUse(tools, mode))})
+        for text in texts(grammar, closing=300):
+            _, rest, found = parse([text], form)
+            assert mode == "auto" or (found and not rest)
+            assert all(list(json.loads(arguments)) == [name] for name, arguments in found)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("within <tool_call></tool_call> tags", HERMES),
+        ('Respond in the format {"name": function name, "parameters": dictionary', LLAMA),
+        ("[TOOL_CALLS] [", MISTRAL),
+        ("[TOOL_CALLS]{{ name }}[ARGS]", MISTRAL_BARE_NAMES),
+        ("<tool_call><function=", None),
+    ],
+)
+def test_the_format_comes_from_the_template_unless_it_is_named(template, expected):
+    assert choose_format("auto", template) is expected
+    assert choose_format("hermes", template) is HERMES
