@@ -47,7 +47,6 @@ class Tokenizer:
             if chat_template is not None:
                 raise StartupError("--chat-template needs a tokenizer, and the model has none")
             return None
-        from jinja2 import TemplateSyntaxError
         from transformers import AutoTokenizer
 
         try:
@@ -57,6 +56,8 @@ class Tokenizer:
                 f"cannot load the tokenizer in {folder}: {first_line(error)}"
             ) from None
         if chat_template is not None:
+            from jinja2 import TemplateSyntaxError
+
             tokenizer.backend.chat_template = _read_template(chat_template)
             try:
                 tokenizer.render([{"role": "user", "content": "a"}])

@@ -106,14 +106,19 @@ class ReplyParser:
 
     def _calls(self, form: CallFormat) -> Waiting[bool]:
         """All the calls that follow one opener. If there are none, nothing is consumed for good."""
+        yield from self._skip_one_of("[" if form.closer == "]" else "")
         found, end = False, self._at
-        while True:
-            yield from self._skip_glue(form)
-            end = self._at if found else end
-            if not (yield from self._call(form, first=not found)):
-                self._at = end
-                return found
+        while (yield from self._call(form, first=not found)):
             found = True
+            if (yield from self._skip_one_of(form.closer)):
+                return True
+            yield from self._skip_one_of(*form.commas)
+            end = self._at
+        # Under a grammar, only the token limit breaks a call. Its beginning is no text.
+        begun = bool(form.opener) or self._chars[end : end + 1] == ["{"]
+        unfinished = self._expected.enforced and self._cut_off and begun and not found
+        self._at = len(self._chars) if unfinished else end
+        return found or unfinished
 
     def _call(self, form: CallFormat, first: bool) -> Waiting[bool]:
         self._held, self._arguments, self._sound = [], "", True
@@ -150,19 +155,22 @@ class ReplyParser:
         arguments = _loads(arguments) if isinstance(arguments, str) else arguments
         if name not in self._expected.names or not isinstance(arguments, dict):
             return None
-        self._held = [
-            Part("call", name),
-            Part("arguments", json.dumps(arguments, ensure_ascii=False)),
-        ]
-        return "end"
+        text = json.dumps(arguments, ensure_ascii=False)
+        self._held = [Part("call", name), Part("arguments", text)]
+        return None if _loads(text) is None else "end"  # 1e999 comes back as Infinity
 
     def _bare_call(self) -> Waiting[Literal["end", "cut"] | None]:
-        """`name[ARGS]{...}`."""
+        """`name[ARGS]{...}`, or `name[CALL_ID]id[ARGS]{...}`."""
+        start = self._at
         for name in sorted(self._expected.names):
-            start = self._at
-            if (yield from self._skip(f"{name}[ARGS]")) and (yield from self._peek()) == "{":
-                return (yield from self._arguments_of(name))
             self._at = start
+            if not (yield from self._skip(name)):
+                continue
+            if (yield from self._skip("[CALL_ID]")):
+                while (yield from self._peek()).isalnum():
+                    self._at += 1
+            if (yield from self._skip("[ARGS]")) and (yield from self._peek()) == "{":
+                return (yield from self._arguments_of(name))
         return None
 
     def _arguments_of(self, name: str) -> Waiting[Literal["end", "cut"] | None]:
@@ -216,18 +224,14 @@ class ReplyParser:
         else:
             self._out.append(Part(kind, self._since(start)))
 
-    def _skip_glue(self, form: CallFormat) -> Waiting[None]:
-        start = None
-        while start != self._at:
-            start = self._at
-            yield from self._skip_space()
-            before = self._at
-            if form.opener and (yield from self._skip(form.opener)):  # it may start as glue does
-                self._at = before
-                return
-            for word in form.glue:
-                if (yield from self._skip(word)):
-                    break
+    def _skip_one_of(self, *words: str) -> Waiting[bool]:
+        """And the whitespace around it, whether or not it is there."""
+        yield from self._skip_space()
+        for word in filter(None, words):
+            if (yield from self._skip(word)):
+                yield from self._skip_space()
+                return True
+        return False
 
     def _skip_space(self) -> Waiting[None]:
         while (yield from self._peek()).isspace():

@@ -17,7 +17,8 @@ from ..engine.stream import EventStream
 from ..sampling.errors import InvalidRequestError
 from ..sampling.grammar.spec import Frame, check_structured_outputs
 from ..sampling.params import SamplingParams
-from .chat import Conversation, Renderer
+from .chat import Renderer
+from .conversation import Conversation
 from .errors import ApiError
 from .parsing import Expectation
 from .replies import while_connected
@@ -131,7 +132,8 @@ def _under_wire_names(job: Job) -> Iterator[None]:
         names = dict(job.wire_names)
         if isinstance(first := job.prompts[0], Conversation):
             names.setdefault("messages", names.get("prompt", "messages"))
-            if first.tools.mode == "required" or not job.options.get("structured_outputs"):
+            from_tools = first.tools.mode == "required" or not job.options.get("structured_outputs")
+            if from_tools or (first.tools.active and "in the tag" in error.message):
                 names["structured_outputs"] = "tools"
         name = names.get(error.field, error.field)
         raise ApiError(400, error.message.replace(error.field, name, 1), name) from None

@@ -59,7 +59,9 @@ class CallFormat:
     tail: str
     separator: str
     end: str = ""
-    glue: tuple[str, ...] = ()  # what a parser passes over around calls, besides whitespace
+    # What a parser accepts between the calls of one opener, and after them.
+    commas: str = ","
+    closer: str = "]"
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         written = (self._head(name) + arguments + self.tail for name, arguments in calls)
@@ -119,13 +121,11 @@ def _enforced_schema(tool: Tool, use: ToolUse) -> dict[str, Any]:
 
 _ARGUMENTS = '{"name": "NAME", "arguments": '
 HERMES = CallFormat(
-    "<tool_call>", "", "\n" + _ARGUMENTS, "}\n</tool_call>", "\n<tool_call>", glue=("</tool_call>",)
+    "<tool_call>", "", "\n" + _ARGUMENTS, "}\n</tool_call>", "\n<tool_call>", closer="</tool_call>"
 )
-LLAMA = CallFormat("", "", '{"name": "NAME", "parameters": ', "}", "; ", glue=(";", ","))
-MISTRAL = CallFormat("[TOOL_CALLS]", "[", _ARGUMENTS, "}", ", ", "]", glue=("[", ",", "]"))
-MISTRAL_BARE_NAMES = CallFormat(
-    "[TOOL_CALLS]", "", "NAME[ARGS]", "", "[TOOL_CALLS]", glue=MISTRAL.glue
-)
+LLAMA = CallFormat("", "", '{"name": "NAME", "parameters": ', "}", "; ", commas=";,", closer="")
+MISTRAL = CallFormat("[TOOL_CALLS]", "[", _ARGUMENTS, "}", ", ", "]")
+MISTRAL_BARE_NAMES = CallFormat("[TOOL_CALLS]", "", "NAME[ARGS]", "", "[TOOL_CALLS]")
 
 
 def choose_format(parser: str, template: str) -> CallFormat | None:

@@ -1,5 +1,6 @@
 """Well-known options that would change the result, and so are refused where a route lacks them."""
 
+from collections.abc import Container
 from typing import Any
 
 from ..sampling.errors import InvalidRequestError
@@ -38,7 +39,10 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "logits_processors": ([],),
     "lora_path": (),
+    "max_completion_tokens": (),
     "max_new_tokens": (),
+    "max_output_tokens": (),
+    "max_tokens": (),
     "mcp_servers": ([],),
     "min_new_tokens": (0,),
     "mirostat": (0,),
@@ -57,7 +61,9 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "return_tokens_as_token_ids": (False,),
     "sampling_params": ({},),
     "structural_tag": (),
+    "stop": ([],),
     "stop_regex": ([],),
+    "stop_sequences": ([],),
     "structured_outputs": ({},),
     "suffix": ("",),
     "tfs_z": (1,),
@@ -75,10 +81,15 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "xtc_probability": (0,),
 }
 
+# For routes that only count tokens, and may be sent a whole generation request.
+SHAPING_A_PROMPT = ("chat_template", "documents", "functions", "truncate_prompt_tokens")
 
-def refuse_unsupported(body: WireModel, path: str = "") -> None:
+
+def refuse_unsupported(
+    body: WireModel, path: str = "", only: Container[str] = _NEUTRAL_VALUES
+) -> None:
     for name, value in (body.model_extra or {}).items():
-        if name in _NEUTRAL_VALUES and value is not None and value not in _NEUTRAL_VALUES[name]:
+        if name in only and value is not None and value not in _NEUTRAL_VALUES[name]:
             raise InvalidRequestError(
                 path + name, f"{path}{name} is not supported here; leave it out"
             )

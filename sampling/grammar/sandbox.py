@@ -22,6 +22,14 @@ from .spec import GrammarError
 WORKER_BYTES = 2 * 2**30
 RECURSION_LIMIT = 5000
 NICENESS = 5  # behind the engine's threads, but never starved by them
+# It passes over the `__init__` of the sampling package, which would bring in JAX.
+_BOOTSTRAP = f"""
+import sys, types
+package = types.ModuleType({__name__.rsplit(".", 2)[0]!r})
+package.__path__, sys.modules[package.__name__] = [sys.argv[1]], package
+from {__name__} import serve_forks
+serve_forks()
+"""
 
 
 class WorkerDiedError(GrammarError):
@@ -97,11 +105,11 @@ class Sandbox:
         ours.setblocking(True)
         # Libraries start no threads, which would not survive a fork. Its own session keeps a
         # terminal's Ctrl-C away; it ends when its socket closes.
-        environment = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
+        environment = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         with theirs:
             parent = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve_forks; serve_forks()"],
+                [sys.executable, "-P", "-c", _BOOTSTRAP, str(Path(__file__).parents[1])],
                 stdin=theirs.fileno(),
                 env=os.environ | environment,
                 start_new_session=True,

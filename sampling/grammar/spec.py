@@ -15,7 +15,15 @@ MAX_DEPTH = 64  # of JSON nesting; an object's property is two levels down
 
 THINK_START, THINK_END = "<think>", "</think>"
 # Tokens that structure a reply. Even where a tokenizer calls them special, parsers must see them.
-MARKERS = (THINK_START, THINK_END, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
+MARKERS = (
+    THINK_START,
+    THINK_END,
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "[CALL_ID]",
+    "[ARGS]",
+)
 Thinking = Literal["no", "optional", "open"]  # open: the prompt has started it
 
 

@@ -19,7 +19,10 @@ async def create_message(
 ) -> Response:
     """Anthropic's Messages."""
     writer = MessagesWriter(body, await service.accept(body.to_job(), client), service)
-    return writer.reply(body, service.renderer.unread_effort("output_config.effort", body.effort))
+    unread = service.renderer.unread_effort("output_config.effort", body.effort)
+    if body.thinking and body.thinking.type == "disabled":
+        unread += service.renderer.unread_effort("thinking", "none")
+    return writer.reply(body, unread)
 
 
 @router.post("/count_tokens")

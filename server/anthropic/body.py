@@ -7,11 +7,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ...sampling.errors import InvalidRequestError
-from ..chat import Call, Conversation, Message, effort_variables, join_assistant_turns
+from ..conversation import Call, Conversation, Message, effort_variables, join_assistant_turns
 from ..fields import DrawFields, TextPart, WireModel, join_text, required, text_of
 from ..service import Job
 from ..tools import Tool, ToolUse
-from ..unsupported import refuse_unsupported
+from ..unsupported import SHAPING_A_PROMPT, refuse_unsupported
 
 # Coding agents send it first, changed on each request, so it would defeat the prefix cache.
 BILLING_HEADER = "x-anthropic-billing-header"
@@ -115,16 +115,9 @@ class CountBody(WireModel):
         return self.output_config and self.output_config.effort
 
     def to_job(self) -> Job:
-        refuse_unsupported(self)
-        blocks = (
-            [TextBlock(type="text", text=self.system, cache_control=None)]
-            if isinstance(self.system, str)
-            else self.system
-        )
-        texts = [text_of(block, f"system[{i}]") for i, block in enumerate(blocks or ())]
-        system = "\n".join(text for text in texts if not text.startswith(BILLING_HEADER))
+        refuse_unsupported(self, only=SHAPING_A_PROMPT)
         turns = (turn.to_messages(f"messages[{i}]") for i, turn in enumerate(self.messages))
-        messages = [Message("system", system)] if system else []
+        messages = [Message("system", system)] if (system := self._system()) else []
         messages += join_assistant_turns([message for turn in turns for message in turn])
         if messages[-1] == Message("assistant"):
             messages.pop()
@@ -141,6 +134,16 @@ class CountBody(WireModel):
             continue_last_turn=prefilled,
         )
         return Job(model=self.model, prompts=[conversation], wire_names={"prompt": "messages"})
+
+    def _system(self) -> str:
+        if isinstance(self.system, str):
+            return (
+                self.system.partition("\n")[2]
+                if self.system.startswith(BILLING_HEADER)
+                else self.system
+            )
+        texts = [text_of(block, f"system[{i}]") for i, block in enumerate(self.system or ())]
+        return "\n".join(text for text in texts if not text.startswith(BILLING_HEADER))
 
     def _tool_use(self) -> ToolUse:
         tools = tuple(tool.to_tool(f"tools[{i}]") for i, tool in enumerate(self.tools or ()))
@@ -163,8 +166,12 @@ class MessagesBody(CountBody, DrawFields):
     return_token_ids: bool | None = Field(None, description="Add the prompt's and output's ids.")
 
     def to_job(self) -> Job:
+        refuse_unsupported(self)
         job = super().to_job()
         form = (self.output_config and self.output_config.format) or self.output_format
+        if form and self.messages[-1].role == "assistant":
+            message = "output_config.format cannot go with a prefilled assistant turn"
+            raise InvalidRequestError("output_config.format", message)
         options = {
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences,

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from ...engine.errors import GenerationError
 from ..blockwise import BlockWriter, Frames
 from ..errors import ApiError
 from ..service import Accepted, Service
@@ -77,6 +78,9 @@ class MessagesWriter(BlockWriter):
                 "delta": {"type": kind, key: change.text},
             }
         else:
+            if block.kind == "call" and not (block.whole or self.turn.cut_off):
+                # Nothing could mark the block as bad, and a client would run it.
+                raise GenerationError("the model's tool call turned out malformed; try again")
             if block.kind == "reasoning":
                 signature = {"type": "signature_delta", "signature": block.id}
                 yield {"type": "content_block_delta", **place, "delta": signature}

@@ -89,6 +89,8 @@ class GenerateBody(SamplingFields, StructuredFields):
             spellings.append(("top_logprobs_num", "top_logprobs", self.top_logprobs_num or 0))
         elif self.top_logprobs_num:
             raise InvalidRequestError("top_logprobs_num", "top_logprobs_num needs return_logprob")
+        elif self.logprob_start_len not in (None, -1):
+            raise InvalidRequestError("logprob_start_len", "logprob_start_len needs return_logprob")
         if self.scores_prompt_from is not None:
             spellings.append(("top_logprobs_num", "prompt_logprobs", self.top_logprobs_num or 0))
 

@@ -41,9 +41,8 @@ class CompletionBody(OpenAIBody):
 
     def to_job(self) -> Job:
         self.refuse_what_we_lack()
-        for name, ours in ("top_logprobs", "logprobs"), ("max_completion_tokens", "max_tokens"):
-            if (self.model_extra or {}).get(name) is not None:
-                raise InvalidRequestError(name, f"{name} belongs to chat; here it is {ours}")
+        if (self.model_extra or {}).get("top_logprobs") is not None:
+            raise InvalidRequestError("top_logprobs", "top_logprobs is chat's; here it is logprobs")
         options = self.sampling_options() | {"top_logprobs": self.logprobs}
         spelling, options["structured_outputs"] = self.constraint()
         if self.echo and self.logprobs is not None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ...sampling.errors import InvalidRequestError
-from ..chat import Call, Conversation, Message, effort_variables
+from ..conversation import Call, Conversation, Message, effort_variables
 from ..fields import TextPart, WireModel, join_text, required
 from ..tools import Tool, ToolUse
 

@@ -1,5 +1,6 @@
 """GET /v1/models."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter
@@ -15,6 +16,11 @@ def _describe(name: str, service: Service) -> dict[str, Any]:
         "object": "model",
         "created": service.started,
         "owned_by": "tokenloom",
+        # The anthropic SDK reads the same route.
+        "type": "model",
+        "lifecycle": "active",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
         "max_model_len": service.engine.intake.context,
     }
 
@@ -22,7 +28,8 @@ def _describe(name: str, service: Service) -> dict[str, Any]:
 @router.get("/models")
 async def list_models(service: CurrentService) -> dict[str, Any]:
     """The names that this model is served under."""
-    return {"object": "list", "data": [_describe(name, service) for name in service.names]}
+    models = [_describe(name, service) for name in service.names]
+    return {"object": "list", "data": models, "has_more": False}
 
 
 @router.get("/models/{name:path}")

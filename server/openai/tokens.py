@@ -9,6 +9,7 @@ from ...sampling.errors import InvalidRequestError, check_token_ids
 from ..fields import WireModel, report_ignored
 from ..replies import json_response
 from ..service import CurrentService, Job
+from ..unsupported import SHAPING_A_PROMPT, refuse_unsupported
 from .logprobs import Speller
 from .messages import ChatMessage, ConversationFields
 
@@ -23,6 +24,9 @@ class TokenizeBody(ConversationFields):
     return_token_strs: bool | None = Field(None, description="Spell each token too.")
 
     def to_job(self) -> Job:
+        refuse_unsupported(self, only=SHAPING_A_PROMPT)
+        if self.tools and not self.messages:
+            raise InvalidRequestError("tools", "tools need messages")
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequestError("prompt", "send one of prompt and messages")
         if self.messages and self.add_special_tokens:

@@ -120,6 +120,8 @@ def test_calls_that_are_written_are_read_back(form, made):
         ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', ""),
         ("llama", ' {"type": "function", "name": "f", "parameters": {"a": 1}}', ""),
         ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}]', ""),
+        ("mistral", '[TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}] [1] see', "[1] see"),
+        ("bare", '[TOOL_CALLS]f[CALL_ID]abc123xyz[ARGS]{"a": 1}', ""),
         ("bare", 'Sure.[TOOL_CALLS]f[ARGS]{"a": 1}', "Sure."),
     ],
 )
@@ -138,6 +140,7 @@ def test_calls_as_models_write_them(form, text, rest):
         ("llama", '{"name": "Paris", "population": 2}'),
         ("llama", 'Call it as {"name": "f", "parameters": {}}'),
         ("mistral", "[TOOL_CALLS][]"),
+        ("llama", '{"parameters": {"a": 1e999}, "name": "f"}'),
     ],
 )
 def test_a_malformed_call_is_text(form, text):

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import anthropic
+import jsonschema
 import numpy as np
 import openai
 import pydantic
@@ -11,8 +12,6 @@ import pytest
 
 from tests.server.process import SMALL_FLAGS, serving
 from tests.server.protocols import PROTOCOLS, user
-from tokenloom.engine.tokenizer import Tokenizer
-from tokenloom.server.chat import Conversation, Message, Renderer
 from tokenloom.server.errors import ApiError
 from tokenloom.server.openai.responses import store
 
@@ -48,6 +47,7 @@ def test_one_greedy_turn_is_the_same_on_every_protocol_streamed_or_not(server, p
     )
     assert (tokenized.json()["tokens"], tokenized.json()["count"]) == (prompt, len(prompt))
     counted = server.anthropic.messages.count_tokens(model="m", system="ten", messages=history)
+    assert [model.id for model in server.anthropic.models.list()] == ["m", "alias"]
     assert counted.input_tokens == len(prompt)
 
 
@@ -150,6 +150,9 @@ def test_responses_logprobs_equal_chats(server):
         ("responses", {"input": "a" * 2000}, "input"),
         ("responses", {"max_output_tokens": 9999}, "max_output_tokens"),
         ("responses", {"background": True}, "background"),
+        ("responses", {"max_tokens": 1}, "max_tokens"),
+        ("responses", {"tools": [{"type": "function", "parameters": {"a": float("nan")}}]}, "NaN"),
+        ("messages", {"stop": "a"}, "stop"),
         (
             "responses",
             {"text": {"format": {"type": "json_schema", "schema": {"enum": []}}}},
@@ -169,7 +172,11 @@ def test_responses_logprobs_equal_chats(server):
 )
 def test_bad_input_is_a_400_in_the_protocols_own_shape(server, route, fields, named):
     body = {"input": "a"} if route == "responses" else {"messages": user("a"), "max_tokens": 5}
-    reply = server.http.post(f"/v1/{route}", json=body | fields | {"stream": True})
+    reply = server.http.post(
+        f"/v1/{route}",
+        content=json.dumps(body | fields | {"stream": True}),
+        headers={"content-type": "application/json"},
+    )
     assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
     assert named in reply.json()["error"]["message"]
     assert reply.json().get("type") == {"messages": "error"}.get(route)
@@ -224,19 +231,6 @@ def test_every_frame_of_messages_names_its_event(server):
         assert event == f"event: {json.loads(data.removeprefix('data: '))['type']}"
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         server.anthropic.messages.create(model="other", messages=user("a"), max_tokens=1)
-
-
-@pytest.mark.parametrize("reaction", ["{{ raise_exception('no') }}", ""])
-def test_a_system_turn_that_a_template_refuses_or_drops_joins_the_next_user_turn(
-    piece_model, reaction
-):
-    template = "{% for m in messages %}{% if m.role == 'system' and not loop.first %}REACTION"
-    template += "{% else %}<{{ m.role }}>{{ m.content }}{% endif %}{% endfor %}"
-    renderer = Renderer(
-        Tokenizer.load(piece_model, template.replace("REACTION", reaction)), "auto", "auto"
-    )
-    turns = [Message(role, text) for role, text in zip(["system", "user"] * 2, "abcd", strict=True)]
-    assert renderer.render(Conversation(turns))[0] == "<system>a<user>b<user>c\n\nd"
 
 
 def test_chat_routes_on_a_model_with_no_template_point_to_the_flag(piece_model, tmp_path):
@@ -364,3 +358,52 @@ def test_the_openapi_schema_describes_every_field_and_promises_no_422(server):
         replies = document["paths"][path]["post"]["responses"]
         assert ("400" in replies, "422" in replies) == (True, False)
         assert "text/event-stream" in replies["200"]["content"]
+
+
+def closed(schema):
+    """The schema, refusing any property that it does not describe."""
+    if isinstance(schema, list):
+        return [*map(closed, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    extra = {"additionalProperties": False} if "properties" in schema else {}
+    return {key: closed(value) for key, value in schema.items()} | extra
+
+
+SHORT = {"max_tokens": 60, "return_token_ids": True}
+FUNCTION = {"name": "f", "parameters": {"properties": {}}}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "a", "logprobs": 1, "prompt_logprobs": 1} | SHORT),
+        ("/v1/chat/completions", {"messages": user("a"), "prompt_logprobs": 0} | SHORT),
+        (
+            "/v1/chat/completions",
+            {
+                "messages": user("a"),
+                "tools": [{"type": "function", "function": FUNCTION}],
+                "tool_choice": "required",
+            },
+        ),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 9, "return_token_ids": True}),
+        (
+            "/v1/responses",
+            {"input": "a", "tools": [{"type": "function", **FUNCTION}], "tool_choice": "required"},
+        ),
+        ("/v1/messages", {"messages": user("a")} | SHORT),
+        ("/v1/messages/count_tokens", {"messages": user("a")}),
+        (
+            "/generate",
+            {"text": ["a"], "return_logprob": True, "top_logprobs_num": 1, "logprob_start_len": 0},
+        ),
+        ("/tokenize", {"prompt": "a", "return_token_strs": True}),
+        ("/detokenize", {"tokens": [1]}),
+    ],
+)
+def test_replies_hold_what_the_openapi_schema_says_and_no_more(server, path, body):
+    described = server.http.get("/openapi.json").json()["paths"][path]["post"]["responses"]["200"]
+    schema = described["content"]["application/json"]["schema"]
+    assert schema
+    jsonschema.validate(server.http.post(path, json=body).json(), closed(schema))

@@ -98,11 +98,19 @@ def test_a_call_cut_off_by_the_token_limit_reports_length(reciter, protocol, str
     assert whole.parsed_calls == [("weather", {"city": LONG + "yyz"})]
     cut = protocol.ask(reciter, user("[long]"), tools=[WEATHER], stream=stream, limit=3)
     assert (cut.ending, cut.text, [name for name, _ in cut.calls]) == ("length", "", ["weather"])
+    cut = protocol.ask(
+        reciter, user("[long]"), tools=[WEATHER], choice="required", stream=stream, limit=1
+    )
+    assert (cut.ending, cut.text, cut.calls) == ("length", "", [])
 
 
 @streamed_or_not
 @pytest.mark.parametrize("cue", ["[broken]", "[late]"])
 def test_a_malformed_call_comes_back_as_text(reciter, protocol, stream, cue):
+    if (protocol, stream, cue) == (PROTOCOLS["messages"], True, "[late]"):
+        with pytest.raises(anthropic.APIError, match="malformed"):
+            protocol.ask(reciter, user(cue), tools=[WEATHER], stream=stream)
+        return
     answer = protocol.ask(reciter, user(cue), tools=[WEATHER], stream=stream)
     assert (answer.text, answer.ending) == ("".join(SCRIPTS[cue]), "stop")
     assert not answer.calls or (stream and cue == "[late]")  # a stream cannot take it back
@@ -165,7 +173,7 @@ def test_a_forced_call_works_on_a_model_that_knows_no_tools(server, protocol, st
     ]
     assert "Looks it up." in shown[0]
     assert f'"{name}", "arguments": {json.dumps(arguments)}' in shown[1]
-    assert "<tool_response>\nten" in shown[1]
+    assert "The tool returned: ten" in shown[1]
 
 
 @pytest.mark.parametrize(

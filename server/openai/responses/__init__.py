@@ -5,6 +5,7 @@ from typing import Annotated
 import fastapi
 from fastapi import APIRouter, Depends, Response
 
+from ....sampling.errors import InvalidRequestError
 from ...replies import json_response
 from ...service import CurrentService
 from .body import ResponsesBody
@@ -38,8 +39,10 @@ async def create_response(
 
 
 @router.get("/responses/{response_id}")
-async def get_response(response_id: str, store: CurrentStore) -> Response:
-    """A stored response."""
+async def get_response(response_id: str, store: CurrentStore, stream: bool = False) -> Response:
+    """A stored response. Its events are not kept, so `stream` is refused."""
+    if stream:
+        raise InvalidRequestError("stream", "stream is not supported for a stored response")
     return Response(store.get(response_id, "response_id").body, media_type="application/json")
 
 

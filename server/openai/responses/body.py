@@ -7,8 +7,9 @@ from pydantic import Field
 
 from ....sampling.errors import InvalidRequestError, check_integer
 from ....sampling.params import LogprobsMode
-from ...chat import Call, Conversation, Message, effort_variables, join_assistant_turns
+from ...conversation import Call, Conversation, Message, effort_variables, join_assistant_turns
 from ...fields import DrawFields, TextPart, WireModel, join_text, required
+from ...replies import to_json
 from ...service import Job
 from ...tools import Tool, ToolUse
 from ...unsupported import refuse_unsupported
@@ -91,7 +92,7 @@ class ReasoningOptions(WireModel):
 
 class ResponsesBody(DrawFields):
     model: str | None = Field(None, description="A name from /v1/models.")
-    input: str | list[Item] = Field(description="A user's text, or items.")
+    input: str | list[Item] | None = Field(None, description="A user's text, or items.")
     instructions: str | None = Field(None, description="A system turn, for this response only.")
     previous_response_id: str | None = Field(None, description="Go on from a stored response.")
     store: bool | None = Field(None, description="Keep this response for a while (default).")
@@ -120,7 +121,7 @@ class ResponsesBody(DrawFields):
         if isinstance(self.input, str):
             return [Message("user", self.input)]
         return join_assistant_turns(
-            [item.to_message(f"input[{i}]") for i, item in enumerate(self.input)]
+            [item.to_message(f"input[{i}]") for i, item in enumerate(self.input or ())]
         )
 
     def tool_use(self) -> ToolUse:
@@ -134,6 +135,12 @@ class ResponsesBody(DrawFields):
 
     def to_job(self, history: Sequence[Message]) -> Job:
         refuse_unsupported(self)
+        for name in "tools", "text":  # the reply repeats them
+            try:
+                to_json(self.model_dump(include={name}))
+            except ValueError:
+                message = f"{name} holds NaN or infinity, or is nested too deeply"
+                raise InvalidRequestError(name, message) from None
         if not history:
             raise InvalidRequestError("input", "input is empty")
         if self.max_output_tokens is not None:

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
-from ...chat import Message
+from ...conversation import Message
 from ...errors import ApiError
 
 MOST_RESPONSES = 4096

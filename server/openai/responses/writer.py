@@ -9,7 +9,7 @@ from typing import Any
 from ....engine.logprobs import report_failure
 from ....engine.request import Event
 from ...blockwise import BlockWriter, Frames
-from ...chat import Call, Message, join_assistant_turns
+from ...conversation import Call, Message, join_assistant_turns
 from ...errors import ApiError, error_body
 from ...replies import to_json
 from ...service import Accepted, Service

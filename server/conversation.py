@@ -1,0 +1,53 @@
+"""A conversation in no protocol's form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
+
+from .tools import ToolUse
+
+
+class Call(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    text: str = ""
+    name: str | None = None
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None  # of the call that a tool's message answers
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: ToolUse = field(default_factory=ToolUse)
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    open_new_turn: bool = True
+    continue_last_turn: bool = False
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """How hard a model should think, under the names that templates read."""
+    return (
+        {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    )
+
+
+def join_assistant_turns(messages: Sequence[Message]) -> list[Message]:
+    """Protocols that give reasoning, text and calls apart mean them as one turn."""
+    joined: list[Message] = []
+    for is_assistant, group in groupby(messages, lambda message: message.role == "assistant"):
+        parts = list(group)
+        if is_assistant:
+            text, reasoning = ("".join(getattr(p, k) for p in parts) for k in ("text", "reasoning"))
+            calls = tuple(call for part in parts for call in part.calls)
+            parts = [Message("assistant", text, reasoning=reasoning, calls=calls)]
+        joined += parts
+    return joined

@@ -1,0 +1,127 @@
+"""Reshapes a conversation to what a chat template can show, which is found by trying it."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .conversation import Call, Message
+from .tools import CallFormat, Tool
+
+PROBE = "tokenloom_probe"
+ShowsProbe = Callable[[list[Message], list[Tool]], bool]
+
+
+def parse_arguments(arguments: str) -> Any:
+    """Templates expect an object. Arguments that were cut off stay as they are."""
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+
+
+class Fitter:
+    def __init__(self, shows: ShowsProbe, *, knows_developer: bool) -> None:
+        user, assistant, system = (
+            Message("user", "a"),
+            Message("assistant", "b"),
+            Message("system", PROBE),
+        )
+        call, tools = Call("a", "f", "{}"), [Tool("f", "a", None, False)]
+        one, two = (
+            Message("assistant", calls=calls)
+            for calls in ((call,), (call, call._replace(name=PROBE)))
+        )
+        result = Message("tool", "c", call_id="a")
+        self._knows_developer = knows_developer
+        self.shows_tools = shows([user], [Tool(PROBE, "a", None, False)])
+        self._shows_first_system = shows([system, user], [])
+        self._shows_later_system = shows([user, assistant, system, user], [])
+        self._shows_system_before_result = shows([system, user, one, result], tools)
+        self._shows_parallel_calls = shows([user, two, result, result], tools)
+        self._takes_two_users = shows([user, Message("user", PROBE)], [])
+
+    def fit(
+        self, messages: Sequence[Message], tools: list[Tool], form: CallFormat
+    ) -> list[Message]:
+        fitted = [
+            replace(m, role="system") if m.role == "developer" and not self._knows_developer else m
+            for m in messages
+        ]
+        # Templates write tools into the first system turn or the turn after it.
+        while tools and [message.role for message in fitted[:2]] == ["system"] * 2:
+            fitted[:2] = [_joined(*fitted[:2])]
+        if not self.shows_tools:
+            fitted = _tools_as_text(fitted, tools, form)
+        elif not self._shows_parallel_calls:
+            fitted = _one_call_a_turn(fitted)
+        fitted = self._fold_system_turns(fitted)
+        return fitted if self._takes_two_users else _alternating(fitted)
+
+    def _fold_system_turns(self, messages: list[Message]) -> list[Message]:
+        """One that cannot be shown where it stands joins the next user turn."""
+        ends_with_result = bool(messages) and messages[-1].role == "tool"
+        shows_first = (
+            self._shows_system_before_result if ends_with_result else self._shows_first_system
+        )
+        shown, unshown = [], []
+        for index, message in enumerate(messages):
+            if message.role == "system" and not (
+                self._shows_later_system if index else shows_first
+            ):
+                unshown.append(message.text)
+            elif message.role == "user" and unshown:
+                shown.append(replace(message, text="\n\n".join([*unshown, message.text])))
+                unshown = []
+            else:
+                shown.append(message)
+        return shown + ([Message("user", "\n\n".join(unshown))] if unshown else [])
+
+
+def _joined(first: Message, second: Message) -> Message:
+    return replace(first, text=f"{first.text}\n\n{second.text}")
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """A user's text that follows a user's or a tool's joins it."""
+    merged: list[Message] = []
+    for message in messages:
+        follows = message.role == "user" and merged and merged[-1].role in ("user", "tool")
+        merged.append(_joined(merged.pop(), message) if follows else message)
+    return merged
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each further call of a turn moves to just before its result."""
+    split: list[Message] = []
+    later: dict[str | None, Call] = {}
+    for message in messages:
+        if message.role == "tool" and message.call_id in later:
+            split.append(Message("assistant", calls=(later.pop(message.call_id),)))
+        later |= {call.id: call for call in message.calls[1:]}
+        split.append(replace(message, calls=message.calls[:1]))
+    return split
+
+
+def _tools_as_text(messages: list[Message], tools: list[Tool], form: CallFormat) -> list[Message]:
+    """For a template that knows nothing of tools."""
+    plain: list[Message] = []
+    for previous, message in zip([None, *messages], messages, strict=False):
+        if message.role == "tool":
+            message = Message("user", f"The tool returned: {message.text}")
+            if previous and previous.role == "tool":
+                message = _joined(plain.pop(), message)
+        elif message.calls:
+            calls = [
+                (name, json.dumps(parse_arguments(text), ensure_ascii=False))
+                for _, name, text in message.calls
+            ]
+            message = replace(message, text=message.text + form.write(calls), calls=())
+        plain.append(message)
+    if tools:
+        listed = (json.dumps(tool.for_template()["function"], ensure_ascii=False) for tool in tools)
+        before = [plain.pop(0).text] if plain and plain[0].role == "system" else []
+        plain.insert(
+            0, Message("system", "\n".join([*before, "You can call these tools:", *listed]))
+        )
+    return plain
