@@ -11,6 +11,7 @@ import jax
 from ..sampling.grammar.compiler import GrammarCompiler
 from ..sampling.rows import Vocabulary
 from . import weights
+from .attention.cpu import CpuAttention
 from .attention.xla import XlaAttention
 from .config import EngineConfig
 from .defaults import read_defaults
@@ -103,7 +104,7 @@ def _start_runner(
     if dtype != "float32":
         model = weights.abstract_decoder(arch, dtype)
     weight_bytes = weights.size_in_bytes(model)
-    backend = XlaAttention.for_platform(platform, config.block_size)
+    backend = (CpuAttention if platform == "cpu" else XlaAttention)(config.block_size)
     page = backend.cache_shape(1, arch.kv_heads, arch.head_size, dtype)
     page_bytes = math.prod(page.shape) * page.dtype.itemsize * arch.layers
     limits = choose_limits(

@@ -36,23 +36,18 @@ class Plan(NamedTuple):
 @dataclass(frozen=True)
 class XlaAttention:
     page_size: int
-    decode_rows: int = 4
-    decode_keys: int = 64
-    prefill_queries: int = 64
-    prefill_keys: int = 128
-
-    @classmethod
-    def for_platform(cls, platform: str, page_size: int) -> "XlaAttention":
-        """A CPU wants tiles that stay in its cache; an accelerator wants few, large operations."""
-        return cls(page_size) if platform == "cpu" else cls(page_size, 64, 512, 512, 1024)
+    # An accelerator wants few, large operations.
+    decode_rows: int = 64
+    decode_keys: int = 512
+    prefill_queries: int = 512
+    prefill_keys: int = 1024
 
     def cache_shape(
         self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
-        # Keys are stored transposed within their page, which is how the product wants them.
         # All is stored as bits: to scatter into bfloat16, a CPU widens the whole array.
         bits = jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
-        return jax.ShapeDtypeStruct((pages, 2, kv_heads, self.page_size, head_size), bits)
+        return jax.ShapeDtypeStruct((pages, *self._page_shape(kv_heads, head_size)), bits)
 
     def plan(self, batch: Ragged) -> Plan:
         return Plan(batch, self._decode_tiles(batch), self._prefill_tiles(batch))
@@ -78,28 +73,24 @@ class XlaAttention:
         sound = jnp.isfinite(values)
         keys = lax.bitcast_convert_type(jnp.where(sound, keys, jnp.nan), cache.dtype)
         values = lax.bitcast_convert_type(jnp.where(sound, values, 0), cache.dtype)
-        pages, offsets = batch.write_pages, batch.positions % self.page_size
-        as_keys = cache.reshape(*cache.shape[:3], -1, self.page_size)
-        cache = as_keys.at[pages, 0, :, :, offsets].set(keys).reshape(cache.shape)
-        return cache.at[pages, 1, :, offsets].set(values)
+        return self._store(cache, batch.write_pages, batch.positions % self.page_size, keys, values)
+
+    # The next three methods are all that knows the layout. In any, axis 2 is the KV heads.
+
+    def _page_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
+        return self.page_size, kv_heads, 2 * head_size
+
+    def _store(
+        self, cache: Array, pages: Array, offsets: Array, keys: Array, values: Array
+    ) -> Array:
+        return cache.at[pages, offsets].set(jnp.concatenate([keys, values], axis=-1))
 
     def _read(
         self, cache: Array, pages: Int[Array, "tiles pages"], dtype: DTypeLike
     ) -> tuple[Float[Array, "tiles kv_heads size keys"], Float[Array, "tiles kv_heads keys size"]]:
-        tiles, kv_heads, size = pages.shape[0], cache.shape[2], cache.shape[4]
-        # The barrier keeps this arithmetic out of the gathers' inner loops.
-        index = lax.optimization_barrier(
-            pages[:, None, :] * (2 * kv_heads) + jnp.arange(kv_heads)[:, None]
-        )
-
-        def gather(index: Array, *shape: int) -> Array:
-            slabs = cache.reshape(-1, *shape).at[index]
-            bits = slabs.get(mode="promise_in_bounds", wrap_negative_indices=False)
-            return lax.bitcast_convert_type(bits, dtype)
-
-        keys = gather(index, size, self.page_size).swapaxes(2, 3)
-        values = gather(index + kv_heads, self.page_size, size)
-        return keys.reshape(tiles, kv_heads, size, -1), values.reshape(tiles, kv_heads, -1, size)
+        both = lax.bitcast_convert_type(cache[pages], dtype)
+        keys, values = jnp.split(both.reshape(pages.shape[0], -1, *cache.shape[2:]), 2, axis=-1)
+        return keys.transpose(0, 2, 3, 1), values.swapaxes(1, 2)
 
     def _decode_tiles(self, batch: Ragged) -> Tiles:
         token_count = batch.positions.shape[0]

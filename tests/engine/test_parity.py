@@ -6,7 +6,8 @@ import pytest
 from tests.conftest import REAL_MODEL, SMALL
 from tests.engine.helpers import greedy, random_prompts
 from tests.reference import check_entry, processed_logprobs
-from tokenloom.engine import LLM
+from tokenloom.engine import LLM, startup
+from tokenloom.engine.attention.xla import XlaAttention
 from tokenloom.sampling import SamplingParams
 
 LENGTHS = [1, 3, 4, 5, 31, 32, 33, 70, 150]  # around the edges of pages, chunks and key blocks
@@ -58,6 +59,13 @@ def test_options_apply_at_every_step_of_a_generation(pair):
     for step, entry in enumerate(choice.logprobs):
         output = choice.token_ids[:step]
         check_entry(entry, processed_logprobs(logits[step], params, prompt, output, unknown))
+
+
+def test_the_accelerators_attention_layout(piece_model, piece_reference, monkeypatch):
+    monkeypatch.setattr(startup, "CpuAttention", XlaAttention)
+    with LLM(piece_model, **SMALL) as llm:
+        for result in llm.generate(random_prompts(5, LENGTHS), greedy()):
+            piece_reference.check_greedy(result)
 
 
 def test_bfloat16_stays_close_to_float32(byte_model, byte_reference):
