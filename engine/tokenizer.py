@@ -100,8 +100,7 @@ class Tokenizer:
         return piece
 
     def _spell(self, token: int) -> bytes:
-        core = self.backend.backend_tokenizer
-        if (name := core.id_to_token(token)) is None:
+        if (name := self.backend.backend_tokenizer.id_to_token(token)) is None:
             return b""
         if self._byte_level:
             if token in self._added or not all(letter in _ALPHABET for letter in name):
@@ -110,10 +109,8 @@ class Tokenizer:
         if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(name)):
             return bytes.fromhex(byte[1])
         # Decoders treat the start of a text specially, so the token is decoded after another.
-        before = core.decode(self._anchor, skip_special_tokens=False)
-        return core.decode([*self._anchor, token], skip_special_tokens=False)[
-            len(before) :
-        ].encode()
+        before = self.decode(self._anchor)
+        return self.decode([*self._anchor, token])[len(before) :].encode()
 
 
 def _decoder_steps(decoder: Any) -> set[str]:

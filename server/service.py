@@ -113,13 +113,15 @@ class Service:
         self, conversation: Conversation, expected: Expectation, options: dict[str, Any]
     ) -> Frame:
         """A request's own constraint is for its text, so calls go beside it or in its place."""
-        use, form = self.renderer.settle_tools(conversation.tools), expected.calls
+        if (form := expected.calls) is None:
+            return Frame(expected.thinking)
+        use = self.renderer.settle_tools(conversation.tools)
         own = check_structured_outputs(
             "structured_outputs", options.get("structured_outputs") or {}
         )
-        if form and own and use.mode == "auto":
+        if own and use.mode == "auto":
             return Frame(expected.thinking, json.dumps(form.calls_grammar(use)), form.prefix)
-        if form and use.enforced:
+        if use.enforced:
             options["structured_outputs"] = {"structural_tag": {"format": form.reply_grammar(use)}}
         return Frame(expected.thinking)
 

@@ -70,6 +70,10 @@ class Case:
     def values(self, keyword: str) -> list[Any]:
         return [node.schema[keyword] for node in self.nodes if keyword in node.schema]
 
+    def enumerations(self) -> list[list[Any]]:
+        """Each `const` and `enum`, as a list of values."""
+        return [[value] for value in self.values("const")] + self.values("enum")
+
     def subschemas(self, keyword: str) -> list[Node]:
         return [child for node in self.nodes for child in node.optional(keyword)]
 
@@ -124,7 +128,7 @@ class Document:
 
     def listed_values(self, case: Case) -> list[Any] | None:
         """All the values of a case that has `enum` or `const`, judged by the validator itself."""
-        lists = [[value] for value in case.values("const")] + case.values("enum")
+        lists = case.enumerations()
         return [value for value in lists[0] if self.allows(case.nodes, value)] if lists else None
 
     def cases(self, nodes: Sequence[Node]) -> list[Case]:

@@ -21,7 +21,7 @@ def exclude_rivals(document: Document, case: Case, kind: str) -> Case:
 
 def _may_have_type(case: Case, kind: str) -> bool:
     types = case.possible_types()
-    for values in [[value] for value in case.values("const")] + case.values("enum"):
+    for values in case.enumerations():
         types = [each for each in types if each in {_TYPE_NAMES[type(v)] for v in values}]
     return ("integer" if kind == "number" else kind) in types
 

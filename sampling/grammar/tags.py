@@ -8,7 +8,7 @@ from .spec import GrammarError
 from .speller import regex_to_ebnf
 
 _COMPOSITE = {"sequence", "or", "optional", "plus", "star", "repeat", "dispatch"}
-_COMPOSITE |= {"tag", "triggered_tags", "tags_with_separator"}
+_COMPOSITE |= {"triggered_tags", "tags_with_separator"}
 _AS_THEY_ARE = {"const_string", "any_text", "grammar"}
 
 
