@@ -16,14 +16,20 @@ class EngineConfig:
     """Each field is a flag of `tokenloom serve`. `None` is chosen from the model and the device."""
 
     model: str
+    revision: str | None = None
+    architecture: str | None = None  # a config.json, for random weights; only config files set it
     dtype: str = "auto"
+    quantization: str | None = None
     load_format: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
-    block_size: int = 16
+    block_size: int | None = None
+    tensor_parallel_size: int | None = None
+    attention_backend: str = "auto"
     kv_cache_tokens: int | None = None
     enable_prefix_caching: bool = True
+    step_timeout: int = 300
     chat_template: str | None = None
     logprobs_mode: LogprobsMode | None = None
     generation_config: str = "auto"
@@ -32,12 +38,12 @@ class EngineConfig:
     def __post_init__(self) -> None:
         try:
             for name, choices in _CHOICES.items():
-                if getattr(self, name) not in choices:
-                    raise refuse(name, "one of " + ", ".join(choices), getattr(self, name))
+                if (value := getattr(self, name)) is not None and value not in choices:
+                    raise refuse(name, "one of " + ", ".join(choices), value)
             for name, most in _SIZES.items():
                 if (size := getattr(self, name)) is not None:
                     object.__setattr__(self, name, check_integer(name, size, 1, most))
-            for name in "chat_template", "generation_config":
+            for name in "revision", "architecture", "chat_template", "generation_config":
                 if (text := getattr(self, name)) is not None:
                     object.__setattr__(self, name, _path_or_text(name, text))
             check_boolean("enable_prefix_caching", self.enable_prefix_caching)
@@ -61,6 +67,8 @@ class EngineConfig:
 
 _CHOICES = {
     "dtype": ("auto", "float32", "bfloat16"),
+    "quantization": ("int8",),
+    "attention_backend": ("auto", "xla", "tpu", "gpu"),
     "load_format": ("auto", "safetensors", "dummy"),
 }
 _SIZES = {
@@ -69,6 +77,8 @@ _SIZES = {
     "max_model_len": math.inf,
     "max_num_batched_tokens": math.inf,
     "max_num_seqs": math.inf,
+    "step_timeout": math.inf,
+    "tensor_parallel_size": math.inf,
 }
 
 

@@ -1,10 +1,11 @@
-"""The process's JAX runtime: its device, free memory, and compilations."""
+"""The process's JAX runtime: its devices, free memory, and compilations."""
 
 import contextlib
 import functools
 import logging
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,47 @@ from .errors import StartupError, first_line
 logger = logging.getLogger(__name__)
 
 COMPILATION_CACHE_BYTES = 4 * 2**30
+_GOOGLE = 0x1AE0
+_TPU_MODELS = (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76)
 
 
-def find_device() -> Any:
+def has_tpu() -> bool:
+    """Read from this machine's PCI bus; no network is asked."""
+    with contextlib.suppress(OSError):
+        for device in Path("/sys/bus/pci/devices").iterdir():
+            vendor, model = (int((device / name).read_text(), 16) for name in ("vendor", "device"))
+            if vendor == _GOOGLE and model in _TPU_MODELS:
+                return True
+    return False
+
+
+def keep_libtpu_offline() -> None:
+    """Without these, libtpu asks the cloud's metadata server where it runs."""
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    os.environ.setdefault("TPU_WORKER_ID", "0")
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v6e-4")  # any valid name
+
+
+def find_devices() -> list[Any]:
+    """This host's."""
+    if os.environ.get("TPU_SKIP_MDS_QUERY") and not has_tpu():  # JAX sets it where it sees no TPU
+        keep_libtpu_offline()
     try:
-        devices = jax.local_devices()
+        return jax.local_devices()
     except RuntimeError as error:
         raise StartupError(f"JAX found no usable device: {first_line(error)}") from None
-    if len(devices) > 1:
-        logger.warning("JAX sees %d devices; the engine runs on the first", len(devices))
-    return devices[0]
 
 
-def free_memory(device: Any) -> int:
-    if device.platform != "cpu" and (stats := device.memory_stats()):
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+def free_memory(devices: Sequence[Any]) -> int:
+    """What each of these devices of this host can count on."""
+    if devices[0].platform != "cpu" and devices[0].memory_stats():
+        all_stats = (device.memory_stats() for device in devices)
+        return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in all_stats)
+    return _free_host_memory() // len(devices)
+
+
+def _free_host_memory() -> int:
     bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError, ValueError):
         bounds.append(1024 * _read_figure("/proc/meminfo", "MemAvailable:"))

@@ -4,51 +4,63 @@ The forward pass is bucketed by tokens and the sampler by rows. Between them the
 one fixed shape, so the buckets add up rather than multiply.
 """
 
+import functools
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from jax.sharding import NamedSharding
 
 from ..sampling.blocks import pad_vocab
 from ..sampling.logprobs import Scores, score
 from ..sampling.shapes import Array, Int
 from ..sampling.state import SamplerState, count_tokens, write_slot
-from ..sampling.step import Sampled, sample
-from .attention.interface import Backend, Ragged
+from ..sampling.step import Sampled, advance, choose
+from .attention.interface import Ragged
 from .batch import FROM_DEVICE, fields
-from .config import Limits
-from .models.decoder import Decoder, Hidden
+from .blueprint import Blueprint
+from .mesh import PIECES, WHOLE, all_rows, own_rows
+from .models.architecture import LayerKind
+from .models.decoder import Ends, Hidden
 from .models.rotary import Rotation, rotation_at
 
 Leaves = list[Array]
+
+_IN_PIECES = ("weights", "caches", "grammar")  # every other argument is whole on every device
+_DONATED = ("caches", "page_table", "state")
 
 
 class Shared(NamedTuple):
     """What every layer of a step reads."""
 
-    rotation: Rotation
+    rotations: list[Rotation | None]
     plan: Any
 
 
-class Flattened:
-    """A module as plain leaves, which cost far less to pass to a program than its state."""
+def group_layers(kinds: Sequence[LayerKind]) -> list[range]:
+    """Runs of layers that are one program each. Runs that are alike share theirs.
 
-    def __init__(self, module: nnx.Module) -> None:
-        self._graph, state = nnx.split(module)
-        self.leaves, self._structure = jax.tree.flatten(state)
+    Compile time grows with the layers in distinct programs, and dispatch with the number of runs.
+    """
 
-    def rebuild(self, leaves: Leaves) -> Any:
-        return nnx.merge(self._graph, self._structure.unflatten(leaves))
+    def cost(groups: list[range]) -> int:
+        return sum(map(len, {tuple(kinds[i] for i in group) for group in groups})) + len(groups)
+
+    layers = range(len(kinds))
+    options = ([layers[i : i + size] for i in layers[::size]] for size in range(1, len(kinds) + 1))
+    return min(options, key=cost)
 
 
 class Programs:
-    """Weights are always arguments: closed over, they would be compiled in as constants."""
+    """Each runs once on every device. Weights are arguments, or they would be compiled in."""
 
-    def __init__(self, model: Decoder, backend: Backend, limits: Limits, sharding: Any) -> None:
-        arch, ends, layer = model.arch, Flattened(model.ends), Flattened(model.layers[0])
-        self.end_weights = ends.leaves
-        self.layer_weights = [Flattened(each).leaves for each in model.layers]
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._mesh = blueprint.mesh
+        arch, backend, limits = blueprint.arch, blueprint.backend, blueprint.limits
+        ends: Callable[[Leaves], Ends] = blueprint.shapes.ends.structure.unflatten
+        rotaries = list(dict.fromkeys(kind.rotary for kind in arch.layers))
 
         def begin(
             weights: Leaves, packed: Array, page_table: Array, last_tokens: Array
@@ -70,23 +82,28 @@ class Programs:
                 slots=step.row_slots,
                 page_table=page_table,
             )
-            shared = Shared(
-                rotation_at(step.positions, arch.rotary_frequencies), backend.plan(batch)
-            )
-            return ends.rebuild(weights).embed(ids), shared, page_table
+            rotations = [rotary and rotation_at(step.positions, rotary) for rotary in rotaries]
+            x = ends(weights).embed(ids, step.positions)
+            return x, Shared(rotations, backend.plan(batch)), page_table
 
-        @jax.jit  # traced once, however many layers there are
-        def one_layer(weights: Leaves, x: Hidden, cache: Array, shared: Shared) -> Any:
-            return layer.rebuild(weights)(x, cache, shared.rotation, backend, shared.plan)
+        @functools.partial(jax.jit, static_argnums=0)  # traced once for each kind of layer
+        def one_layer(kind: LayerKind, weights: Leaves, x: Hidden, cache: Array, shared: Shared) -> Any:
+            layer = blueprint.shapes.layers[arch.layers.index(kind)].structure.unflatten(weights)
+            rotation = shared.rotations[rotaries.index(kind.rotary)]
+            return layer(x, cache, rotation, backend, shared.plan)
 
-        def layers(
-            weights: list[Leaves], x: Hidden, caches: list[Array], shared: Shared
-        ) -> tuple[Hidden, list[Array]]:
-            written = []
-            for leaves, cache in zip(weights, caches, strict=True):
-                x, cache = one_layer(leaves, x, cache, shared)
-                written.append(cache)
-            return x, written
+        @functools.cache
+        def layers_of(kinds: tuple[LayerKind, ...]) -> Any:
+            def layers(
+                weights: list[Leaves], x: Hidden, caches: list[Array], shared: Shared
+            ) -> tuple[Hidden, list[Array]]:
+                written = []
+                for kind, leaves, cache in zip(kinds, weights, caches, strict=True):
+                    x, cache = one_layer(kind, leaves, x, cache, shared)
+                    written.append(cache)
+                return x, written
+
+            return self._compiled(layers, outputs=(WHOLE, PIECES))
 
         def widen(x: Hidden) -> Hidden:
             return jnp.pad(x, ((0, limits.step_tokens - x.shape[0]), (0, 0)))
@@ -95,16 +112,18 @@ class Programs:
             weights: Leaves,
             hidden: Hidden,
             pairs: Int[Array, "rows 2"],
-            grammar: Int[Array, "rows words"],
+            grammar: Int[Array, "own_rows words"],
             state: SamplerState,
             last_tokens: Array,
         ) -> tuple[Sampled, SamplerState, Array]:
-            logits, slots = ends.rebuild(weights).logits(hidden[pairs[:, 0]]), pairs[:, 1]
-            sampled, state = sample(logits, state, grammar, slots)
-            return sampled, state, last_tokens.at[slots].set(sampled.tokens)
+            logits, slots = ends(weights).logits(hidden[pairs[:, 0]]), pairs[:, 1]
+            sampled = jax.tree.map(all_rows, choose(logits, state, grammar, own_rows(slots)))
+            tokens = sampled.tokens
+            return sampled, advance(state, slots, tokens), last_tokens.at[slots].set(tokens)
 
         def score_prompt(weights: Leaves, hidden: Hidden, pairs: Int[Array, "rows 2"]) -> Scores:
-            return score(pad_vocab(ends.rebuild(weights).logits(hidden[pairs[:, 0]])), pairs[:, 1])
+            logits = pad_vocab(ends(weights).logits(hidden[pairs[:, 0]]))
+            return jax.tree.map(all_rows, score(logits, own_rows(pairs[:, 1])))
 
         def admit(
             packed: Array, page_table: Array, state: SamplerState
@@ -115,13 +134,25 @@ class Programs:
         def recount(packed: Array, state: SamplerState) -> SamplerState:
             return count_tokens(state, packed[0], packed[1:])
 
-        def compiled(function: Any, *donated: str) -> Any:
-            return jax.jit(function, donate_argnames=donated, out_shardings=sharding)
+        self.groups = group_layers(arch.layers)
+        self.layers = [layers_of(tuple(arch.layers[i] for i in group)) for group in self.groups]
+        self.begin = self._compiled(begin)
+        self.widen = self._compiled(widen)
+        self.draw = self._compiled(draw)
+        self.score_prompt = self._compiled(score_prompt)
+        self.admit = self._compiled(admit)
+        self.recount = self._compiled(recount)
 
-        self.begin = compiled(begin, "page_table")
-        self.layers = compiled(layers, "caches")
-        self.widen = compiled(widen)
-        self.draw = compiled(draw, "state", "last_tokens")
-        self.score_prompt = compiled(score_prompt)
-        self.admit = compiled(admit, "page_table", "state")
-        self.recount = compiled(recount, "state")
+    def _compiled(self, function: Callable[..., Any], outputs: Any = WHOLE) -> Any:
+        names = list(inspect.signature(function).parameters)
+        inputs = tuple(PIECES if name in _IN_PIECES else WHOLE for name in names)
+        on_each_device = jax.shard_map(
+            function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
+        pinned = jax.tree.map(lambda spec: NamedSharding(self._mesh, spec), (inputs, outputs))
+        return jax.jit(
+            on_each_device,
+            in_shardings=pinned[0],
+            out_shardings=pinned[1],
+            donate_argnums=[index for index, name in enumerate(names) if name in _DONATED],
+        )

@@ -51,17 +51,16 @@ class Event:
     error: Exception | None = None
 
 
-# Takes all of a step's events for one listener, on the engine's thread. It must not block.
+# Takes all of a step's events for one listener, on any thread. It must not block.
 Sink = Callable[[list[Event]], None]
 
 
 class Generation:
     """One choice of a request, as the scheduler sees it. Only the engine's thread touches it."""
 
-    def __init__(self, request: Request, choice: int, sink: Sink) -> None:
+    def __init__(self, request: Request, choice: int) -> None:
         self.request = request
         self.choice = choice
-        self.sink = sink
         params = request.params
         assert (request.grammar is not None) == bool(params.structured_outputs)
         self.guide = request.grammar and Guide(request.grammar, request.recipe)

@@ -1,4 +1,4 @@
-"""Chooses the dtype, the cache's size and the shape buckets for a model on a device."""
+"""Chooses the size of the cache and its pages, and the shape buckets, for a model on its devices."""
 
 import logging
 
@@ -11,18 +11,44 @@ logger = logging.getLogger(__name__)
 CPU_CACHE_BYTES = 2 * 10**9
 WORKSPACE_BYTES = 10**9  # activations, logits and compiled programs
 ACCELERATOR_SHARE = 0.9
+TPU_PAGE_TABLE_ENTRIES = 2**17  # the kernel keeps the table in 1 MiB of scalar memory
 
 
 def gigabytes(count: float) -> str:
     return f"{count / 1e9:,.2f} GB"
 
 
-def choose_dtype(config: EngineConfig, platform: str, parameters: int, free: int) -> str:
-    if config.dtype != "auto":
-        return config.dtype
-    # A CPU multiplies faster in float32, so it takes that wherever there is room.
-    fits = 4 * parameters + CPU_CACHE_BYTES + WORKSPACE_BYTES <= free
-    return "float32" if platform == "cpu" and fits else "bfloat16"
+def float32_fits(weight_bytes: int, free: int) -> bool:
+    """A CPU multiplies faster in float32, so it takes that wherever there is room."""
+    return weight_bytes + CPU_CACHE_BYTES + WORKSPACE_BYTES <= free
+
+
+def _step_tokens_and_slots(config: EngineConfig, platform: str) -> tuple[int, int]:
+    usual_tokens, usual_slots = (256, 32) if platform == "cpu" else (2048, 256)
+    step_tokens = config.max_num_batched_tokens or max(usual_tokens, config.max_num_seqs or 0)
+    return step_tokens, min(config.max_num_seqs or usual_slots, step_tokens)
+
+
+def _context(config: EngineConfig, arch: Architecture) -> int:
+    context = config.max_model_len or arch.context_length
+    if context > arch.context_length:
+        raise StartupError(
+            f"--max-model-len {context:,} exceeds the model's context of {arch.context_length:,}"
+        )
+    return context
+
+
+def choose_page_size(config: EngineConfig, arch: Architecture, platform: str) -> int:
+    if platform != "tpu" or config.attention_backend == "xla":
+        return config.block_size or 16
+    entries = _step_tokens_and_slots(config, platform)[1] * _context(config, arch)
+    least = 1 << (-(-entries // TPU_PAGE_TABLE_ENTRIES) - 1).bit_length()
+    if (size := config.block_size or min(max(64, least), 1024)) < least:
+        raise StartupError(
+            f"with pages of {size} tokens the page table overflows a TPU's scalar memory; lower "
+            f"--max-num-seqs or --max-model-len{f', or set --block-size {least}' * (least <= 1024)}"
+        )
+    return size
 
 
 def choose_limits(
@@ -30,42 +56,37 @@ def choose_limits(
     arch: Architecture,
     platform: str,
     *,
+    devices: int,
     weight_bytes: int,
     page_bytes: int,
     free: int,
 ) -> Limits:
-    on_cpu, page_size = platform == "cpu", config.block_size
-    step_tokens = config.max_num_batched_tokens or max(
-        256 if on_cpu else 2048, config.max_num_seqs or 0
-    )
-    slots = config.max_num_seqs or min(32 if on_cpu else 256, step_tokens)
-    if slots > step_tokens:
-        logger.warning("--max-num-batched-tokens lets only %d requests run at once", step_tokens)
-        slots = step_tokens
-    context = config.max_model_len or arch.context_length
-    if context > arch.context_length:
-        raise StartupError(
-            f"--max-model-len {context:,} exceeds the model's context of {arch.context_length:,}"
-        )
+    """All bytes are those of one device."""
+    on_cpu, page_size = platform == "cpu", choose_page_size(config, arch, platform)
+    step_tokens, slots = _step_tokens_and_slots(config, platform)
+    if slots < (config.max_num_seqs or 0):
+        logger.warning("--max-num-batched-tokens lets only %d requests run at once", slots)
+    context = _context(config, arch)
 
-    sampler_bytes = 4 * arch.vocab_size * slots * 6  # the counts, and a few copies of the logits
+    # The counts, and a few copies of this device's share of the logits.
+    sampler_bytes = 4 * arch.vocab_size * (slots + 5 * -(-slots // devices))
     fixed = weight_bytes + sampler_bytes + WORKSPACE_BYTES
     room = int(free * (1 if on_cpu else ACCELERATOR_SHARE)) - fixed
     if config.kv_cache_tokens:
         pages = -(-config.kv_cache_tokens // page_size)
     else:
-        pages = max(1, (min(room, CPU_CACHE_BYTES) if on_cpu else room) // page_bytes - 1)
+        pages = max(1, (min(room, CPU_CACHE_BYTES // devices) if on_cpu else room) // page_bytes - 1)
         pages = min(pages, slots * -(-arch.context_length // page_size))
     if (cache_bytes := (pages + 1) * page_bytes) > room:
         remedy = (
             "lower --kv-cache-tokens"
             if room > 2 * page_bytes
-            else "try --dtype bfloat16, a lower --max-num-seqs or a smaller model"
+            else "try --quantization int8, --dtype bfloat16, a lower --max-num-seqs or more devices"
         )
         raise StartupError(
             f"not enough memory: weights ({gigabytes(weight_bytes)}), cache "
             f"({gigabytes(cache_bytes)}) and workspace ({gigabytes(fixed - weight_bytes)}) do not "
-            f"fit in the {gigabytes(free)} free on the {platform}; {remedy}"
+            f"fit in the {gigabytes(free)} free on each {platform.upper()}; {remedy}"
         )
     if context > pages * page_size:
         context = pages * page_size
@@ -73,6 +94,7 @@ def choose_limits(
             "The cache limits the context to %d tokens; raise --kv-cache-tokens for more", context
         )
     step_tokens = min(step_tokens, max(slots, pages * page_size))
+    row_buckets = _buckets((1, 4, 16) if on_cpu else (8,), slots)  # the devices share each out
     return Limits(
         context=context,
         slots=slots,
@@ -82,9 +104,13 @@ def choose_limits(
         token_buckets=_buckets(
             (1, 4, 8, 16, 32, 64, 128, 192, 256) if on_cpu else (16,), step_tokens
         ),
-        row_buckets=_buckets((1, 4, 16) if on_cpu else (8,), slots),
-        score_rows=min(64 if on_cpu else 256, step_tokens),
+        row_buckets=tuple(sorted({_round_up(rows, devices) for rows in row_buckets})),
+        score_rows=_round_up(min(64 if on_cpu else 256, step_tokens), devices),
     )
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 def _buckets(first: tuple[int, ...], limit: int) -> tuple[int, ...]:

@@ -1,33 +1,37 @@
 """From settings to a warm, running engine."""
 
+import functools
 import json
 import logging
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
 from ..sampling.grammar.compiler import GrammarCompiler
 from ..sampling.rows import Vocabulary
-from . import weights
-from .attention.cpu import CpuAttention
-from .attention.xla import XlaAttention
+from .attention.choice import choose_backend
+from .blueprint import Blueprint, draw_up
 from .config import EngineConfig
 from .defaults import read_defaults
-from .device import find_device, free_memory, persist_compilations
+from .device import free_memory, persist_compilations
 from .errors import StartupError, first_line
+from .executor import Command, Executor
+from .hosts import Hosts
 from .intake import Intake
 from .loop import EngineLoop
-from .models.architecture import Architecture, Family
-from .models.registry import identify
+from .mesh import choose_mesh
+from .models.architecture import Architecture
 from .runner import Runner
 from .scheduler import Scheduler
-from .sizing import choose_dtype, choose_limits, gigabytes
+from .sizing import gigabytes
 from .source import ModelSource
 from .stats import Stats
 from .stepper import Stepper
 from .tokenizer import Tokenizer
+from .weights.assemble import load_weights
+from .weights.dummy import dummy_reader
 
 logger = logging.getLogger(__name__)
 
@@ -45,13 +49,11 @@ class Engine:
         self.intake.grammars.close()
 
 
-def start_engine(config: EngineConfig) -> Engine:
+def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     """Raises `StartupError`. Cheap checks come before downloads, and those before compilation."""
-    device = find_device()
-    persist_compilations()
+    hosts = hosts or Hosts()
     logger.info("Opening %s", config.model)
-    source = ModelSource(config.model)
-    family, arch = identify(source.config)
+    source = ModelSource(config)
     defaults = read_defaults(config, source.folder)
     for key, default in defaults.describe().items():
         logger.info("Default %s: %s (%s)", key, json.dumps(default["value"]), default["source"])
@@ -60,10 +62,66 @@ def start_engine(config: EngineConfig) -> Engine:
         logger.warning(
             "%s has no tokenizer: prompts must be token ids, and text is empty", config.model
         )
-    vocabulary = _vocabulary(arch, tokenizer, source.end_token_ids() | defaults.end_token_ids)
+    end_ids = source.end_token_ids() | defaults.end_token_ids
+    vocabulary = _vocabulary(source.arch, tokenizer, end_ids)
+    with _explaining_memory():
+        runner = Runner(start_executor(config, source, hosts), hosts.announce)
+        logger.info("Warming up: compiling every shape, or loading it from an earlier run")
+        runner.warm_up()
+    _report(runner.executor.blueprint)
+
+    stats = Stats()
+    scheduler = Scheduler(runner.limits, stats, prefix_caching=config.enable_prefix_caching)
+    grammars = GrammarCompiler(lambda: _text_pieces(vocabulary, tokenizer))
+    intake = Intake(vocabulary, tokenizer, runner.limits.context, defaults, grammars)
+    loop = EngineLoop(Stepper(scheduler, runner, tokenizer), config.step_timeout)
+    hosts.on_loss = loop.fail
+    return Engine(intake, loop, stats)
+
+
+def follow(config: EngineConfig, hosts: Hosts) -> None:
+    """Run the leader's commands, its warm-up included, until it says to stop."""
+    with _explaining_memory():
+        executor = start_executor(config, ModelSource(config), hosts)
+    logger.info("Following the leader, which serves HTTP")
+    for command, arrays in hosts.commands():
+        executor.run(Command(command), *arrays)
+
+
+def start_executor(config: EngineConfig, source: ModelSource, hosts: Hosts) -> Executor:
+    devices, arch = hosts.devices(), source.arch
+    persist_compilations()
+    flags = [config.attention_backend, config.tensor_parallel_size, config.load_format]
+    hosts.check_alike("their model or flags", repr([arch, source.quantization, flags]))
+    # Every host must have a share of the mesh, so a slice uses all its devices.
+    whole_slice = len(devices) if len(devices) > jax.local_device_count() else None
+    if whole_slice and config.tensor_parallel_size not in (None, whole_slice):
+        raise StartupError(f"on this slice --tensor-parallel-size can only be {whole_slice}")
+    mesh = choose_mesh(arch, devices, whole_slice or config.tensor_parallel_size)
+    free = hosts.least(free_memory(mesh.local_devices))
+    choose = functools.partial(choose_backend, all_agree=lambda passed: bool(hosts.least(passed)))
+    blueprint = draw_up(config, source, mesh, free, choose)
+    numerics = blueprint.numerics
+    hosts.check_alike("their flags", repr([numerics, blueprint.limits]))
+
+    dummy = config.load_format == "dummy"
+    read = dummy_reader(arch, numerics.dtype, mesh) if dummy else source.reader()
+    logger.info(
+        "Loading %s of %s in %s",
+        gigabytes(blueprint.shapes.bytes_per_device * mesh.size),
+        "random weights" if dummy else "weights",
+        source.quantization or numerics.dtype,
+    )
+    executor = Executor(blueprint, load_weights(read, arch, numerics, mesh))
+    hosts.least(0)  # a host that loads slowly would make the first collective time out
+    return executor
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
     try:
-        runner = _start_runner(config, source, family, arch, device)
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        yield
+    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise StartupError(
@@ -71,11 +129,20 @@ def start_engine(config: EngineConfig) -> Engine:
             f"--max-num-batched-tokens ({first_line(error)})"
         ) from None
 
-    stats = Stats()
-    scheduler = Scheduler(runner.limits, stats, prefix_caching=config.enable_prefix_caching)
-    grammars = GrammarCompiler(lambda: _text_pieces(vocabulary, tokenizer))
-    intake = Intake(vocabulary, tokenizer, runner.limits.context, defaults, grammars)
-    return Engine(intake, EngineLoop(Stepper(scheduler, runner, tokenizer)), stats)
+
+def _report(blueprint: Blueprint) -> None:
+    mesh, limits = blueprint.mesh, blueprint.limits
+    logger.info(
+        "Device: %d x %s, with %s",
+        *(mesh.size, mesh.devices[0].device_kind, type(blueprint.backend).__name__),
+    )
+    logger.info(
+        "KV cache: %s tokens in %s; context %s tokens; %d requests at once",
+        f"{limits.pages * limits.page_size:,}",
+        gigabytes(blueprint.cache_bytes_per_device * mesh.size),
+        f"{limits.context:,}",
+        limits.slots,
+    )
 
 
 def _vocabulary(arch: Architecture, tokenizer: Tokenizer | None, end_ids: set[int]) -> Vocabulary:
@@ -93,39 +160,3 @@ def _text_pieces(vocabulary: Vocabulary, tokenizer: Tokenizer | None) -> list[by
     hidden = (tokenizer.special_ids - tokenizer.marker_ids) | vocabulary.end_ids
     pieces = [b"" if t in hidden else tokenizer.piece(t) for t in range(vocabulary.usable)]
     return pieces + [b""] * (vocabulary.size - vocabulary.usable)
-
-
-def _start_runner(
-    config: EngineConfig, source: ModelSource, family: Family, arch: Architecture, device: Any
-) -> Runner:
-    free, platform = free_memory(device), device.platform
-    model = weights.abstract_decoder(arch, "float32")
-    dtype = choose_dtype(config, platform, weights.size_in_bytes(model) // 4, free)
-    if dtype != "float32":
-        model = weights.abstract_decoder(arch, dtype)
-    weight_bytes = weights.size_in_bytes(model)
-    backend = (CpuAttention if platform == "cpu" else XlaAttention)(config.block_size)
-    page = backend.cache_shape(1, arch.kv_heads, arch.head_size, dtype)
-    page_bytes = math.prod(page.shape) * page.dtype.itemsize * arch.layers
-    limits = choose_limits(
-        config, arch, platform, weight_bytes=weight_bytes, page_bytes=page_bytes, free=free
-    )
-
-    if config.load_format == "dummy":
-        fill, kind = weights.random_weights(), "random weights"
-    else:
-        files, kind = source.weight_files(), "weights"
-        fill = weights.checkpoint_weights(files, family.sources(arch), model)
-    logger.info("Loading %s of %s in %s", gigabytes(weight_bytes), kind, dtype)
-    runner = Runner(weights.fill_decoder(model, fill, device), backend, limits, device)
-    logger.info("Warming up: compiling every shape, or loading it from an earlier run")
-    runner.warm_up()
-    logger.info("Device: %s (%s)", device.device_kind, platform)
-    logger.info(
-        "KV cache: %s tokens in %s; context %s tokens; %d requests at once",
-        f"{limits.pages * limits.page_size:,}",
-        gigabytes((limits.pages + 1) * page_bytes),
-        f"{limits.context:,}",
-        limits.slots,
-    )
-    return runner

@@ -2,10 +2,9 @@
 
 import logging
 import time
-from collections import defaultdict
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from .endings import accept_token
 from .errors import GenerationError
 from .logprobs import ScoreReader, report_failure
 from .masks import POLL_SECONDS, MaskFiller
-from .models.decoder import Hidden
 from .request import Event, Generation, Request, Sink
 from .runner import Runner
 from .scheduler import Chunk, Scheduler
@@ -53,14 +51,14 @@ class Stepper:
         self._in_flight = InFlight()
         self._masks = MaskFiller(runner.limits.slots)
         self._validating: dict[Generation, tuple[Event, Future[None]]] = {}  # with the last event
-        self._outbox: defaultdict[Sink, list[Event]] = defaultdict(list)
+        self._outbox: list[Event] = []
 
     @property
     def busy(self) -> bool:
         return bool(self._live)
 
-    def add(self, request: Request, sink: Sink) -> None:
-        self._live[request] = [Generation(request, i, sink) for i in range(request.params.n)]
+    def add(self, request: Request) -> None:
+        self._live[request] = [Generation(request, i) for i in range(request.params.n)]
         for generation in self._live[request]:
             self.scheduler.add(generation)
 
@@ -68,47 +66,40 @@ class Stepper:
         for generation in list(self._live.get(request, ())):
             self._release(generation, "abort")
 
-    def step(self) -> None:
+    def step(self, deliver: Sink) -> None:
         """Start step N+1, then read step N while the device works, then draw for N+1."""
         step = self.scheduler.schedule()
         for generation in step.admitted:
             self.runner.admit(generation)
-        hidden = self.runner.forward(step.chunks) if step.chunks else None
+        if step.chunks:
+            self.runner.forward(step.chunks)
         self._settle(self._in_flight)
         self._finish_validated()
-        self._in_flight = InFlight() if hidden is None else self._draw(step.chunks, hidden)
-        self._deliver()
-        if hidden is None and self.busy:  # all that is left waits for a mask or a verdict
+        self._in_flight = self._draw(step.chunks, deliver)
+        self._flush(deliver)
+        if not step.chunks and self.busy:  # all that is left waits for a mask or a verdict
             time.sleep(POLL_SECONDS)
 
-    def fail_all(self, error: Exception) -> None:
-        """End every request without touching the scheduler, whose state may be what broke."""
-        for request, generations in self._live.items():
-            for generation in generations:
-                event = Event(request, generation.choice, finish_reason="error", error=error)
-                self._outbox[generation.sink].append(event)
-        self._live.clear()
+    def close(self) -> None:
         self._masks.close()
-        self._deliver()
 
-    def _deliver(self) -> None:
+    def _flush(self, deliver: Sink) -> None:
         self.scheduler.update_gauges()
-        while self._outbox:
-            sink, events = self._outbox.popitem()
-            sink(events)
+        events, self._outbox = self._outbox, []
+        deliver(events)
 
-    def _draw(self, chunks: list[Chunk], hidden: Hidden) -> InFlight:
+    def _draw(self, chunks: list[Chunk], deliver: Sink) -> InFlight:
         drawing = (chunk.generation for chunk in chunks if chunk.draws)
         if guides := [each.guide for each in drawing if each.guide and not each.finished]:
-            self._deliver()  # the text need not wait for the masks
-            self._masks.fill(guides, cast(Any, hidden).is_ready)
+            self._flush(deliver)  # the text need not wait for the masks
+            self._masks.fill(guides, self.runner.forward_is_done)
         flight, pairs, masks, end = InFlight(), [], {}, 0
         for chunk in chunks:
             generation, end = chunk.generation, end + chunk.size
             if generation.slot is None:  # it ended in the step just read, so this work is surplus
                 continue
             if generation.unscored:
-                flight.pieces += self._score_prompt(chunk, hidden, end - chunk.size)
+                flight.pieces += self._score_prompt(chunk, end - chunk.size)
             if not chunk.draws:
                 continue
             if generation.guide is not None:
@@ -119,7 +110,7 @@ class Stepper:
             flight.rows.append(generation)
             pairs.append((end - 1, generation.slot))
         if pairs:
-            flight.sampled = self.runner.draw(hidden, pairs, masks)
+            flight.sampled = self.runner.draw(pairs, masks)
         return flight
 
     def _mask_or_withdraw(self, generation: Generation, guide: Guide) -> np.ndarray | None:
@@ -133,7 +124,7 @@ class Stepper:
             return None
         return mask
 
-    def _score_prompt(self, chunk: Chunk, hidden: Hidden, first_index: int) -> list[ScoredPiece]:
+    def _score_prompt(self, chunk: Chunk, first_index: int) -> list[ScoredPiece]:
         """Score the prompt tokens that this chunk predicts, a bounded piece at a time."""
         generation, size = chunk.generation, self.runner.limits.score_rows
         request, unscored = generation.request, generation.unscored
@@ -144,7 +135,7 @@ class Stepper:
             for start in range(0, len(due), size):
                 positions = due[start : start + size]
                 pairs = [(first_index + p - 1 - chunk.start, request.prompt[p]) for p in positions]
-                pieces.append(ScoredPiece(request, positions, self.runner.score(hidden, pairs)))
+                pieces.append(ScoredPiece(request, positions, self.runner.score(pairs)))
         except Exception as error:
             self._drop_prompt_logprobs(request, error)
         return pieces
@@ -188,7 +179,7 @@ class Stepper:
                 self._send(generation, event)
 
     def _send(self, generation: Generation, event: Event) -> None:
-        self._outbox[generation.sink].append(event)
+        self._outbox.append(event)
         if event.finish_reason:
             self.stats.request_latency.observe(time.monotonic() - generation.request.arrived)
             self._release(generation, event.finish_reason)

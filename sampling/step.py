@@ -52,6 +52,17 @@ def sample(
         slots = jnp.arange(count)
     if grammar_bitmask is None:
         grammar_bitmask = jnp.full((count, -(-logits.shape[1] // 32)), bitmask.ALL_ONES, jnp.int32)
+    sampled = choose(logits, state, grammar_bitmask, slots)
+    return sampled, advance(state, slots, sampled.tokens)
+
+
+def choose(
+    logits: Float[Array, "rows tokens"],
+    state: SamplerState,
+    grammar_bitmask: Int[Array, "rows words"],
+    slots: Int[Array, "rows"],
+) -> Sampled:
+    """The half of `sample` that only reads the state, so that devices can divide its rows."""
     missing_words = bitmask.word_count(logits.shape[1]) - grammar_bitmask.shape[1]
     grammar = jnp.pad(grammar_bitmask, ((0, 0), (0, missing_words)))
     rows: Rows = jax.tree.map(lambda table: table[slots], state.rows)
@@ -84,14 +95,14 @@ def sample(
     scores = lax.switch(
         rows.logprobs.max(),
         [
-            lambda: no_scores(count),
+            lambda: no_scores(raw.shape[0]),
             lambda: score(raw, tokens),
             lambda: score(processed_where_asked(), tokens),
         ],
     )
     cause = jnp.where(broken, int(Failure.NON_FINITE_LOGITS), int(Failure.NO_TOKEN_LEFT))
     tokens = jnp.where(failed, cause, tokens).astype(jnp.int32)
-    return Sampled(tokens, *scores), _advance(state, slots, rows, tokens)
+    return Sampled(tokens, *scores)
 
 
 def _filter_and_draw(
@@ -105,10 +116,11 @@ def _filter_and_draw(
     return draw(kept, rows.key, rows.position), kept
 
 
-def _advance(
-    state: SamplerState, slots: Int[Array, "rows"], rows: Rows, tokens: Int[Array, "rows"]
+def advance(
+    state: SamplerState, slots: Int[Array, "rows"], tokens: Int[Array, "rows"]
 ) -> SamplerState:
-    armed = state.rows.bad_words.armed.at[slots].set(advance_bad_words(rows.bad_words, tokens))
+    words = jax.tree.map(lambda table: table[slots], state.rows.bad_words)
+    armed = state.rows.bad_words.armed.at[slots].set(advance_bad_words(words, tokens))
     tables = state.rows._replace(
         position=state.rows.position.at[slots].add(1),
         bad_words=state.rows.bad_words._replace(armed=armed),

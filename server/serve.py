@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ import uvicorn
 from fastapi import FastAPI
 
 from ..engine.config import EngineConfig
-from ..engine.errors import StartupError
+from ..engine.errors import StartupError, first_line
+from ..engine.hosts import Hosts, SliceConfig, die, join
 from ..engine.loop import EngineLoop
-from ..engine.startup import start_engine
+from ..engine.startup import follow, start_engine
 from .app import create_app
 from .chat import Renderer
 from .service import Service
@@ -46,6 +48,9 @@ class _Server(uvicorn.Server):
             self._grace = 0
         super().handle_exit(sig, frame)
 
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._engine_loop.failure is not None
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down; running requests have %d seconds", self._grace)
         stop = self._engine_loop.stop
@@ -57,14 +62,38 @@ class _Server(uvicorn.Server):
 class ServerConfig:
     """The flags of `tokenloom serve` that are not the engine's."""
 
-    host: str
-    port: int
-    served_model_name: Sequence[str] | None
-    tool_call_parser: str
-    reasoning_parser: str
+    host: str = "127.0.0.1"
+    port: int = 8000
+    served_model_name: Sequence[str] | None = None
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
 
 
-def serve(config: EngineConfig, flags: ServerConfig) -> None:
+def serve(config: EngineConfig, flags: ServerConfig, slice_config: SliceConfig) -> None:
+    hosts = join(slice_config)
+    try:
+        if hosts.leads:
+            _lead(config, flags, hosts)
+        else:
+            # The leader is told too, and needs this host while it drains.
+            signal.signal(signal.SIGTERM, _die_unless_released)
+            follow(config, hosts)
+    except BaseException as error:
+        if type(hosts) is Hosts:
+            raise
+        if not isinstance(error, StartupError | KeyboardInterrupt):
+            logger.exception("This host failed")
+        die(first_line(error))
+    hosts.close()
+
+
+def _die_unless_released(*_: object) -> None:
+    timer = threading.Timer(GRACE_SECONDS + 4, die, ["SIGTERM, and the leader did not stop"])
+    timer.daemon = True
+    timer.start()
+
+
+def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
     host, port, names = flags.host, flags.port, flags.served_model_name or [config.model]
     # Bound first, so that a taken port fails at once. It listens only once the engine is warm.
     with _explaining_address(host, port):
@@ -74,7 +103,7 @@ def serve(config: EngineConfig, flags: ServerConfig) -> None:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((address[0], port))
-    engine = start_engine(config)
+    engine = start_engine(config, hosts)
     try:
         if engine.intake.tokenizer is not None:
             logger.info("Starting the grammar compiler")
@@ -93,6 +122,8 @@ def serve(config: EngineConfig, flags: ServerConfig) -> None:
     finally:
         engine.close()
         listener.close()
+    if engine.loop.failure:
+        die(engine.loop.failure)
 
 
 @contextmanager

@@ -9,6 +9,9 @@ from tests.reference import Reference
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Small, so that short prompts span pages and chunks. Shared, so that programs compile once.
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "block_size": 4}
+SMALL |= {"tensor_parallel_size": 1}
+
+UNOPTIMISED = "jax_disable_most_optimizations"
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("quick")
@@ -18,6 +21,35 @@ def pytest_configure(config):
     # Set before JAX is imported, and inherited by the servers that tests start.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
+    from tokenloom.engine.device import has_tpu, keep_libtpu_offline
+
+    jax.config.update("jax_num_cpu_devices", 8)  # in this process; a server has one
+    if not has_tpu():
+        keep_libtpu_offline()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Real models, and anything on an accelerator, are compiled as they are for users.
+
+    Tiny ones skip LLVM's optimiser, which would take most of the suite's time.
+    """
+    import jax
+
+    quick = jax.default_backend() == "cpu" and not item.get_closest_marker("real_model")
+    jax.config.update(UNOPTIMISED, quick)
+    os.environ[UNOPTIMISED.upper()] = str(int(quick))
+    return (yield)
+
+
+@pytest.fixture
+def one_bucket(monkeypatch):
+    """Pads every step to the largest shape, so that an engine compiles in a fifth of the time."""
+    from tokenloom.engine import sizing
+
+    monkeypatch.setattr(sizing, "_buckets", lambda first, limit: (limit,))
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ class Backend(Protocol):
     def cache_shape(
         self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
-        """One layer's cache."""
+        """One layer's cache on one device."""
         ...
 
     def plan(self, batch: Ragged) -> Any:
@@ -41,9 +41,12 @@ class Backend(Protocol):
         values: Float[Array, "tokens kv_heads size"],
         cache: Array,
         plan: Any,
+        window: int | None,
+        cap: float | None,
     ) -> tuple[Float[Array, "tokens heads size"], Array]:
         """Write all keys and values, then attend causally. Queries come scaled.
 
+        A query sees its last `window` positions, and its scores are `cap * tanh(score / cap)`.
         The order matters: a row may read pages that another row writes in the same step.
         Whatever lies in the cache beyond a row's context, NaN included, has no effect.
         """

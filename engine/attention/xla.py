@@ -5,7 +5,9 @@ and over blocks of keys have trip counts that are data, so the work follows the 
 not the size of the pool or of the page table.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -16,6 +18,7 @@ from jax.typing import DTypeLike
 from ...sampling.shapes import Array, Float, Int
 from ..pages import RESERVED_PAGE
 from .interface import Ragged
+from .rules import keep_faults_causal, sees, soft_cap
 
 
 class Tiles(NamedTuple):
@@ -59,20 +62,21 @@ class XlaAttention:
         values: Float[Array, "tokens kv_heads size"],
         cache: Array,
         plan: Plan,
+        window: int | None,
+        cap: float | None,
     ) -> tuple[Float[Array, "tokens heads size"], Array]:
         batch = plan.batch
         cache = self._write(cache, keys, values, batch)
         out = jnp.zeros(queries.shape, jnp.float32)
         for tiles, block in (plan.decode, self.decode_keys), (plan.prefill, self.prefill_keys):
-            out = self._attend_tiles(out, queries, cache, batch.page_table, tiles, block)
+            attend = partial(self._attend_group, cache, batch.page_table, block, window, cap)
+            out = self._attend_tiles(out, queries, tiles, attend)
         return out.astype(queries.dtype), cache
 
     def _write(self, cache: Array, keys: Array, values: Array, batch: Ragged) -> Array:
-        # A weight of 0 does not cancel NaN, so a broken value would reach the earlier tokens of its
-        # tile, whose pages others may share. Moved into the key, it reaches later tokens only.
-        sound = jnp.isfinite(values)
-        keys = lax.bitcast_convert_type(jnp.where(sound, keys, jnp.nan), cache.dtype)
-        values = lax.bitcast_convert_type(jnp.where(sound, values, 0), cache.dtype)
+        keys, values = (
+            lax.bitcast_convert_type(each, cache.dtype) for each in keep_faults_causal(keys, values)
+        )
         return self._store(cache, batch.write_pages, batch.positions % self.page_size, keys, values)
 
     # The next three methods are all that knows the layout. In any, axis 2 is the KV heads.
@@ -125,25 +129,25 @@ class XlaAttention:
         )
 
     def _attend_tiles(
-        self, out: Array, queries: Array, cache: Array, page_table: Array, tiles: Tiles, block: int
+        self, out: Array, queries: Array, tiles: Tiles, attend: Callable[..., Array]
     ) -> Array:
         def attend_group(group: Array, out: Array) -> Array:
-            tokens, slots = tiles.tokens[group], tiles.slots[group]
-            result = self._attend_group(
-                queries[tokens], tiles.positions[group], cache, page_table, slots, block
-            )
+            tokens = tiles.tokens[group]
+            result = attend(queries[tokens], tiles.positions[group], tiles.slots[group])
             return out.at[tokens].set(result, mode="drop")
 
         return lax.fori_loop(0, tiles.groups, attend_group, out)
 
     def _attend_group(
         self,
-        queries: Float[Array, "tiles queries heads size"],
-        positions: Int[Array, "tiles queries"],
         cache: Array,
         page_table: Int[Array, "slots pages"],
-        slots: Int[Array, "tiles"],
         block: int,
+        window: int | None,
+        cap: float | None,
+        queries: Float[Array, "tiles queries heads size"],
+        positions: Int[Array, "tiles queries"],
+        slots: Int[Array, "tiles"],
     ) -> Float[Array, "tiles queries heads size"]:
         tiles, query_count, heads, size = queries.shape
         kv_heads, dtype = cache.shape[2], queries.dtype
@@ -154,6 +158,8 @@ class XlaAttention:
         q = grouped.reshape(tiles, kv_heads, -1, size)
         q_positions = jnp.repeat(positions, heads // kv_heads, axis=1)[:, None, :, None]
         last = positions.max(axis=1)[:, None]
+        # Each tile starts at the block that its first query's window reaches.
+        skipped = 0 if window is None else jnp.maximum(positions[:, :1] - window + 1, 0) // block
         precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
         def product(spec: str, a: Array, b: Array) -> Array:
@@ -163,15 +169,16 @@ class XlaAttention:
             index: Array, carry: tuple[Array, Array, Array]
         ) -> tuple[Array, Array, Array]:
             peak, total, weighted = carry
-            columns = index * block_pages + jnp.arange(block_pages)
+            columns = (skipped + index) * block_pages + jnp.arange(block_pages)
             in_context = columns * self.page_size <= last
             pages = jnp.where(in_context, page_table[slots[:, None], columns], RESERVED_PAGE)
             k, v = self._read(cache, pages, dtype)
-            key_positions = index * block + jnp.arange(block)
+            key_positions = jnp.atleast_2d((skipped + index) * block + jnp.arange(block))
             # Beyond the context lies anything, NaN included.
             v = jnp.where((key_positions <= last)[:, None, :, None], v, 0)
             scores = product("thqd,thdk->thqk", q, k)
-            scores = jnp.where(key_positions <= q_positions, scores, -jnp.inf)
+            visible = sees(q_positions, key_positions[:, None, None], window)
+            scores = jnp.where(visible, soft_cap(scores, cap), -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             return (
@@ -182,5 +189,5 @@ class XlaAttention:
 
         zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
         start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros(q.shape, jnp.float32))
-        _, total, weighted = lax.fori_loop(0, last.max() // block + 1, add_block, start)
+        _, total, weighted = lax.fori_loop(0, (last // block - skipped).max() + 1, add_block, start)
         return (weighted / total).reshape(grouped.shape).swapaxes(1, 2).reshape(queries.shape)

@@ -1,45 +1,58 @@
 """The figures that define a decoder, whichever family they came from."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
-from ..errors import StartupError
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]
+    scale: float = 1.0  # of the cosines and sines
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    """All that may differ between the layers of one model."""
+
+    rotary: Rotary | None
+    window: int | None = None  # a token sees this many positions, its own included
+    sparse: bool = False  # it has experts in place of one MLP
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixture:
+    experts: int
+    chosen: int  # for each token
+    mlp_size: int
+    normalised: bool  # the weights of the chosen experts are scaled to sum to 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """The defaults are Llama's."""
+
     vocab_size: int
     hidden_size: int
     mlp_size: int
-    layers: int
+    layers: tuple[LayerKind, ...]
     heads: int
     kv_heads: int
     head_size: int
     context_length: int
     norm_eps: float
-    rotary_frequencies: tuple[float, ...]
+    query_scale: float
     tied_embeddings: bool
-    attention_bias: bool
-    mlp_bias: bool
-
-
-@dataclass(frozen=True)
-class Source:
-    """A tensor in a checkpoint. A parameter is one or more of them, joined along the first axis."""
-
-    name: str
-    shape: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Family:
-    describe: Callable[[Mapping[str, Any]], Architecture]  # from config.json
-    sources: Callable[[Architecture], dict[str, list[Source]]]  # by the parameter's dotted path
-
-
-def read_size(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
-    value = default if config.get(key) is None else config[key]
-    if type(value) is not int or value < 1:
-        raise StartupError(f"config.json: {key} must be a positive integer, got {value!r}")
-    return value
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
+    gated: bool = True
+    mixture: Mixture | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    centred_norms: bool = False  # LayerNorm, with a bias, in place of RMSNorm
+    norm_offset: float = 0.0  # added to the stored weight of each norm
+    qk_norm: bool = False
+    post_norms: bool = False  # on the outputs of attention and of the MLP
+    learned_positions: bool = False
+    embedding_scale: float = 1.0
+    attention_cap: float | None = None
+    logit_cap: float | None = None

@@ -1,69 +1,81 @@
-"""The decoder, over a flat batch of tokens. The residual stream is float32 whatever the weights."""
+"""The decoder, as one device runs it over a flat batch. The residual stream is float32."""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
+from jax import lax
 
 from ...sampling.shapes import Array, Float, Int
 from ..attention.interface import Backend
-from .architecture import Architecture
-from .layers import Linear, RMSNorm, project
+from ..attention.rules import soft_cap
+from ..mesh import AXIS, columns_to_rows, heads_per_device, sum_over_devices
+from .architecture import Architecture, LayerKind
+from .experts import Experts
+from .layers import Linear, Mlp, Norm, Numerics, Tensors, optional
 from .rotary import Rotation, rotate
 
 Hidden = Float[Array, "tokens hidden"]
 
 
 class Layer(nnx.Module):
-    def __init__(self, arch: Architecture, dtype: DTypeLike) -> None:
-        self.arch = arch
-        hidden, size = arch.hidden_size, arch.head_size
-        self.attention_norm = RMSNorm(hidden, arch.norm_eps)
-        self.qkv = Linear(
-            hidden, (arch.heads + 2 * arch.kv_heads) * size, arch.attention_bias, dtype
-        )
-        self.out = Linear(arch.heads * size, hidden, arch.attention_bias, dtype)
-        self.mlp_norm = RMSNorm(hidden, arch.norm_eps)
-        self.gate_up = Linear(hidden, 2 * arch.mlp_size, arch.mlp_bias, dtype)
-        self.down = Linear(arch.mlp_size, hidden, arch.mlp_bias, dtype)
+    def __init__(
+        self, tensors: Tensors, arch: Architecture, kind: LayerKind, numerics: Numerics
+    ) -> None:
+        def norm_if(present: bool, name: str) -> Norm | None:
+            return Norm(tensors, arch, name) if present else None
+
+        self.arch, self.kind, self.dtype = arch, kind, numerics.dtype
+        self.attention_norm = Norm(tensors, arch, "attention_norm")
+        self.qkv = Linear(tensors, numerics, "query", "key", "value")
+        self.query_norm = norm_if(arch.qk_norm, "query_norm")
+        self.key_norm = norm_if(arch.qk_norm, "key_norm")
+        self.out = Linear(tensors, numerics, "out", split_inputs=True)
+        self.attention_post_norm = norm_if(arch.post_norms, "attention_post_norm")
+        self.mlp_norm = Norm(tensors, arch, "mlp_norm")
+        self.mlp = (Experts if kind.sparse else Mlp)(tensors, arch, numerics)
+        self.mlp_post_norm = norm_if(arch.post_norms, "mlp_post_norm")
 
     def __call__(
-        self, x: Hidden, cache: Array, rotation: Rotation, backend: Backend, plan: Any
+        self, x: Hidden, cache: Array, rotation: Rotation | None, backend: Backend, plan: Any
     ) -> tuple[Hidden, Array]:
-        arch, dtype = self.arch, self.qkv.weight.dtype
-        heads = self.qkv(self.attention_norm(x)).reshape(x.shape[0], -1, arch.head_size)
-        q, k, v = jnp.split(heads, [arch.heads, arch.heads + arch.kv_heads], axis=1)
-        q, k = rotate(q, rotation) * arch.head_size**-0.5, rotate(k, rotation)
-        attended, cache = backend.attend(
-            q.astype(dtype), k.astype(dtype), v.astype(dtype), cache, plan
-        )
-        x = x + self.out(attended.reshape(x.shape[0], -1))
-        gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
-        return x + self.down(jax.nn.silu(gate) * up), cache
+        arch = self.arch
+        heads, kv_heads = heads_per_device(arch, lax.axis_size(AXIS))
+        qkv = self.qkv(self.attention_norm(x)).reshape(x.shape[0], -1, arch.head_size)
+        q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
+        q, k = _normed(q, self.query_norm), _normed(k, self.key_norm)
+        if rotation is not None:
+            q, k = rotate(q, rotation), rotate(k, rotation)
+        q, k, v = (each.astype(self.dtype) for each in (q * arch.query_scale, k, v))
+        attended, cache = backend.attend(q, k, v, cache, plan, self.kind.window, arch.attention_cap)
+        x = x + _normed(self.out(attended.reshape(x.shape[0], -1)), self.attention_post_norm)
+        return x + _normed(self.mlp(self.mlp_norm(x)), self.mlp_post_norm), cache
+
+
+def _normed(x: Array, norm: Norm | None) -> Array:
+    return x if norm is None else norm(x)
 
 
 class Ends(nnx.Module):
-    """What lies before and after the layers. The two may share their matrix."""
+    """What lies before and after the layers. A device holds a run of the vocabulary."""
 
-    def __init__(self, arch: Architecture, dtype: DTypeLike) -> None:
-        shape = (arch.vocab_size, arch.hidden_size)
-        self.embedding = nnx.Param(jnp.zeros(shape, dtype))
-        self.norm = RMSNorm(arch.hidden_size, arch.norm_eps)
-        self.head = None if arch.tied_embeddings else nnx.Param(jnp.zeros(shape, dtype))
-
-    def embed(self, ids: Int[Array, "tokens"]) -> Hidden:
-        return self.embedding[...][ids].astype(jnp.float32)
-
-    def logits(self, x: Hidden) -> Float[Array, "tokens vocab"]:
-        return project(self.norm(x), (self.embedding if self.head is None else self.head)[...])
-
-
-class Decoder(nnx.Module):
-    """Built abstractly and then filled with weights. `Programs` runs its parts in order."""
-
-    def __init__(self, arch: Architecture, dtype: DTypeLike) -> None:
+    def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
         self.arch = arch
-        self.ends = Ends(arch, dtype)
-        self.layers = nnx.List([Layer(arch, dtype) for _ in range(arch.layers)])
+        self.embedding = Linear(tensors, numerics, "embedding")
+        self.positions = optional(tensors, ("positions",), "weight")
+        self.norm = Norm(tensors, arch, "norm")
+        self.head = None if arch.tied_embeddings else Linear(tensors, numerics, "head")
+
+    def embed(self, ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Hidden:
+        table, scale = self.embedding.weight[...], self.embedding.scale
+        owner, row = jnp.divmod(ids, table.shape[0])
+        x = table[row].astype(jnp.float32) * (1 if scale is None else scale[...][row, None])
+        x = sum_over_devices(jnp.where((owner == lax.axis_index(AXIS))[:, None], x, 0))
+        x = x * self.arch.embedding_scale
+        return x if self.positions is None else x + self.positions[...][positions]
+
+    def logits(self, x: Hidden) -> Float[Array, "own_rows vocab"]:
+        """For this device's share of the rows, so that the devices share the sampling too."""
+        head = self.embedding if self.head is None else self.head
+        logits = columns_to_rows(head(self.norm(x)))[:, : self.arch.vocab_size]
+        return soft_cap(logits, self.arch.logit_cap)

@@ -1,54 +1,134 @@
-"""The decoder's building blocks. Weights have the model's dtype; sums and norms are float32."""
+"""The decoder's building blocks, each built from one device's piece of its tensors.
 
+Matrices have the model's dtype, or int8. Sums and norms are float32.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float
+from ..mesh import max_over_devices, sum_over_devices
+from .architecture import Architecture
+from .int8 import quantise_rows
+
+Tensors = Mapping[str, Array]
 
 # Up to this many rows, a CPU multiplies in float32 nearly twice as fast with the weights first.
 FEW_ROWS = 64
 
+_ACTIVATIONS = {
+    "silu": jax.nn.silu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+}
 
-def project(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Float[Array, "rows out"]:
-    """`x @ weight.T` in float32, in the form that is fastest on the platform being compiled for."""
-    x = x.astype(weight.dtype)
-    exact = weight.dtype == jnp.float32
 
-    def dot(a: Array, b: Array) -> Array:
-        # Accelerators round float32 inputs to fewer bits unless told not to.
-        precision = lax.Precision.HIGHEST if exact else None
-        contract_last = (((1,), (1,)), ((), ()))
-        return lax.dot_general(a, b, contract_last, precision, preferred_element_type=jnp.float32)
+@dataclass(frozen=True)
+class Numerics:
+    dtype: str  # of the inputs to products, and of the cache
+    platform: str  # chooses the form of each product
+    int8: bool = False
 
-    def on_cpu(x: Array, weight: Array) -> Array:
-        if exact and x.shape[0] <= FEW_ROWS:
-            # The barrier stops XLA from folding the transpose back into the product.
-            return lax.optimization_barrier(dot(weight, x)).T
-        if x.shape[0] == 1:  # a single bfloat16 row takes a far slower path than two
-            return dot(jnp.tile(x, (2, 1)), weight)[:1]
-        return dot(x, weight)
 
-    return lax.platform_dependent(x, weight, cpu=on_cpu, default=dot)
+def precision_for(x: Array) -> lax.Precision | None:
+    """Accelerators round float32 inputs to fewer bits unless told not to."""
+    return lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+
+
+def dot(a: Float[Array, "m k"], b: Float[Array, "n k"]) -> Float[Array, "m n"]:
+    sums = jnp.int32 if a.dtype == jnp.int8 else jnp.float32
+    contract_last = (((1,), (1,)), ((), ()))
+    return lax.dot_general(a, b, contract_last, precision_for(a), preferred_element_type=sums)
+
+
+def _dot_on_cpu(x: Array, weight: Array) -> Array:
+    if x.dtype == jnp.float32 and x.shape[0] <= FEW_ROWS:
+        # The barrier stops XLA from folding the transpose back into the product.
+        return lax.optimization_barrier(dot(weight, x)).T
+    if x.shape[0] == 1:  # a single narrow row takes a far slower path than two
+        return dot(jnp.tile(x, (2, 1)), weight)[:1]
+    return dot(x, weight)
+
+
+def joined(tensors: Tensors, names: tuple[str, ...], part: str, dtype: str, axis: int = 0) -> Array:
+    """The `part` of several modules, end to end, in `dtype` unless it is int8."""
+    pieces = [tensors[f"{name}.{part}"] for name in names]
+    return jnp.concatenate([p if p.dtype == jnp.int8 else p.astype(dtype) for p in pieces], axis)
+
+
+def optional(
+    tensors: Tensors, names: tuple[str, ...], part: str, axis: int = 0
+) -> nnx.Param | None:
+    if f"{names[0]}.{part}" not in tensors:
+        return None
+    return nnx.Param(joined(tensors, names, part, "float32", axis))
+
+
+def activate(x: Array, arch: Architecture) -> Array:
+    if not arch.gated:
+        return _ACTIVATIONS[arch.activation](x)
+    gate, up = jnp.split(x, 2, axis=-1)
+    return _ACTIVATIONS[arch.activation](gate) * up
 
 
 class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool, dtype: DTypeLike) -> None:
-        self.weight = nnx.Param(jnp.zeros((outputs, inputs), dtype))
-        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
+    """One product for all of `names`. With `split_inputs`, devices hold columns and not rows."""
+
+    def __init__(
+        self, tensors: Tensors, numerics: Numerics, *names: str, split_inputs: bool = False
+    ) -> None:
+        self.numerics, self.split_inputs = numerics, split_inputs
+        self.weight = nnx.Param(joined(tensors, names, "weight", numerics.dtype))
+        self.scale = optional(tensors, names, "scale")
+        self.bias = optional(tensors, names, "bias")
 
     def __call__(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
-        y = project(x, self.weight[...])
+        on_cpu = self.numerics.platform == "cpu"
+        if on_cpu and self.scale is not None:
+            y = self._in_integers(x)
+        else:
+            dtype = self.numerics.dtype
+            # An accelerator widens int8 weights as it reads them.
+            y = (_dot_on_cpu if on_cpu else dot)(x.astype(dtype), self.weight[...].astype(dtype))
+            if self.split_inputs:
+                y = sum_over_devices(y, dtype)
+        y = y if self.scale is None else y * self.scale[...]
         return y if self.bias is None else y + self.bias[...]
 
+    def _in_integers(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
+        """A CPU would widen the whole matrix first, so there each token is quantised too."""
+        if not self.split_inputs:
+            steps, scale = quantise_rows(x)
+            return _dot_on_cpu(steps, self.weight[...]) * scale[:, None]
+        # With one scale and integer sums, the number of devices cannot change the result.
+        steps, scale = quantise_rows(x, max_over_devices)
+        return sum_over_devices(_dot_on_cpu(steps, self.weight[...])) * scale[:, None]
 
-class RMSNorm(nnx.Module):
-    def __init__(self, size: int, eps: float) -> None:
-        self.scale = nnx.Param(jnp.ones(size, jnp.float32))
-        self.eps = eps
 
-    def __call__(self, x: Float[Array, "rows size"]) -> Float[Array, "rows size"]:
-        return (
-            x * lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps) * self.scale[...]
-        )
+class Norm(nnx.Module):
+    def __init__(self, tensors: Tensors, arch: Architecture, name: str) -> None:
+        self.eps, self.centred = arch.norm_eps, arch.centred_norms
+        self.weight = nnx.Param(joined(tensors, (name,), "weight", "float32") + arch.norm_offset)
+        self.bias = optional(tensors, (name,), "bias")
+
+    def __call__(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
+        if self.centred:
+            x = x - x.mean(axis=-1, keepdims=True)
+        x = x * lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps) * self.weight[...]
+        return x if self.bias is None else x + self.bias[...]
+
+
+class Mlp(nnx.Module):
+    def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
+        self.arch = arch
+        self.up = Linear(tensors, numerics, *(("gate", "up") if arch.gated else ("up",)))
+        self.down = Linear(tensors, numerics, "down", split_inputs=True)
+
+    def __call__(self, x: Float[Array, "rows hidden"]) -> Float[Array, "rows hidden"]:
+        return self.down(activate(self.up(x), self.arch))

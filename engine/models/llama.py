@@ -1,62 +1,62 @@
-"""Llama 2 and 3, and the models that share their layout, such as SmolLM2."""
+"""Llama 2 and 3, and the models that share their layout. Most other families start from it."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
-from ..errors import StartupError
-from .architecture import Architecture, Family, Source, read_size
-from .rotary import read_frequencies
+from .architecture import Architecture, LayerKind
+from .family import Config, Family, read_activation, read_positive, read_size
+from .rotary import read_rotary, yarn_context
+
+LAYER = "model.layers.{layer}."
+NAMES = {
+    "embedding": "model.embed_tokens",
+    "norm": "model.norm",
+    "head": "lm_head",
+    "attention_norm": LAYER + "input_layernorm",
+    "query": LAYER + "self_attn.q_proj",
+    "key": LAYER + "self_attn.k_proj",
+    "value": LAYER + "self_attn.v_proj",
+    "query_norm": LAYER + "self_attn.q_norm",
+    "key_norm": LAYER + "self_attn.k_norm",
+    "out": LAYER + "self_attn.o_proj",
+    "mlp_norm": LAYER + "post_attention_layernorm",
+    "gate": LAYER + "mlp.gate_proj",
+    "up": LAYER + "mlp.up_proj",
+    "down": LAYER + "mlp.down_proj",
+}
 
 
-def describe(config: Mapping[str, Any]) -> Architecture:
-    if (activation := config.get("hidden_act", "silu")) != "silu":
-        raise StartupError(f"config.json: hidden_act {activation!r} is not supported")
+def describe_plain(config: Config, window: int | None = None) -> Architecture:
+    """With no biases, and all layers alike."""
     hidden_size, heads = read_size(config, "hidden_size"), read_size(config, "num_attention_heads")
     head_size = read_size(config, "head_dim", hidden_size // heads)
+    context = read_size(config, "max_position_embeddings")
+    kind = LayerKind(read_rotary(config, head_size), window)
     return Architecture(
         vocab_size=read_size(config, "vocab_size"),
         hidden_size=hidden_size,
         mlp_size=read_size(config, "intermediate_size"),
-        layers=read_size(config, "num_hidden_layers"),
+        layers=(kind,) * read_size(config, "num_hidden_layers"),
         heads=heads,
         kv_heads=read_size(config, "num_key_value_heads", heads),
         head_size=head_size,
-        context_length=read_size(config, "max_position_embeddings", 2048),
-        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-        rotary_frequencies=read_frequencies(config, head_size),
+        context_length=max(context, yarn_context(config)),
+        norm_eps=read_positive(config, "rms_norm_eps", 1e-6),
+        query_scale=head_size**-0.5,
         tied_embeddings=bool(config.get("tie_word_embeddings")),
-        attention_bias=bool(config.get("attention_bias")),
-        mlp_bias=bool(config.get("mlp_bias")),
+        activation=read_activation(config, "hidden_act"),
     )
 
 
-def sources(arch: Architecture) -> dict[str, list[Source]]:
-    hidden, mlp = arch.hidden_size, arch.mlp_size
-    q, kv = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
-    found = {
-        "ends.embedding": [Source("model.embed_tokens.weight", (arch.vocab_size, hidden))],
-        "ends.head": [Source("lm_head.weight", (arch.vocab_size, hidden))],
-        "ends.norm.scale": [Source("model.norm.weight", (hidden,))],
-    }
-    norms = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-    linears = {  # ours: (inputs, {theirs: outputs})
-        "qkv": (hidden, {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}),
-        "out": (q, {"self_attn.o_proj": hidden}),
-        "gate_up": (hidden, {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}),
-        "down": (mlp, {"mlp.down_proj": hidden}),
-    }
-    for i in range(arch.layers):
-        ours, theirs = f"layers.{i}", f"model.layers.{i}"
-        for name, source in norms.items():
-            found[f"{ours}.{name}.scale"] = [Source(f"{theirs}.{source}.weight", (hidden,))]
-        for name, (inputs, parts) in linears.items():
-            found[f"{ours}.{name}.weight"] = [
-                Source(f"{theirs}.{part}.weight", (size, inputs)) for part, size in parts.items()
-            ]
-            found[f"{ours}.{name}.bias"] = [
-                Source(f"{theirs}.{part}.bias", (size,)) for part, size in parts.items()
-            ]
-    return found
+def with_attention_bias(arch: Architecture, config: Config) -> Architecture:
+    biased = bool(config.get("attention_bias"))
+    return replace(arch, qkv_bias=biased, out_bias=biased)
 
 
-LLAMA = Family(describe, sources)
+def describe(config: Config) -> Architecture:
+    arch = with_attention_bias(describe_plain(config), config)
+    return replace(arch, mlp_bias=bool(config.get("mlp_bias")))
+
+
+LLAMA = Family(
+    model_type="llama", describe=describe, names=NAMES, defaults={"max_position_embeddings": 2048}
+)

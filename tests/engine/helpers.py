@@ -1,7 +1,14 @@
 import random
 import time
+from unittest.mock import patch
 
 from tokenloom.sampling import SamplingParams
+from tokenloom.server import cli
+
+
+def run_in_process(*arguments):
+    with patch.object(cli, "_log_to_stderr"):  # which would take the log from pytest for good
+        cli.main(list(map(str, arguments)))
 
 
 def greedy(max_tokens=12, **options):

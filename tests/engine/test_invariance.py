@@ -78,9 +78,9 @@ def test_an_earlier_reply_is_reused_as_a_prefix(llm, byte_reference):
 
 def test_nan_in_unused_pages_and_an_odd_budget_change_and_compile_nothing(byte_model, alone):
     with LLM(byte_model, **SMALL | {"max_num_batched_tokens": 19, "max_num_seqs": 3}) as llm:
-        runner = llm._engine.loop.stepper.runner
+        executor = llm._engine.loop.stepper.runner.executor
         # All ones is NaN in every float format.
-        runner.caches = [[~jnp.zeros_like(cache) for cache in group] for group in runner.caches]
+        executor.caches = [[~jnp.zeros_like(cache) for cache in group] for group in executor.caches]
         compiled = compilation_count()
         assert tokens_of(llm.generate(PROMPTS, SEEDED)) == alone
         for length in range(1, 42):

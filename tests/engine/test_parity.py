@@ -6,7 +6,8 @@ import pytest
 from tests.conftest import REAL_MODEL, SMALL
 from tests.engine.helpers import greedy, random_prompts
 from tests.reference import check_entry, processed_logprobs
-from tokenloom.engine import LLM, startup
+from tokenloom.engine import LLM
+from tokenloom.engine.attention import choice
 from tokenloom.engine.attention.xla import XlaAttention
 from tokenloom.sampling import SamplingParams
 
@@ -61,14 +62,14 @@ def test_options_apply_at_every_step_of_a_generation(pair):
         check_entry(entry, processed_logprobs(logits[step], params, prompt, output, unknown))
 
 
-def test_the_accelerators_attention_layout(piece_model, piece_reference, monkeypatch):
-    monkeypatch.setattr(startup, "CpuAttention", XlaAttention)
+def test_the_accelerators_attention_layout(piece_model, piece_reference, monkeypatch, one_bucket):
+    monkeypatch.setattr(choice, "CpuAttention", XlaAttention)
     with LLM(piece_model, **SMALL) as llm:
         for result in llm.generate(random_prompts(5, LENGTHS), greedy()):
             piece_reference.check_greedy(result)
 
 
-def test_bfloat16_stays_close_to_float32(byte_model, byte_reference):
+def test_bfloat16_stays_close_to_float32(byte_model, byte_reference, one_bucket):
     with LLM(byte_model, **SMALL | {"dtype": "bfloat16"}) as llm:
         results = llm.generate(random_prompts(4, LENGTHS), greedy())
     errors = []
@@ -87,6 +88,7 @@ def test_real_weights_alone_and_in_a_crowd(real_reference):
     questions = ["Hi", "What is the capital of France?", story * 3 + "Go on.", story * 16 + "Why?"]
     prompts = [real_reference.chat_ids([{"role": "user", "content": q}]) for q in questions]
     settings = {"max_num_seqs": 4, "max_num_batched_tokens": 128, "kv_cache_tokens": 2048}
+    settings |= {"tensor_parallel_size": 1}
     with LLM(REAL_MODEL, dtype="float32", enable_prefix_caching=False, **settings) as llm:
         alone = [llm.generate([prompt], greedy(20))[0] for prompt in prompts]
         crowd = llm.generate(prompts + prompts[::-1], greedy(20))

@@ -27,7 +27,7 @@ LIMITS = Limits(
 def new_generation(rng):
     prompt = rng.choices([0, 1], [9, 1], k=rng.randint(1, 12))  # so that prefixes are shared
     request = Request(prompt, Recipe(Resolved(), Vocabulary(2, 2)), rng.randint(1, 12))
-    return Generation(request, 0, print)
+    return Generation(request, 0)
 
 
 @pytest.mark.parametrize("seed", range(10))

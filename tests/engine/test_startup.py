@@ -30,9 +30,9 @@ def refusal(model, **settings):
     [
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_parameters": {"rope_theta": None}}, "rope_theta"),
+        ({"rope_parameters": {"rope_theta": -1}}, "rope_theta"),
         ({"hidden_size": None}, "hidden_size"),
         ({"intermediate_size": 64}, "mlp"),
         ({"vocab_size": 2**30}, "not enough memory"),
@@ -67,7 +67,9 @@ def test_broken_files_are_named(folder):
     save_file(tensors, weights)
     assert "model.norm.weight" in refusal(folder)
     weights.write_bytes(weights.read_bytes()[:-10])
-    assert "model.safetensors" in refusal(folder)
+    assert "model.safetensors is cut short in the tensor model.layers.1." in refusal(folder)
+    weights.rename(folder / "pytorch_model.bin")
+    assert "only safetensors" in refusal(folder)
     (folder / "config.json").write_text("{")
     assert "config.json" in refusal(folder)
     for name in folder / "elsewhere", "~nobody-at-all/model", "/" + "a" * 300:

@@ -11,7 +11,9 @@ import pytest
 from tests.server.process import COMMAND, SMALL_FLAGS, serving
 from tests.tiny import edit_json
 from tokenloom.engine.config import EngineConfig
+from tokenloom.engine.hosts import SliceConfig
 from tokenloom.server.cli import build_parser
+from tokenloom.server.serve import ServerConfig
 
 
 def last_words(*arguments, **environment):
@@ -65,6 +67,8 @@ def test_start_up_reports_its_progress(server):
     assert places == sorted(places)
 
 
-@pytest.mark.parametrize("field", dataclasses.fields(EngineConfig), ids=lambda field: field.name)
-def test_every_engine_setting_has_a_flag(field):
-    assert field.name in vars(build_parser().parse_args(["serve", "model"]))
+def test_every_setting_has_a_flag_and_every_flag_a_setting():
+    kinds = EngineConfig, ServerConfig, SliceConfig
+    settings = {field.name for kind in kinds for field in dataclasses.fields(kind)}
+    flags = vars(build_parser().parse_args(["serve", "model"])).keys()
+    assert settings - {"architecture"} == flags - {"command", "config"}

@@ -1,17 +1,32 @@
-"""The `tokenloom` command. It imports the engine only once the arguments have parsed."""
+"""Groups of flags. None has a default here, so that a config file can fill in what is not given."""
 
 import argparse
-import logging
-import sys
-from collections.abc import Sequence
-from dataclasses import fields
-from importlib.metadata import version
+
+Parser = argparse.ArgumentParser
 
 
-def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def add_source_flags(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--revision", help="a branch, tag or commit of a hub model")
+    group.add_argument(
+        "--quantization", choices=("int8",), help="int8 weights, by output channel (default: none)"
+    )
+
+
+def add_engine_flags(parser: Parser) -> None:
     """One flag for each field of `EngineConfig`, which holds the defaults and checks the values."""
     model = parser.add_argument_group("model")
-    model.add_argument("model", metavar="MODEL", help="a Hugging Face hub id or folder")
+    model.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a Hugging Face hub id or folder, or a converted checkpoint",
+    )
+    model.add_argument(
+        "--config",
+        metavar="NAME_OR_FILE",
+        help="a shipped config, such as v6e-8-llama-3.3-70b, or a TOML file; flags beat it",
+    )
+    add_source_flags(model)
     model.add_argument(
         "--dtype",
         choices=("auto", "float32", "bfloat16"),
@@ -32,13 +47,32 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
         "--max-num-seqs": "requests that run at once (default: 32 on a CPU, else 256)",
         "--max-num-batched-tokens": "tokens in one step (default: 256 on a CPU, else 2048)",
         "--kv-cache-tokens": "the cache's size (default: up to 2 GB on a CPU, else what is free)",
-        "--block-size": "tokens in a page of the cache (default: 16)",
+        "--block-size": "tokens in a page of the cache (default: 16; on a TPU, 64 or more)",
     }.items():
         capacity.add_argument(flag, type=int, metavar="N", help=text)
     capacity.add_argument(
         "--enable-prefix-caching",
         action=argparse.BooleanOptionalAction,
         help="reuse the pages of prompts that start alike (on unless turned off)",
+    )
+
+    devices = parser.add_argument_group("devices")
+    devices.add_argument(
+        "--tensor-parallel-size",
+        type=int,
+        metavar="N",
+        help="devices to split the model over (default: as many as its heads divide among)",
+    )
+    devices.add_argument(
+        "--attention-backend",
+        choices=("auto", "xla", "tpu", "gpu"),
+        help="(default: auto, the platform's kernel, or xla on a CPU)",
+    )
+    devices.add_argument(
+        "--step-timeout",
+        type=int,
+        metavar="SECONDS",
+        help="a step that takes longer counts as a stalled device (default: 300)",
     )
 
     sampling = parser.add_argument_group("sampling")
@@ -59,60 +93,35 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="tokenloom", description="LLM inference on JAX.")
-    parser.add_argument("--version", action="version", version=f"tokenloom {version('tokenloom')}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    serve = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
-    _add_engine_flags(serve)
-    chat = serve.add_argument_group("chat")
+def add_chat_flags(parser: Parser) -> None:
+    chat = parser.add_argument_group("chat")
     chat.add_argument(
         "--tool-call-parser",
         choices=("auto", "hermes", "llama3_json", "mistral"),
-        default="auto",
         help="how the model writes tool calls (default: as its template suggests)",
     )
     chat.add_argument(
         "--reasoning-parser",
         choices=("auto", "none", "deepseek_r1", "qwen3"),
-        default="auto",
         help="either name splits <think> text off (default: only if the template has that tag)",
     )
-    http = serve.add_argument_group("HTTP")
-    http.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
-    http.add_argument("--port", type=int, default=8000, help="0 picks one (default: %(default)s)")
-    http.add_argument(
+    chat.add_argument(
         "--served-model-name",
         action="extend",
         nargs="+",
         metavar="NAME",
         help="the names that clients may ask for (default: MODEL)",
     )
-    return parser
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    settings = vars(build_parser().parse_args(argv))
-    del settings["command"]
-    _log_to_stderr()
-    try:
-        from ..engine.config import EngineConfig
-        from ..engine.errors import StartupError
-        from .serve import ServerConfig, serve
+def add_serve_flags(parser: Parser) -> None:
+    add_engine_flags(parser)
+    add_chat_flags(parser)
+    http = parser.add_argument_group("HTTP")
+    http.add_argument("--host", help="(default: 127.0.0.1)")
+    http.add_argument("--port", type=int, help="0 picks one (default: 8000)")
 
-        flags = ServerConfig(*(settings.pop(field.name) for field in fields(ServerConfig)))
-        try:
-            serve(EngineConfig.from_settings(settings.pop("model"), settings), flags)
-        except StartupError as error:
-            sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("tokenloom")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    hosts = parser.add_argument_group("several hosts (a TPU VM finds these by itself)")
+    hosts.add_argument("--coordinator-address", metavar="HOST:PORT", help="on the host with id 0")
+    hosts.add_argument("--num-processes", type=int, metavar="N", help="one for each host")
+    hosts.add_argument("--process-id", type=int, metavar="I", help="0 leads, and serves HTTP")

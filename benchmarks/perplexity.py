@@ -1,0 +1,46 @@
+"""Perplexity and weight bytes in float32, bfloat16 and int8, through the engine's prompt scoring."""
+
+import argparse
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from tokenloom.engine import LLM
+from tokenloom.sampling import SamplingParams
+
+FORMATS = {
+    "float32": {"dtype": "float32"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "int8, float32": {"dtype": "float32", "quantization": "int8"},
+    "int8, bfloat16": {"dtype": "bfloat16", "quantization": "int8"},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--text", type=Path, help="(default: Python's language reference)")
+    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--window-tokens", type=int, default=512)
+    flags = parser.parse_args()
+    text = flags.text.read_text() if flags.text else " ".join(" ".join(topics.values()).split())
+    size, baseline = flags.window_tokens, None
+    for name, settings in FORMATS.items():
+        with LLM(flags.model, max_num_seqs=1, kv_cache_tokens=2 * size, **settings) as llm:
+            ids = llm._engine.intake.token_ids(text, add_special_tokens=False)
+            starts = range(0, len(ids) - size, len(ids) // flags.windows)
+            windows = [ids[start : start + size] for start in starts][: flags.windows]
+            results = llm.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0))
+            blueprint = llm._engine.loop.stepper.runner.executor.blueprint
+        logprobs = [entry.logprob for result in results for entry in result.prompt_logprobs[1:]]
+        perplexity = math.exp(-sum(logprobs) / len(logprobs))
+        baseline = baseline or perplexity
+        print(
+            f"{name:15} perplexity {perplexity:.3f} ({perplexity / baseline - 1:+.2%}) over "
+            f"{len(logprobs):,} tokens; {blueprint.shapes.bytes_per_device / 1e6:.1f} MB a device",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Chooses the attention backend, and lets a kernel prove itself before it is trusted."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+from jax.sharding import Mesh
+
+from ..errors import StartupError, first_line
+from ..mesh import heads_per_device
+from ..models.architecture import Architecture
+from ..models.layers import Numerics
+from .check import Case, disagreement
+from .cpu import CpuAttention
+from .interface import Backend
+from .xla import XlaAttention
+
+logger = logging.getLogger(__name__)
+
+Choice = Callable[[str, int, Architecture, Numerics, Mesh], Backend]
+
+
+def backend_named(name: str, page_size: int, platform: str) -> Backend:
+    """Kernels are imported only when they are wanted, since Pallas is slow to import."""
+    name = platform if name == "auto" else name
+    if name == "tpu" == platform:
+        from .tpu import TpuAttention
+
+        return TpuAttention(page_size)
+    if name == "gpu" and platform != "tpu":
+        from .gpu import GpuAttention
+
+        return GpuAttention(page_size, interpret=platform == "cpu")
+    if name in ("tpu", "gpu"):
+        raise StartupError(f"--attention-backend {name} cannot run on a {platform.upper()}")
+    return (CpuAttention if platform == "cpu" else XlaAttention)(page_size)
+
+
+def choose_backend(
+    name: str,
+    page_size: int,
+    arch: Architecture,
+    numerics: Numerics,
+    mesh: Mesh,
+    all_agree: Callable[[bool], bool] = bool,
+) -> Backend:
+    """`all_agree` says whether every host's kernel passed."""
+    backend = backend_named(name, page_size, numerics.platform)
+    if isinstance(backend, XlaAttention):
+        return backend
+    case = Case(*heads_per_device(arch, mesh.size), arch.head_size, numerics.dtype)
+    # The batch is short, so a short window stands in for the model's.
+    windows = {kind.window and min(kind.window, 50) for kind in arch.layers}
+    faults = (find_fault(backend, replace(case, window=w, cap=arch.attention_cap)) for w in windows)
+    if all_agree((fault := next(filter(None, faults), None)) is None):
+        return backend
+    logger.error(
+        "THE ATTENTION KERNEL FAILED ITS CHECK: %s. Falling back to the XLA backend, which is "
+        "slower. Please report this, with the output of `tokenloom doctor`.",
+        fault or "it failed on another host",
+    )
+    return backend_named("xla", page_size, numerics.platform)
+
+
+def find_fault(backend: Backend, case: Case) -> str | None:
+    try:
+        error = disagreement(backend, case)
+    except Exception as failure:  # lowering, the compilers and the runtime each have their own
+        return f"it does not compile or run ({first_line(failure)[:300]})"
+    return None if error <= 1 else f"it differs from the XLA backend by {error:.3g} tolerances"

@@ -1,0 +1,23 @@
+"""The cache layout of both kernels: [pages, page size, 2 x KV heads, head size].
+
+Each head's key is followed by its value. Heads and their size are padded with zeros to what the
+kernel needs.
+"""
+
+import jax.numpy as jnp
+
+from ...sampling.shapes import Array, Float
+from .interface import Ragged
+from .rules import keep_faults_causal
+
+
+def pad_heads(x: Float[Array, "tokens heads size"], heads: int, size: int) -> Array:
+    return jnp.pad(x, ((0, 0), (0, heads - x.shape[1]), (0, size - x.shape[2])))
+
+
+def write(cache: Array, keys: Array, values: Array, batch: Ragged) -> Array:
+    _, page_size, slabs, size = cache.shape
+    both = jnp.stack(keep_faults_causal(keys, values), axis=2).reshape(len(keys), -1, keys.shape[2])
+    return cache.at[batch.write_pages, batch.positions % page_size].set(
+        pad_heads(both, slabs, size)
+    )

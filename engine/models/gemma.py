@@ -1,0 +1,106 @@
+"""Gemma 2 and Gemma 3: four norms a layer, and layers that alternate between window and context."""
+
+from dataclasses import replace
+
+from .architecture import Architecture, LayerKind
+from .family import (
+    Config,
+    Family,
+    read_activation,
+    read_positive,
+    read_size,
+    read_sliding_layers,
+    read_window,
+    refuse_if_set,
+)
+from .llama import LAYER, NAMES, describe_plain, with_attention_bias
+from .rotary import read_rotary
+
+_NAMES = NAMES | {
+    "attention_post_norm": LAYER + "post_attention_layernorm",
+    "mlp_norm": LAYER + "pre_feedforward_layernorm",
+    "mlp_post_norm": LAYER + "post_feedforward_layernorm",
+}
+# Gemma 3's multimodal checkpoints leave out every key that has its default.
+_DEFAULTS = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+
+
+def _describe_shared(config: Config) -> Architecture:
+    refuse_if_set(config, "use_bidirectional_attention")
+    attention_cap, logit_cap = (
+        None if config.get(key) is None else read_positive(config, key)
+        for key in ("attn_logit_softcapping", "final_logit_softcapping")
+    )
+    arch = with_attention_bias(describe_plain(config), config)
+    return replace(
+        arch,
+        activation=read_activation(config, "hidden_activation"),
+        query_scale=read_positive(config, "query_pre_attn_scalar") ** -0.5,
+        embedding_scale=arch.hidden_size**0.5,
+        norm_offset=1.0,
+        post_norms=True,
+        attention_cap=attention_cap,
+        logit_cap=logit_cap,
+    )
+
+
+def describe_gemma2(config: Config) -> Architecture:
+    arch = _describe_shared(config)
+    full = arch.layers[0]
+    local = replace(full, window=read_window(config))
+    sliding = read_sliding_layers(config, lambda index: index % 2 == 0)
+    return replace(arch, layers=tuple(local if slides else full for slides in sliding))
+
+
+def describe_gemma3(config: Config) -> Architecture:
+    refuse_if_set(config, "attn_logit_softcapping")  # transformers reads it and never applies it
+    by_type = config.get("rope_parameters") or {}
+    scaling = {**by_type.get("full_attention", {}), **(config.get("rope_scaling") or {})}
+    arch = _describe_shared({**config, "rope_parameters": None, "rope_scaling": scaling})
+    rope = {"rope_theta": config["rope_local_base_freq"], **by_type.get("sliding_attention", {})}
+    rotary = read_rotary({**config, "rope_scaling": rope}, arch.head_size)
+    full, local = arch.layers[0], LayerKind(rotary, read_window(config))
+    period = read_size(config, "sliding_window_pattern", 6)
+    sliding = read_sliding_layers(config, lambda index: (index + 1) % period != 0)
+    return replace(arch, qk_norm=True, layers=tuple(local if s else full for s in sliding))
+
+
+def describe_gemma3_text_half(config: Config) -> Architecture:
+    tied = {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
+    return describe_gemma3({**GEMMA3.defaults, **config["text_config"], **tied})
+
+
+GEMMA2 = Family(
+    model_type="gemma2",
+    describe=describe_gemma2,
+    names=_NAMES,
+    defaults=_DEFAULTS
+    | {"vocab_size": 256_000, "max_position_embeddings": 8192}
+    | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+)
+GEMMA3 = Family(
+    model_type="gemma3_text",
+    describe=describe_gemma3,
+    names=_NAMES,
+    defaults=_DEFAULTS
+    | {"vocab_size": 262_208, "max_position_embeddings": 131_072}
+    | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
+)
+GEMMA3_MULTIMODAL = Family(
+    model_type="gemma3",
+    describe=describe_gemma3_text_half,
+    names=_NAMES,
+    renames={"language_model.": "", "model.language_model.": "model."},
+    unused="vision_tower|multi_modal_projector",
+)

@@ -1,0 +1,47 @@
+"""Mistral, which is Llama with a window, and Mixtral, which adds experts."""
+
+from dataclasses import replace
+
+from .architecture import Architecture, Mixture
+from .family import Config, Family, read_size, read_window, refuse_if_set
+from .llama import LAYER, NAMES, describe_plain
+
+_DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
+_EXPERT = LAYER + "block_sparse_moe.experts.{expert}."
+
+
+def describe_mistral(config: Config) -> Architecture:
+    refuse_if_set(config, "layer_types")  # that is Ministral
+    return describe_plain(config, read_window(config))
+
+
+def describe_mixtral(config: Config) -> Architecture:
+    arch = describe_mistral(config)
+    mixture = Mixture(
+        experts=read_size(config, "num_local_experts", config.get("num_experts", 8)),
+        chosen=read_size(config, "num_experts_per_tok", 2),
+        mlp_size=arch.mlp_size,
+        normalised=True,
+    )
+    layers = tuple(replace(kind, sparse=True) for kind in arch.layers)
+    return replace(arch, mixture=mixture, layers=layers)
+
+
+MISTRAL = Family(
+    model_type="mistral",
+    describe=describe_mistral,
+    names=NAMES,
+    defaults=_DEFAULTS | {"sliding_window": 4096},
+)
+MIXTRAL = Family(
+    model_type="mixtral",
+    describe=describe_mixtral,
+    names=NAMES
+    | {
+        "router": LAYER + "block_sparse_moe.gate",
+        "expert_gate": _EXPERT + "w1",
+        "expert_up": _EXPERT + "w3",
+        "expert_down": _EXPERT + "w2",
+    },
+    defaults=_DEFAULTS | {"rms_norm_eps": 1e-5, "rope_theta": 1e6},
+)

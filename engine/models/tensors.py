@@ -1,0 +1,97 @@
+"""The tensors of a decoder, as checkpoints hold them: the same for every family and every mesh.
+
+They come in blocks, one for each layer and one for the rest. These names and axes are also those of
+a converted checkpoint, so changing one changes its format.
+"""
+
+from typing import NamedTuple
+
+from .architecture import Architecture, LayerKind
+
+SCALE = ".scale"  # in place of ".weight", for the scales of an int8 matrix
+
+
+class Spec(NamedTuple):
+    axes: tuple[str, ...]  # a matrix ends in (outputs, inputs)
+    shape: tuple[int, ...]
+
+    @property
+    def is_large(self) -> bool:
+        """Large tensors take the model's dtype, or int8. The others are always float32."""
+        return len(self.axes) > 1 and self.axes[-2] not in ("experts", "positions")
+
+
+class Block(NamedTuple):
+    layer: int | None
+    kind: LayerKind | None
+
+    @property
+    def name(self) -> str:
+        return "ends" if self.layer is None else f"layer_{self.layer}"
+
+
+def blocks(arch: Architecture) -> list[Block]:
+    return [Block(None, None), *(Block(index, kind) for index, kind in enumerate(arch.layers))]
+
+
+def specs(arch: Architecture, kind: LayerKind | None, int8: bool = False) -> dict[str, Spec]:
+    """The tensors of a layer of this kind, or with `None` those before and after the layers."""
+    sizes = {
+        "vocab": arch.vocab_size,
+        "positions": arch.context_length,
+        "hidden": arch.hidden_size,
+        "heads": arch.heads * arch.head_size,
+        "kv_heads": arch.kv_heads * arch.head_size,
+        "head_size": arch.head_size,
+        "mlp": arch.mlp_size,
+    }
+    if arch.mixture:
+        sizes |= {"experts": arch.mixture.experts, "expert_mlp": arch.mixture.mlp_size}
+    found = {}
+    for module, (axes, biased) in (_ends(arch) if kind is None else _layer(arch, kind)).items():
+        weight = found[f"{module}.weight"] = Spec(axes, tuple(sizes[axis] for axis in axes))
+        if biased:
+            found[f"{module}.bias"] = Spec(axes[:1], weight.shape[:1])
+        if int8 and weight.is_large:
+            found[module + SCALE] = Spec(axes[:-1], weight.shape[:-1])
+    return found
+
+
+Modules = dict[str, tuple[tuple[str, ...], bool]]  # a weight's axes, and whether it has a bias
+
+
+def _ends(arch: Architecture) -> Modules:
+    modules: Modules = {
+        "embedding": (("vocab", "hidden"), False),
+        "norm": (("hidden",), arch.centred_norms),
+    }
+    if arch.learned_positions:
+        modules["positions"] = ("positions", "hidden"), False
+    if not arch.tied_embeddings:
+        modules["head"] = ("vocab", "hidden"), False
+    return modules
+
+
+def _layer(arch: Architecture, kind: LayerKind) -> Modules:
+    norm = ("hidden",), arch.centred_norms
+    modules: Modules = {
+        "attention_norm": norm,
+        "query": (("heads", "hidden"), arch.qkv_bias),
+        "key": (("kv_heads", "hidden"), arch.qkv_bias),
+        "value": (("kv_heads", "hidden"), arch.qkv_bias),
+        "out": (("hidden", "heads"), arch.out_bias),
+        "mlp_norm": norm,
+    }
+    if arch.qk_norm:
+        modules["query_norm"] = modules["key_norm"] = ("head_size",), False
+    if arch.post_norms:
+        modules["attention_post_norm"] = modules["mlp_post_norm"] = norm
+    if kind.sparse:
+        modules["router"] = ("experts", "hidden"), False
+        modules["expert_gate"] = modules["expert_up"] = ("experts", "expert_mlp", "hidden"), False
+        modules["expert_down"] = ("experts", "hidden", "expert_mlp"), False
+    else:
+        for name in ("gate", "up") if arch.gated else ("up",):
+            modules[name] = ("mlp", "hidden"), arch.mlp_bias
+        modules["down"] = ("hidden", "mlp"), arch.mlp_bias
+    return modules

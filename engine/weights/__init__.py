@@ -1,0 +1,1 @@
+"""From stored tensors to a decoder on its devices."""

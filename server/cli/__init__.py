@@ -1,0 +1,71 @@
+"""The `tokenloom` command. It imports the engine only once the arguments have parsed."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from .flags import add_serve_flags, add_source_flags
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tokenloom", description="LLM inference on JAX.")
+    parser.add_argument("--version", action="version", version=f"tokenloom {version('tokenloom')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        added.set_defaults(command=name)
+        return added
+
+    add_serve_flags(command("serve", "serve a model over HTTP"))
+
+    convert = command("convert", "write a model as a self-contained Orbax checkpoint")
+    source = convert.add_argument_group("model")
+    source.add_argument("model", metavar="MODEL", help="a hub id, a folder or a checkpoint")
+    add_source_flags(source)
+    source.add_argument(
+        "--dtype",
+        choices=("auto", "float32", "bfloat16"),
+        help="to store it and serve it in (default: auto, which stores each tensor as it is)",
+    )
+    output = convert.add_argument_group("output")
+    output.add_argument("out", metavar="OUT", help="a new folder, or a bucket URL")
+    output.add_argument("--overwrite", action="store_true", help="replace a checkpoint at OUT")
+
+    plan = command("plan", "compile for a slice or a GPU without one, and say whether it fits")
+    planning = plan.add_argument_group("plan")
+    planning.add_argument(
+        "--target", help="such as v6e-8, v5p-16, h100 or h100-4 (default: the config's slice)"
+    )
+    planning.add_argument("--json", action="store_true", help="print the figures as JSON")
+    add_serve_flags(plan)
+
+    command("doctor", "check the kernels, the sampler and the sharding on this machine")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = vars(build_parser().parse_args(argv))
+    _log_to_stderr()
+    try:
+        from ...engine.errors import StartupError
+        from . import commands
+        from .config_file import apply_config
+
+        try:
+            getattr(commands, flags.pop("command"))(apply_config(flags))
+        except StartupError as error:
+            sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("tokenloom")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

@@ -1,0 +1,113 @@
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import pytest
+
+from tests.conftest import SMALL
+from tests.engine.helpers import greedy, random_prompts, run_in_process, tokens_of
+from tests.tiny import edit_json
+from tokenloom.engine import LLM, StartupError
+from tokenloom.engine import convert as converting
+
+FIXTURES = Path(__file__).parent / "checkpoints"
+pytestmark = pytest.mark.usefixtures("one_bucket")
+
+
+def convert(*arguments):
+    run_in_process("convert", *arguments)
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def generate(model, **settings):
+    with LLM(model, **SMALL | settings) as llm:
+        return llm.generate([*random_prompts(0, [40]), "the quick brown"], greedy())
+
+
+@pytest.fixture(scope="module")
+def converted(family_model, tmp_path_factory):
+    convert(family_model("qwen2"), out := tmp_path_factory.mktemp("converted") / "out")
+    return out
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("gpt2", {}), ("qwen2", {"quantization": "int8"}), ("mixtral", {"dtype": "bfloat16"})],
+)
+def test_a_checkpoint_gives_exactly_what_its_source_does(family, settings, family_model, tmp_path):
+    source = shutil.copytree(family_model(family), tmp_path / "source")
+    expected = generate(source, **settings)
+    convert(source, tmp_path / "out", *(f"--{name}={value}" for name, value in settings.items()))
+    shutil.rmtree(source)
+    assert generate(tmp_path / "out", dtype="auto" if "dtype" in settings else "float32") == expected
+
+
+def test_it_restores_onto_another_number_of_devices(converted, family_model):
+    if jax.device_count() < 4:
+        pytest.skip("needs four devices")
+    spread = generate(converted, tensor_parallel_size=4)
+    assert tokens_of(spread) == tokens_of(generate(family_model("qwen2")))
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-1-int8"])
+def test_a_checkpoint_of_every_released_format_still_opens(name):
+    """The folders must never be written again. The expected values are transformers'."""
+    expected = json.loads((FIXTURES / "expected.json").read_text())
+    with LLM(FIXTURES / name, **SMALL) as llm:
+        (result,) = llm.generate([expected["prompt"]], greedy(0, prompt_logprobs=0))
+    logprobs = [entry.logprob for entry in result.prompt_logprobs[1:]]
+    assert logprobs == pytest.approx(expected["logprobs"], abs=0.1 if "int8" in name else 2e-3)
+
+
+def test_nothing_is_overwritten_unasked(converted, byte_model, tmp_path):
+    out = shutil.copytree(converted, tmp_path / "out")
+    other = shutil.copytree(byte_model, tmp_path / "other")
+    before = contents(tmp_path)
+    with pytest.raises(SystemExit, match="--overwrite"):
+        convert(byte_model, out)
+    with pytest.raises(SystemExit, match="not a converted checkpoint"):
+        convert(byte_model, other, "--overwrite")
+    assert contents(tmp_path) == before
+    convert(out, out, "--overwrite", "--quantization=int8")
+    assert json.loads((out / "tokenloom.json").read_text())["quantization"] == "int8"
+    assert sorted(tmp_path.iterdir()) == [other, out]
+
+
+def test_an_interrupted_convert_leaves_nothing_that_looks_finished(converted, tmp_path, monkeypatch):
+    old = shutil.copytree(converted, tmp_path / "old")
+    before, write = contents(old), converting.write_block
+
+    def interrupted(folder, block, tensors):
+        write(folder, block, tensors)
+        if block.layer == 0:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(converting, "write_block", interrupted)
+        for out in old, tmp_path / "new":
+            with pytest.raises(SystemExit, match="130"):
+                convert(converted, out, "--overwrite")
+    assert contents(old) == before
+    with pytest.raises(StartupError, match="did not finish"):
+        LLM(tmp_path / "new")
+    convert(converted, tmp_path / "new", "--overwrite")
+    assert generate(tmp_path / "new") == generate(converted)
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda out: edit_json(out / "tokenloom.json", format=2), "format 2.*upgrade"),
+        (lambda out: edit_json(out / "tokenloom.json", quantization="int8"), "embedding.scale"),
+        (lambda out: edit_json(out / "config.json", intermediate_size=8), "gate.weight.*shape"),
+        (lambda out: shutil.rmtree(out / "weights/layer_1"), "layer_1"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_read_is_refused_clearly(damage, named, converted, tmp_path):
+    damage(out := shutil.copytree(converted, tmp_path / "out"))
+    with pytest.raises(StartupError, match=named):
+        LLM(out, **SMALL)
