@@ -17,13 +17,13 @@ BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRA)
 comma = ,
 
-.PHONY: serve test lint install
+.PHONY: serve test lint install test-device compile-h100
 
 serve: $(INSTALLED)
 	$(BIN)/tokenloom serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
@@ -32,6 +32,21 @@ lint: $(INSTALLED)-dev
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+# For a host that has jax, flax, transformers, pytest and setuptools, and perhaps no network.
+test-device:
+	$(PYTHON) -m pip install --no-deps --no-build-isolation -e .
+	$(PYTHON) -m pytest --noconftest tests/device $(ARGS)
+
+# Needs Python 3.12 or later, and no GPU.
+compile-h100: compile-h100-0.11.2 compile-h100-0.12.1
+
+compile-h100-%:
+	$(PYTHON) -m venv $(VENV)-$*
+	$(VENV)-$*/bin/pip install 'jax[cuda13]==$*' flax transformers
+	$(VENV)-$*/bin/pip install --no-deps -e .
+	$(VENV)-$*/bin/python -m tests.compiled h100 v6e-1-llama-3.1-8b v6e-4-gemma-3-27b
+	$(VENV)-$*/bin/python -m tests.compiled h100-2 v6e-4-qwen3-30b-a3b v5e-16-llama-3.3-70b-int8
 
 $(VENV)/created:
 	$(if $(PYTHON),,$(error Python 3.11 or later was not found; name it with PYTHON=...))

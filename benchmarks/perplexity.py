@@ -11,8 +11,8 @@ from tokenloom.sampling import SamplingParams
 FORMATS = {
     "float32": {"dtype": "float32"},
     "bfloat16": {"dtype": "bfloat16"},
-    "int8, float32": {"dtype": "float32", "quantization": "int8"},
-    "int8, bfloat16": {"dtype": "bfloat16", "quantization": "int8"},
+    "int8": {"dtype": "float32", "quantization": "int8"},
+    "int8-bfloat16": {"dtype": "bfloat16", "quantization": "int8"},
 }
 
 
@@ -22,11 +22,12 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="(default: Python's language reference)")
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--window-tokens", type=int, default=512)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     flags = parser.parse_args()
     text = flags.text.read_text() if flags.text else " ".join(" ".join(topics.values()).split())
     size, baseline = flags.window_tokens, None
-    for name, settings in FORMATS.items():
-        with LLM(flags.model, max_num_seqs=1, kv_cache_tokens=2 * size, **settings) as llm:
+    for name in flags.formats:
+        with LLM(flags.model, max_num_seqs=1, max_model_len=size + 1, **FORMATS[name]) as llm:
             ids = llm._engine.intake.token_ids(text, add_special_tokens=False)
             starts = range(0, len(ids) - size, len(ids) // flags.windows)
             windows = [ids[start : start + size] for start in starts][: flags.windows]

@@ -30,6 +30,7 @@ class Split(Enum):
     EVENLY = auto()
     REPEATING_HEADS = auto()  # where devices outnumber the heads, each gets a copy of one
     PADDING = auto()  # with zeros, which add nothing to a sum
+    PADDING_TO_TILES = auto()  # to whole tiles of 128, so that the pieces join without a shift
 
 
 # The sharding rules, by the logical axes of `models/tensors.py`. Other axes are whole everywhere.
@@ -39,7 +40,7 @@ RULES = {
     "kv_heads": Split.REPEATING_HEADS,
     "mlp": Split.PADDING,
     "expert_mlp": Split.PADDING,
-    "vocab": Split.PADDING,
+    "vocab": Split.PADDING_TO_TILES,
 }
 
 
@@ -85,10 +86,12 @@ def arrival_sharding(mesh: Mesh, axes: Sequence[str], shape: Sequence[int]) -> N
 def make_divisible(tensor: Array, axes: Sequence[str], arch: Architecture, devices: int) -> Array:
     for index, axis in enumerate(axes):
         before, size, after = tensor.shape[:index], tensor.shape[index], tensor.shape[index + 1 :]
-        if RULES.get(axis) is Split.PADDING and size % devices:
-            zeros = jnp.zeros((*before, -size % devices, *after), tensor.dtype)
+        rule = RULES.get(axis, Split.EVENLY)
+        unit = {Split.PADDING: devices, Split.PADDING_TO_TILES: 128 * devices}.get(rule)
+        if unit and size % unit and devices > 1:
+            zeros = jnp.zeros((*before, -size % unit, *after), tensor.dtype)
             tensor = jnp.concatenate([tensor, zeros], axis=index)
-        elif RULES.get(axis) is Split.REPEATING_HEADS and devices > arch.kv_heads:
+        elif rule is Split.REPEATING_HEADS and devices > arch.kv_heads:
             heads = tensor.reshape(*before, arch.kv_heads, -1, *after)
             tensor = heads.repeat(devices // arch.kv_heads, index).reshape(*before, -1, *after)
     return tensor

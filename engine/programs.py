@@ -87,7 +87,9 @@ class Programs:
             return x, Shared(rotations, backend.plan(batch)), page_table
 
         @functools.partial(jax.jit, static_argnums=0)  # traced once for each kind of layer
-        def one_layer(kind: LayerKind, weights: Leaves, x: Hidden, cache: Array, shared: Shared) -> Any:
+        def one_layer(
+            kind: LayerKind, weights: Leaves, x: Hidden, cache: Array, shared: Shared
+        ) -> Any:
             layer = blueprint.shapes.layers[arch.layers.index(kind)].structure.unflatten(weights)
             rotation = shared.rotations[rotaries.index(kind.rotary)]
             return layer(x, cache, rotation, backend, shared.plan)

@@ -14,6 +14,10 @@ ACCELERATOR_SHARE = 0.9
 TPU_PAGE_TABLE_ENTRIES = 2**17  # the kernel keeps the table in 1 MiB of scalar memory
 
 
+class DoesNotFitError(StartupError):
+    pass
+
+
 def gigabytes(count: float) -> str:
     return f"{count / 1e9:,.2f} GB"
 
@@ -75,7 +79,9 @@ def choose_limits(
     if config.kv_cache_tokens:
         pages = -(-config.kv_cache_tokens // page_size)
     else:
-        pages = max(1, (min(room, CPU_CACHE_BYTES // devices) if on_cpu else room) // page_bytes - 1)
+        pages = max(
+            1, (min(room, CPU_CACHE_BYTES // devices) if on_cpu else room) // page_bytes - 1
+        )
         pages = min(pages, slots * -(-arch.context_length // page_size))
     if (cache_bytes := (pages + 1) * page_bytes) > room:
         remedy = (
@@ -83,7 +89,7 @@ def choose_limits(
             if room > 2 * page_bytes
             else "try --quantization int8, --dtype bfloat16, a lower --max-num-seqs or more devices"
         )
-        raise StartupError(
+        raise DoesNotFitError(
             f"not enough memory: weights ({gigabytes(weight_bytes)}), cache "
             f"({gigabytes(cache_bytes)}) and workspace ({gigabytes(fixed - weight_bytes)}) do not "
             f"fit in the {gigabytes(free)} free on each {platform.upper()}; {remedy}"

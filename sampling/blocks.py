@@ -1,5 +1,7 @@
 """The vocabulary as blocks of 128 tokens, which lets a search look at a few blocks and not sort."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import lax
 
@@ -38,17 +40,35 @@ def best(values: Float[Array, "rows vocab"]) -> tuple[Float[Array, "rows"], Int[
     return maxima.max(axis=-1), block * BLOCK + pick(blocks, block).argmax(axis=-1)
 
 
-def largest(
-    values: Float[Array, "rows vocab"], k: int, sizes: tuple[int, ...] = (BLOCK, 8)
-) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
+Top = tuple[Float[Array, "rows k"], Int[Array, "rows k"]]
+
+
+def largest(values: Float[Array, "rows vocab"], k: int) -> Top:
     """Exactly `lax.top_k`: the k largest values lie in the k blocks with the largest maxima."""
+    return lax.platform_dependent(
+        values,
+        tpu=lambda values: _narrow_down(values, k, (BLOCK,), _top_k_on_tpu),
+        default=lambda values: _narrow_down(values, k, (BLOCK, 8), lax.top_k),
+    )
+
+
+def _narrow_down(
+    values: Array, k: int, sizes: tuple[int, ...], top_k: Callable[[Array, int], Top]
+) -> Top:
     if not sizes:
-        top, index = lax.top_k(values, k)
+        top, index = top_k(values, k)
         return top, index
     size, finer = sizes[0], sizes[1:]
     if values.shape[1] <= k * size:
-        return largest(values, k, finer)
+        return _narrow_down(values, k, finer, top_k)
     blocks = split(values, size)
-    chosen = lax.top_k(blocks.max(axis=-1), k)[1]
-    top, index = largest(pick(blocks, chosen).reshape(-1, k * size), k, finer)
+    chosen = top_k(blocks.max(axis=-1), k)[1]
+    top, index = _narrow_down(pick(blocks, chosen).reshape(-1, k * size), k, finer, top_k)
     return top, pick(chosen, index // size) * size + index % size
+
+
+def _top_k_on_tpu(values: Array, k: int) -> Top:
+    """Unless the rows are wide and both results are used whole, the compiler makes this a sort."""
+    extra = max(0, k * BLOCK - values.shape[1])  # a lower index wins a tie with these
+    values = jnp.pad(values, ((0, 0), (0, extra)), constant_values=-jnp.inf)
+    return lax.optimization_barrier(lax.top_k(values, k))

@@ -92,13 +92,11 @@ def choose(
         processed = jnp.where(random[:, None], kept, certain)
         return jnp.where((rows.logprobs == Logprobs.PROCESSED)[:, None], processed, raw)
 
-    scores = lax.switch(
-        rows.logprobs.max(),
-        [
-            lambda: no_scores(raw.shape[0]),
-            lambda: score(raw, tokens),
-            lambda: score(processed_where_asked(), tokens),
-        ],
+    wanted = rows.logprobs.max()
+    scores = lax.cond(
+        wanted == Logprobs.NONE,
+        lambda: no_scores(raw.shape[0]),
+        lambda: score(lax.cond(wanted == Logprobs.RAW, lambda: raw, processed_where_asked), tokens),
     )
     cause = jnp.where(broken, int(Failure.NON_FINITE_LOGITS), int(Failure.NO_TOKEN_LEFT))
     tokens = jnp.where(failed, cause, tokens).astype(jnp.int32)

@@ -42,11 +42,13 @@ class _Server(uvicorn.Server):
         )
         self._engine_loop = engine_loop
         self._grace = GRACE_SECONDS
+        self.interrupted = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT:
-            self._grace = 0
-        super().handle_exit(sig, frame)
+            self._grace, self.interrupted = 0, True
+        # Not uvicorn's own, which raises the signal again once it has shut down.
+        self.force_exit, self.should_exit = self.should_exit and sig == signal.SIGINT, True
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._engine_loop.failure is not None
@@ -118,12 +120,14 @@ def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
         logger.info(
             "Serving %s at http://%s:%d/v1", names[0], shown_host, listener.getsockname()[1]
         )
-        _Server(app, engine.loop).run([listener])
+        (server := _Server(app, engine.loop)).run([listener])
     finally:
         engine.close()
         listener.close()
     if engine.loop.failure:
         die(engine.loop.failure)
+    if server.interrupted:
+        raise KeyboardInterrupt
 
 
 @contextmanager

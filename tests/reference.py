@@ -40,7 +40,9 @@ class Reference:
     def __init__(self, model):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="eager"  # the others drop soft caps
+            model,
+            dtype=torch.float32,
+            attn_implementation="eager",  # the others drop soft caps
         )
 
     def logits(self, tokens):

@@ -13,7 +13,6 @@ from .xla import XlaAttention
 
 # For each row: the tokens already cached, and those of the step. Decodes lead, as in the engine.
 ROWS = ((0, 1), (16, 1), (1100, 1), (0, 37), (250, 1), (61, 70))
-TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
 
 
 @dataclass(frozen=True)
@@ -27,13 +26,16 @@ class Case:
     rows: tuple[tuple[int, int], ...] = ROWS
 
 
+def tolerance(case: Case) -> float:
+    # A TPU's kernel does not ask for exact float32 products.
+    return 1e-3 if case.dtype == "float32" and jax.default_backend() != "tpu" else 5e-2
+
+
 def disagreement(backend: Any, case: Case) -> float:
     """The largest difference between outputs of about 1, as a multiple of what is tolerated."""
     plain = XlaAttention(backend.page_size, decode_keys=128, prefill_queries=64, prefill_keys=128)
-    # A TPU's kernel multiplies float32 in bfloat16 passes, whatever it is asked.
-    dtype = "bfloat16" if jax.default_backend() == "tpu" else case.dtype
     error = np.abs(run_case(backend, case) - run_case(plain, case)).max()
-    return float(np.nan_to_num(error / TOLERANCES[dtype], nan=np.inf))
+    return float(np.nan_to_num(error / tolerance(case), nan=np.inf))
 
 
 def draw_inputs(case: Case) -> list[list[np.ndarray]]:
@@ -61,11 +63,15 @@ def run_case(backend: Any, case: Case, *, jit: bool = True) -> np.ndarray:
 
         batch = _ragged(spans, table, page_size)
         flat = [
-            np.concatenate([row[part][s.start : s.stop] for row, s in zip(inputs, spans, strict=True)])
+            np.concatenate(
+                [row[part][s.start : s.stop] for row, s in zip(inputs, spans, strict=True)]
+            )
             for part in range(3)
         ]
         padding = ((0, len(batch.positions) - len(flat[0])), (0, 0), (0, 0))
-        return (jax.jit(attend) if jit else attend)(*(np.pad(x, padding) for x in flat), cache, batch)
+        return (jax.jit(attend) if jit else attend)(
+            *(np.pad(x, padding) for x in flat), cache, batch
+        )
 
     cache = step([range(cached) for cached, _ in case.rows], jnp.full(shape.shape, nan), keep=1)
     spans = [range(cached, cached + new) for cached, new in case.rows]
@@ -75,7 +81,7 @@ def run_case(backend: Any, case: Case, *, jit: bool = True) -> np.ndarray:
 def _ragged(spans: Sequence[range], table: np.ndarray, page_size: int) -> Ragged:
     """Row i holds the positions `spans[i]`, in the slot counted from the other end."""
     sizes = [len(span) for span in spans]
-    slots, spare = np.arange(len(spans))[::-1], -sum(sizes) % 32
+    slots, spare = np.arange(len(spans))[::-1], 32 - sum(sizes) % 32
     positions = np.array([position for span in spans for position in span], int)
     batch = Ragged(
         positions=np.pad(positions, (0, spare)),

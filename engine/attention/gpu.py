@@ -97,7 +97,12 @@ class GpuAttention:
         grid = (len(tiles.table), kv_heads, splits)
         weighted, log_totals = pl.pallas_call(
             functools.partial(
-                _kernel, group=group, page_size=self.page_size, block=key_block, window=window, cap=cap
+                _kernel,
+                group=group,
+                page_size=self.page_size,
+                block=key_block,
+                window=window,
+                cap=cap,
             ),
             grid=grid,
             out_shape=[

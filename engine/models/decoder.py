@@ -77,5 +77,6 @@ class Ends(nnx.Module):
     def logits(self, x: Hidden) -> Float[Array, "own_rows vocab"]:
         """For this device's share of the rows, so that the devices share the sampling too."""
         head = self.embedding if self.head is None else self.head
-        logits = columns_to_rows(head(self.norm(x)))[:, : self.arch.vocab_size]
+        # Rounding this one input to 8 bits costs as much perplexity as rounding all the others.
+        logits = columns_to_rows(head(self.norm(x), fine=True))[:, : self.arch.vocab_size]
         return soft_cap(logits, self.arch.logit_cap)

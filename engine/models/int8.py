@@ -1,4 +1,4 @@
-"""Symmetric int8, with one float32 scale for each row."""
+"""int8, with one float32 scale a row. It is NaN for a row that is not finite."""
 
 from collections.abc import Callable
 
@@ -7,15 +7,36 @@ import jax.numpy as jnp
 from ...sampling.shapes import Array, Float, Int
 from .tensors import SCALE, Spec
 
+_TINY = 1e-30
+
 
 def quantise_rows(
-    x: Float[Array, "*rows size"], widen_peak: Callable[[Array], Array] = lambda peak: peak
+    x: Float[Array, "*rows size"],
 ) -> tuple[Int[Array, "*rows size"], Float[Array, "*rows"]]:
-    """A row that is not finite gets a scale of NaN, since int8 cannot hold one."""
+    """For weights: `x` is about `steps * scale`."""
     x = x.astype(jnp.float32)
-    peak = widen_peak(jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(axis=-1))
-    steps = jnp.round(x * (127 / jnp.maximum(peak, 1e-30))[..., None])
+    peak = _largest(jnp.abs(x))
+    steps = jnp.round(x * (127 / jnp.maximum(peak, _TINY))[..., None])
     return steps.astype(jnp.int8), jnp.where(peak < jnp.inf, peak / 127, jnp.nan)
+
+
+def quantise_tokens(
+    x: Float[Array, "rows size"], across_devices: Callable[[Array], Array] = lambda bound: bound
+) -> tuple[Int[Array, "rows size"], Int[Array, "rows 1"], Float[Array, "rows 1"]]:
+    """For activations, which lean to one side: `x` is about `(steps + offset) * scale`."""
+    above, below = (across_devices(jnp.maximum(_largest(side), 0))[:, None] for side in (x, -x))
+    scale = jnp.maximum(above + below, _TINY) / 254
+    offset = jnp.round((above - below) / (2 * scale))
+    steps = jnp.round(x * (1 / scale)) - offset  # the cast saturates
+    return (
+        steps.astype(jnp.int8),
+        offset.astype(jnp.int32),
+        jnp.where(scale < jnp.inf, scale, jnp.nan),
+    )
+
+
+def _largest(x: Array) -> Array:
+    return jnp.where(jnp.isnan(x), jnp.inf, x).max(axis=-1)
 
 
 def quantise_block(tensors: dict[str, Array], specs: dict[str, Spec]) -> dict[str, Array]:

@@ -15,7 +15,7 @@ from jax import lax
 from ...sampling.shapes import Array, Float
 from ..mesh import max_over_devices, sum_over_devices
 from .architecture import Architecture
-from .int8 import quantise_rows
+from .int8 import quantise_tokens
 
 Tensors = Mapping[str, Array]
 
@@ -87,13 +87,16 @@ class Linear(nnx.Module):
         self.weight = nnx.Param(joined(tensors, names, "weight", numerics.dtype))
         self.scale = optional(tensors, names, "scale")
         self.bias = optional(tensors, names, "bias")
+        # Of each row's steps, where tokens are quantised: their offset is multiplied by these.
+        rounds_tokens = numerics.platform == "cpu" and self.scale is not None
+        self.sums = nnx.Param(self.weight[...].sum(1, jnp.int32)) if rounds_tokens else None
 
-    def __call__(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
-        on_cpu = self.numerics.platform == "cpu"
-        if on_cpu and self.scale is not None:
-            y = self._in_integers(x)
+    def __call__(self, x: Float[Array, "rows in"], fine: bool = False) -> Float[Array, "rows out"]:
+        """Where inputs are rounded to 8 bits, `fine` gives them 16, at twice the work."""
+        if self.sums is not None:
+            y = self._in_two_terms(x) if fine else self._in_integers(x)
         else:
-            dtype = self.numerics.dtype
+            dtype, on_cpu = self.numerics.dtype, self.numerics.platform == "cpu"
             # An accelerator widens int8 weights as it reads them.
             y = (_dot_on_cpu if on_cpu else dot)(x.astype(dtype), self.weight[...].astype(dtype))
             if self.split_inputs:
@@ -103,12 +106,19 @@ class Linear(nnx.Module):
 
     def _in_integers(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
         """A CPU would widen the whole matrix first, so there each token is quantised too."""
-        if not self.split_inputs:
-            steps, scale = quantise_rows(x)
-            return _dot_on_cpu(steps, self.weight[...]) * scale[:, None]
+        assert self.sums is not None
         # With one scale and integer sums, the number of devices cannot change the result.
-        steps, scale = quantise_rows(x, max_over_devices)
-        return sum_over_devices(_dot_on_cpu(steps, self.weight[...])) * scale[:, None]
+        steps, offset, scale = (
+            quantise_tokens(x, max_over_devices) if self.split_inputs else quantise_tokens(x)
+        )
+        y = _dot_on_cpu(steps, self.weight[...]) + offset * self.sums[...]
+        return (sum_over_devices(y) if self.split_inputs else y) * scale
+
+    def _in_two_terms(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
+        steps, offset, scale = quantise_tokens(x)
+        rounded = (steps + offset) * scale
+        both = self._in_integers(jnp.concatenate([rounded, x - rounded]))
+        return both[: len(x)] + both[len(x) :]
 
 
 class Norm(nnx.Module):

@@ -53,7 +53,9 @@ class SafetensorsReader:
         if head := unused.pop(family.names["head"] + ".weight", None):
             self._check_tied(head)
         if names := sorted(name for name in unused if not re.search(family.unused, name)):
-            logger.warning("config.json has no use for %d tensors, such as %s", len(names), names[0])
+            logger.warning(
+                "config.json has no use for %d tensors, such as %s", len(names), names[0]
+            )
 
     def __call__(self, block: Block) -> Iterator[tuple[str, np.ndarray]]:
         for name, spec in specs(self._arch, block.kind).items():
@@ -92,7 +94,9 @@ class SafetensorsReader:
         if (stored := self._stored.get(name)) is None:
             raise StartupError(f"the checkpoint has no tensor {name}")
         if stored.dtype not in ("F32", "F16", "BF16"):
-            raise StartupError(f"the tensor {stored.name} is {stored.dtype}, which is not supported")
+            raise StartupError(
+                f"the tensor {stored.name} is {stored.dtype}, which is not supported"
+            )
         if stored.shape != shape:
             raise StartupError(
                 f"the tensor {stored.name} has shape {stored.shape}; the config says {shape}"

@@ -1,6 +1,7 @@
 """What each command does. Each imports only what it needs, so that some run without FastAPI."""
 
 import json
+import logging
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -22,7 +23,9 @@ def serve(settings: Settings) -> None:
     from ...engine.hosts import SliceConfig
     from ..serve import ServerConfig, serve
 
-    serve(_pick(EngineConfig, settings), _pick(ServerConfig, settings), _pick(SliceConfig, settings))
+    serve(
+        _pick(EngineConfig, settings), _pick(ServerConfig, settings), _pick(SliceConfig, settings)
+    )
 
 
 def convert(settings: Settings) -> None:
@@ -45,5 +48,6 @@ def plan(settings: Settings) -> None:
 def doctor(settings: Settings) -> None:
     from ...engine.doctor.report import examine
 
-    if failed := examine(print):
+    logging.getLogger("tokenloom").setLevel(logging.ERROR)
+    if failed := examine(lambda line: print(line, flush=True)):
         raise StartupError(f"{failed} of the checks failed")

@@ -36,6 +36,9 @@ def read_config(name: str) -> dict[str, Any]:
         setting = key.replace("-", "_")
         if setting not in (known := [*actions, "slice", "architecture"]):
             raise StartupError(f"{name}: unknown key {key!r}; {nearest(key, known)}")
+        for inner in value if setting == "architecture" and isinstance(value, dict) else ():
+            if inner.replace("-", "_") in known:  # TOML would hide it there
+                raise StartupError(f"{name}: {inner} belongs above [architecture]")
         if setting in settings:
             raise StartupError(f"{name}: {setting} is set twice")
         try:

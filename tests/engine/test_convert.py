@@ -43,7 +43,9 @@ def test_a_checkpoint_gives_exactly_what_its_source_does(family, settings, famil
     expected = generate(source, **settings)
     convert(source, tmp_path / "out", *(f"--{name}={value}" for name, value in settings.items()))
     shutil.rmtree(source)
-    assert generate(tmp_path / "out", dtype="auto" if "dtype" in settings else "float32") == expected
+    assert (
+        generate(tmp_path / "out", dtype="auto" if "dtype" in settings else "float32") == expected
+    )
 
 
 def test_it_restores_onto_another_number_of_devices(converted, family_model):
@@ -77,7 +79,9 @@ def test_nothing_is_overwritten_unasked(converted, byte_model, tmp_path):
     assert sorted(tmp_path.iterdir()) == [other, out]
 
 
-def test_an_interrupted_convert_leaves_nothing_that_looks_finished(converted, tmp_path, monkeypatch):
+def test_an_interrupted_convert_leaves_nothing_that_looks_finished(
+    converted, tmp_path, monkeypatch
+):
     old = shutil.copytree(converted, tmp_path / "old")
     before, write = contents(old), converting.write_block
 

@@ -7,7 +7,7 @@ from tests.conftest import SMALL
 from tests.engine.helpers import greedy, random_prompts
 from tests.reference import Reference
 from tokenloom.engine import LLM, blueprint
-from tokenloom.engine.models.int8 import quantise_rows
+from tokenloom.engine.models.int8 import quantise_rows, quantise_tokens
 from tokenloom.engine.models.layers import Numerics
 
 
@@ -26,7 +26,9 @@ def test_the_accelerators_forms_are_exact_for_the_rounded_weights(
     platform, family_model, monkeypatch, one_bucket
 ):
     """Only weights are rounded there. A TPU's experts go through `ragged_dot`."""
-    monkeypatch.setattr(blueprint, "Numerics", lambda dtype, _, int8: Numerics(dtype, platform, int8))
+    monkeypatch.setattr(
+        blueprint, "Numerics", lambda dtype, _, int8: Numerics(dtype, platform, int8)
+    )
     model = family_model("qwen3_moe")
     with LLM(model, **SMALL, quantization="int8", attention_backend="xla") as llm:
         for result in llm.generate(random_prompts(0, [1, 40]), greedy()):
@@ -41,7 +43,9 @@ def test_weights_stay_int8_and_logprobs_stay_close(family_model, one_bucket):
         held = jax.tree.leaves([executor._weights, executor._end_weights])
     assert {leaf.dtype.name for leaf in held if leaf.ndim > 1} == {"int8"}
     rows = Reference(model).logprobs(result.prompt_token_ids)
-    errors = [e.logprob - r[e.token_id] for e, r in zip(result.prompt_logprobs[1:], rows, strict=False)]
+    errors = [
+        e.logprob - r[e.token_id] for e, r in zip(result.prompt_logprobs[1:], rows, strict=False)
+    ]
     assert 1e-4 < np.abs(errors).mean() < 0.1
 
 
@@ -50,3 +54,5 @@ def test_a_row_that_is_not_finite_stays_so():
     steps, scales = quantise_rows(rows)
     restored = np.asarray(steps) * np.asarray(scales)[:, None]
     np.testing.assert_array_equal(restored, [[np.nan] * 2, [np.nan] * 2, [0, 0], [-254, 100]])
+    steps, offsets, scales = quantise_tokens(rows)
+    np.testing.assert_allclose((steps + offsets) * scales, restored, atol=0.7)

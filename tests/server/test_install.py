@@ -46,6 +46,8 @@ def test_an_install_serves(form, piece_model, tmp_path):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     where = run(python, "-c", "import tokenloom.server as s; print(s.__file__)", cwd=tmp_path)
     assert where.startswith(str(packages))
+    shipped = {file.name for file in (packages / "tokenloom/tpu_configs").glob("*.toml")}
+    assert shipped == {file.name for file in (ROOT / "tpu_configs").glob("*.toml")} != set()
 
     with serving(
         piece_model, tmp_path, *SMALL_FLAGS, command=[environment / "bin/tokenloom"]

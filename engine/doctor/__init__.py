@@ -1,0 +1,1 @@
+"""Checks the engine against references on the machine at hand."""

@@ -1,0 +1,58 @@
+"""What must hold of a config's programs, as the real compiler builds them for its target.
+
+It switches JAX to a compile-only mode, so it runs in a process of its own. By hand:
+python -m tests.compiled TARGET CONFIG...
+"""
+
+import json
+import math
+import re
+import sys
+
+from tokenloom.engine.config import EngineConfig
+from tokenloom.engine.plan.offline import blueprint_for, compile_step
+from tokenloom.engine.plan.targets import Target
+from tokenloom.server.cli.config_file import read_config
+
+MOVES = "all-gather|all-to-all|collective-permute|collective-broadcast|reduce-scatter"
+
+
+def sizes_of(operations, program):
+    """For each such instruction, the elements of the largest array that it gives."""
+    found = re.findall(rf"= (.*?) (?:{operations})(?:-start)?\(", program.as_text())
+    shapes = (re.findall(r"\w\[([\d,]*)\]", result) for result in found)
+    return [max(math.prod(map(int, re.findall(r"\d+", s))) for s in each) for each in shapes]
+
+
+def check_two_layers(name, target=None):
+    settings = read_config(name)
+    target, _ = Target.named(target or settings["slice"]), settings.pop("slice")
+    cut = {"num_hidden_layers": 2, "sliding_window_pattern": 2}
+    settings["architecture"] = json.dumps(json.loads(settings["architecture"]) | cut)
+    blueprint = blueprint_for(EngineConfig(**settings, load_format="dummy"), target)
+    step, devices = compile_step(blueprint), blueprint.mesh.size
+    assert devices == len(target.devices())
+
+    assert sum(len(sizes_of("all-reduce", program)) for program in step.layers) == 4 * (devices > 1)
+    memory = [program.memory_analysis() for program in step.layers]
+    assert sum(each.alias_size_in_bytes for each in memory) >= blueprint.cache_bytes_per_device
+    assert max(each.temp_size_in_bytes for each in memory) < blueprint.cache_bytes_per_device / 4
+    for program in step.layers:
+        assert re.search(r"custom-call\(.*paged_attention", program.as_text())
+        assert not sizes_of(MOVES, program)
+    assert not sizes_of(MOVES, step.begin)
+
+    vocab, limits = blueprint.arch.vocab_size, blueprint.limits
+    for program, rows in (
+        (step.draw, limits.row_buckets[-1]),
+        (step.score_prompt, limits.score_rows),
+    ):
+        assert max(sizes_of("sort", program), default=0) < vocab * rows // devices / 32
+        assert max(sizes_of(MOVES, program), default=0) < 1.1 * vocab * rows / devices  # logits
+        assert max(sizes_of("all-gather|all-reduce", program), default=0) <= 20 * rows
+
+
+if __name__ == "__main__":
+    for config in sys.argv[2:]:
+        check_two_layers(config, sys.argv[1])
+        print(f"{config} compiles for {sys.argv[1]}")

@@ -1,0 +1,47 @@
+"""The whole engine on whatever JAX finds, with random weights and NumPy for a reference."""
+
+import json
+
+import jax
+import pytest
+
+from tokenloom.engine import LLM
+from tokenloom.engine.device import compilation_count
+from tokenloom.engine.doctor import report, sampler
+from tokenloom.engine.doctor.sharding import MODELS
+from tokenloom.sampling import SamplingParams
+
+
+def test_the_doctor_finds_nothing_wrong():
+    lines = []
+    failed = report.examine(lines.append)
+    assert not failed, "\n".join(lines)
+    assert sum(line.startswith("ok") for line in lines) == 7
+    assert f"jax {jax.__version__}" in lines[1]
+
+
+def test_the_doctor_finds_a_sampler_that_drops_an_option(monkeypatch):
+    def forgetful(**options):
+        return SamplingParams(**options | {"top_p": None})
+
+    monkeypatch.setattr(sampler, "SamplingParams", forgetful)
+    monkeypatch.setattr(report.attention, "checks", list)
+    monkeypatch.setattr(report.sharding, "checks", lambda: [("broken", lambda: 1 / 0)])
+    lines = []
+    assert report.examine(lines.append) == 2
+    assert [line.split()[0] for line in lines[-3:]] == ["FAILED", "ok", "FAILED"]
+
+
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="the engine's tests cover a CPU")
+def test_a_crowd_uses_the_kernel_compiles_nothing_and_changes_no_seeded_token():
+    architecture = json.dumps(MODELS["dense"][0])
+    settings = {"dtype": "float32", "max_model_len": 2048, "kv_cache_tokens": 16_384}
+    with LLM("tiny", architecture=architecture, load_format="dummy", **settings) as llm:
+        backend = llm._engine.loop.stepper.runner.executor.blueprint.backend
+        assert type(backend).__name__.lower().startswith(jax.default_backend())
+        compiled = compilation_count()
+        params = SamplingParams(seed=1, top_k=40, top_p=0.9, presence_penalty=1, max_tokens=12)
+        prompts = [[index] * (1 + index * 7 % 1500) for index in range(300)]
+        alone = [llm.generate([prompt], params)[0].choices for prompt in prompts[::60]]
+        assert [result.choices for result in llm.generate(prompts, params)[::60]] == alone
+        assert compilation_count() == compiled

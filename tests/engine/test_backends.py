@@ -1,0 +1,39 @@
+import logging
+
+import pytest
+
+from tests.conftest import SMALL
+from tests.device.test_attention import PLATFORM, needs_triton
+from tests.engine.helpers import greedy, random_prompts
+from tests.reference import Reference
+from tokenloom.engine import LLM, StartupError
+from tokenloom.engine.attention import gpu
+
+
+@needs_triton
+def test_the_engine_with_the_gpu_kernel_matches_transformers(family_model, one_bucket, caplog):
+    model = family_model("gemma2")
+    with LLM(model, **SMALL, attention_backend="gpu", kv_cache_tokens=256) as llm:
+        assert type(llm._engine.loop.stepper.runner.executor.blueprint.backend) is gpu.GpuAttention
+        for result in llm.generate(random_prompts(0, [1, 30, 100]), greedy(6)):
+            Reference(model).check_greedy(result)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("wrong", "named"),
+    [(lambda q, k, window: k < q + 2, "differs"), (lambda *_: 1 / 0, "does not compile")],
+)
+def test_a_faulty_kernel_is_reported_and_not_used(
+    wrong, named, byte_model, byte_reference, monkeypatch, caplog, one_bucket
+):
+    monkeypatch.setattr(gpu, "sees", wrong)
+    with LLM(byte_model, **SMALL, attention_backend="gpu") as llm:
+        byte_reference.check_greedy(llm.generate(random_prompts(0, [40]), greedy())[0])
+    (record,) = [record for record in caplog.records if record.levelno == logging.ERROR]
+    assert named in record.message
+
+
+def test_a_kernel_of_another_platform_is_refused(byte_model):
+    with pytest.raises(StartupError, match="--attention-backend"):
+        LLM(byte_model, attention_backend="gpu" if PLATFORM == "tpu" else "tpu")

@@ -1,0 +1,81 @@
+import json
+import math
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
+
+import pytest
+
+from tests.compiled import check_two_layers
+from tests.engine.helpers import run_in_process
+from tokenloom.engine.models.registry import identify
+from tokenloom.engine.models.tensors import blocks, specs
+from tokenloom.server.cli.config_file import read_config, shipped_configs
+
+needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the TPU compiler")
+# Compiles in half the time. The schedule differs, but not the operations or the buffers shared.
+QUICK = {"JAX_EXEC_TIME_OPTIMIZATION_EFFORT": "-1.0", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+BILLIONS = {  # of parameters, from the model cards
+    "Qwen/Qwen3-4B": 4.0,
+    "Qwen/Qwen3-32B": 32.8,
+    "Qwen/Qwen3-30B-A3B": 30.5,
+    "google/gemma-3-27b-it": 27.0,
+    "meta-llama/Llama-3.1-8B-Instruct": 8.0,
+    "meta-llama/Llama-3.3-70B-Instruct": 70.6,
+}
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@needs_libtpu
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_shipped_config_compiles_to_a_sound_program(name, compiler, monkeypatch):
+    for variable, value in QUICK.items():
+        monkeypatch.setenv(variable, value)
+    compiler.submit(check_two_layers, name).result()
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_shipped_architecture_has_its_models_size(name):
+    config = read_config(name)
+    _, arch = identify(json.loads(config["architecture"]))
+    shapes = [spec.shape for block in blocks(arch) for spec in specs(arch, block.kind).values()]
+    assert round(sum(map(math.prod, shapes)) / 1e9, 1) == BILLIONS[config["model"]]
+
+
+def plan(*flags):
+    command = sys.executable, "-m", "tokenloom.server", "plan", "--json", *flags
+    environment = os.environ | QUICK | {"HF_HUB_OFFLINE": "1"}
+    run = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment)
+    return run.returncode, json.loads(run.stdout), run.stderr
+
+
+@needs_libtpu
+def test_a_plan_adds_up_at_full_depth_and_flags_beat_the_file():
+    status, report, _ = plan("--config=v6e-1-llama-3.1-8b", "--max-num-seqs=8")
+    assert (status, report["fits"], report["settings"]["max_num_seqs"]) == (0, True, 8)
+    memory = report["bytes_per_device"]
+    assert memory["weights"] == pytest.approx(2 * 8.03e9, rel=1e-3)
+    assert memory["cache"] == pytest.approx(report["cache_tokens"] * 32 * 2 * 8 * 128 * 2, rel=1e-2)
+    assert 0 < memory["temporaries"] < memory["headroom"] < 0.2 * memory["total"]
+    assert 0 < memory["other"] < 1e9
+    assert report["decode_ceiling"][0]["tokens_per_second"] == pytest.approx(1640 / 15.14, abs=1)
+
+
+@needs_libtpu
+def test_a_model_that_cannot_fit_fails_and_says_what_to_change():
+    status, report, log = plan("--config=v6e-8-llama-3.3-70b", "--target=v5e-8")
+    assert (status, report["fits"]) == (1, False)
+    assert "--quantization int8" in log
+
+
+def test_an_unknown_target_is_refused_with_those_known():
+    with pytest.raises(SystemExit, match=r"'v6e-3'.*v6e-1\|4\|8"):
+        run_in_process("plan", "--config=v6e-1-llama-3.1-8b", "--target=v6e-3")

@@ -1,0 +1,94 @@
+"""Two real processes, each with two CPU devices, as one slice on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+import openai
+import pytest
+
+from tests.engine.helpers import run_in_process
+from tests.server.process import COMMAND, SMALL_FLAGS, serving
+
+FLAGS = [*SMALL_FLAGS, "--tensor-parallel-size=4", "--max-num-batched-tokens=4"]
+REQUESTS = [
+    {"temperature": 0, "echo": True},
+    {"seed": 1, "frequency_penalty": 0.5, "top_p": 0.9, "extra_body": {"repetition_penalty": 1.2}},
+    {"seed": 2, "n": 3, "extra_body": {"structured_outputs": {"regex": "[a-f]{3}-[0-9]{4}"}}},
+]
+
+
+@contextmanager
+def two_hosts(model, folder, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = [*FLAGS, f"--coordinator-address={address}", "--num-processes=2"]
+    with (folder / "follower.log").open("w") as log:
+        command = [*COMMAND, "serve", model, *flags, "--process-id=1"]
+        follower = subprocess.Popen(command, stdout=log, stderr=log)
+    try:
+        with serving(model, folder, *flags, "--process-id=0") as leader:
+            yield leader, follower
+    finally:
+        follower.kill()
+        follower.wait()
+
+
+def ask(server):
+    replies = [
+        server.lenient.completions.create(model="m", prompt="the quick brown fox", logprobs=1, **r)
+        for r in REQUESTS
+    ]
+    choices = [choice for reply in replies for choice in reply.choices]
+    logprobs = [value or 0 for choice in choices for value in choice.logprobs.token_logprobs]
+    return [choice.text for choice in choices], logprobs
+
+
+def test_a_slice_gives_one_devices_replies_and_stops_together(
+    server, piece_model, tmp_path, monkeypatch
+):
+    texts, logprobs = ask(server)
+    run_in_process("convert", piece_model, tmp_path / "converted")
+    with two_hosts(tmp_path / "converted", tmp_path, monkeypatch) as (leader, follower):
+        compiled = leader.metric("tokenloom:compilations_total")
+        assert ask(leader) == (texts, pytest.approx(logprobs, abs=1e-3))
+        assert leader.metric("tokenloom:compilations_total") == compiled
+        time.sleep(float(os.environ.get("IDLE_SECONDS", 1)))
+        assert ask(leader)[0] == texts
+        for process in follower, leader.process:
+            process.send_signal(signal.SIGTERM)
+        assert (leader.process.wait(60), follower.wait(60)) == (0, 0)
+
+
+@pytest.mark.parametrize("victim", ["follower", "leader"])
+def test_a_dead_host_fails_requests_and_ends_the_other(victim, piece_model, tmp_path, monkeypatch):
+    with two_hosts(piece_model, tmp_path, monkeypatch) as (leader, follower):
+        endless = {"n": 128, "max_tokens": 500, "extra_body": {"ignore_eos": True}}
+        stream = leader.lenient.completions.create(model="m", prompt="a", stream=True, **endless)
+        next(stream)
+        if victim == "leader":
+            leader.process.kill()
+            assert follower.wait(60) != 0
+            return
+        follower.kill()
+        with pytest.raises(openai.APIError, match=r"was lost|step failed"):
+            list(stream)
+        assert leader.process.wait(60) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--num-processes=2"], "give all of"),
+        (["--coordinator-address=here", "--num-processes=2", "--process-id=0"], "HOST:PORT"),
+        (["--coordinator-address=127.0.0.1:1", "--num-processes=2", "--process-id=2"], "from 0"),
+    ],
+)
+def test_bad_slice_flags_are_refused_before_any_connection(flags, named):
+    with pytest.raises(SystemExit, match=named):
+        run_in_process("serve", "model", *flags)
