@@ -1,4 +1,4 @@
-"""Perplexity and weight bytes in float32, bfloat16 and int8, through the engine's prompt scoring."""
+"""Perplexity and weight bytes in float32, bfloat16 and int8, by the engine's prompt scoring."""
 
 import argparse
 import math
@@ -28,7 +28,7 @@ def main() -> None:
     size, baseline = flags.window_tokens, None
     for name in flags.formats:
         with LLM(flags.model, max_num_seqs=1, max_model_len=size + 1, **FORMATS[name]) as llm:
-            ids = llm._engine.intake.token_ids(text, add_special_tokens=False)
+            ids = llm._engine.intake.token_ids(text, add_special_tokens=False, most=len(text))
             starts = range(0, len(ids) - size, len(ids) // flags.windows)
             windows = [ids[start : start + size] for start in starts][: flags.windows]
             results = llm.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0))

@@ -11,6 +11,11 @@ class StartupError(RuntimeError):
 class GenerationError(RuntimeError):
     """A request failed after it was accepted. Other requests are not affected."""
 
+    @property
+    def summary(self) -> str:
+        """For the log. What follows a colon may quote the request's own text."""
+        return str(self).partition(":")[0]
+
 
 class EngineStoppedError(GenerationError):
     """The engine was closed, or its step failed. It accepts nothing more."""

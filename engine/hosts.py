@@ -93,9 +93,9 @@ class _Leader(_Slice):
             threading.Thread(target=self._watch, args=[link], daemon=True).start()
 
     def announce(self, command: int, arrays: Sequence[np.ndarray]) -> None:
-        words = [np.int32([command, len(arrays)])]
+        words = [np.array([command, len(arrays)], np.int32)]
         for array in arrays:
-            words += [np.int32([array.ndim, *array.shape]), array]
+            words += [np.array([array.ndim, *array.shape], np.int32), array]
         frame = b"".join(part.tobytes() for part in words)
         for link in self._links:
             link.sendall(frame)

@@ -35,8 +35,12 @@ class Intake:
         add_special_tokens: bool = True,
         usual_max_tokens: int | None = None,
         clamp_max_tokens: bool = False,
+        like: Request | None = None,
     ) -> Request:
-        """Raises `InvalidRequestError`. `usual_max_tokens` is a route's own default."""
+        """Raises `InvalidRequestError`. `usual_max_tokens` is a route's own default.
+
+        `like` is an earlier request with these `params`, which saves checking them again.
+        """
         if not isinstance(params, SamplingParams | None):
             raise refuse("params", "SamplingParams or None", params)
         resolved = resolve(params or SamplingParams(), self.defaults.params)
@@ -46,7 +50,7 @@ class Intake:
                     name, f"{name} needs a tokenizer, and this model has none"
                 )
         add_special_tokens &= not isinstance(prompt, str) or bool(prompt)  # BOS alone is no prompt
-        if not (ids := self.token_ids(prompt, add_special_tokens)):
+        if not (ids := self.token_ids(prompt, add_special_tokens, self.context)):
             raise InvalidRequestError("prompt", "prompt is empty")
 
         room, max_tokens = self.context - len(ids), resolved.max_tokens
@@ -61,7 +65,8 @@ class Intake:
                 )
             max_tokens = min(max_tokens, cap)
         self._check_room(len(ids), "max_tokens", max_tokens)
-        request = Request(ids, Recipe(resolved, self.vocabulary), max_tokens)
+        recipe = like.recipe.for_another_prompt() if like else Recipe(resolved, self.vocabulary)
+        request = Request(ids, recipe, max_tokens)
         if resolved.prompt_logprobs is not None:
             request.prompt_logprobs = [None]
         return request
@@ -97,13 +102,17 @@ class Intake:
                 message = f"the grammar compiler failed: {first_line(error)}"
                 raise GenerationError(message) from error
 
-    def token_ids(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+    def token_ids(self, prompt: Any, add_special_tokens: bool, most: int) -> list[int]:
+        """A text far longer than `most` tokens is refused before all of it is tokenised."""
         if isinstance(prompt, str):
             if self.tokenizer is None:
                 raise InvalidRequestError(
                     "prompt", "this model has no tokenizer; send prompt as ids"
                 )
             text = check_text("prompt", prompt)
+            if self.tokenizer.surely_exceeds(text, most):
+                message = f"prompt ({len(text):,} characters) is more than {most:,} tokens"
+                raise InvalidRequestError("prompt", message + "; shorten it")
             prompt = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return list(check_token_ids("prompt", prompt, self.vocabulary.usable))
 

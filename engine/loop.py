@@ -26,6 +26,7 @@ class EngineLoop:
         self._inbox: SimpleQueue[Callable[[Stepper], None]] = SimpleQueue()
         self._lock = threading.RLock()
         self._open: dict[Request, tuple[Sink, set[int]]] = {}  # with the unfinished choices
+        self.open_choices = 0
         self._stop_reason: str | None = None
         self._seconds_in_step: int | None = None
         self._ended = threading.Event()
@@ -46,6 +47,7 @@ class EngineLoop:
             if self._stop_reason is not None:
                 raise EngineStoppedError(self._stop_reason)
             self._open |= {request: (sink, set(range(request.params.n))) for request in requests}
+            self.open_choices += sum(request.params.n for request in requests)
             self._inbox.put(add_all)
 
     def cancel(self, requests: Sequence[Request]) -> None:
@@ -55,7 +57,7 @@ class EngineLoop:
 
         with self._lock:
             for request in requests:
-                self._open.pop(request, None)
+                self.open_choices -= len(self._open.pop(request, (None, ()))[1])
             self._inbox.put(cancel_all)
 
     def close(self) -> None:
@@ -92,6 +94,7 @@ class EngineLoop:
                 by_sink[waiting[0]].append(event)
                 if event.finish_reason:
                     waiting[1].remove(event.choice)
+                    self.open_choices -= 1
                     if not waiting[1]:
                         del self._open[event.request]
             for sink, own in by_sink.items():

@@ -8,6 +8,11 @@ from collections.abc import Iterable, Sequence
 RESERVED_PAGE = 0  # takes the writes of padding tokens, and is never handed out
 
 
+def root_key(salt: str | None) -> bytes:
+    """The parent of a first page. It has its own hash, so no salt can stand in for a prefix."""
+    return hashlib.blake2s((salt or "").encode()).digest()
+
+
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a page by everything up to its end. The hash is one in which no collision is known."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
@@ -52,6 +57,12 @@ class PagePool:
         """Offer a full page for reuse. If its twin is cached already, that one stays."""
         if key not in self._page_by_key:
             self._page_by_key[key], self._key_by_page[page] = page, key
+
+    def withdraw(self, pages: Sequence[int]) -> None:
+        """Offer these held pages no more."""
+        for page in pages:
+            if page in self._key_by_page:
+                del self._page_by_key[self._key_by_page.pop(page)]
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first: a prefix is useless without its start, so that is evicted last.

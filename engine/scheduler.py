@@ -1,12 +1,12 @@
 """Decides which tokens each step computes: first come, first served, under a token budget."""
 
 import time
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .config import Limits
-from .pages import PagePool, page_key
+from .pages import PagePool, page_key, root_key
 from .request import Generation
 from .stats import Stats
 
@@ -38,21 +38,26 @@ class Scheduler:
         self.stats = stats
         self.prefix_caching = prefix_caching
         self.pool = PagePool(limits.pages)
-        self.waiting: deque[Generation] = deque()
+        self.waiting: OrderedDict[Generation, None] = OrderedDict()  # leaving it takes no search
         self.running: list[Generation] = []
         self._free_slots = list(reversed(range(limits.slots)))
 
     def add(self, generation: Generation) -> None:
-        self.waiting.append(generation)
+        self.waiting[generation] = None
 
     def release(self, generation: Generation) -> None:
         """The one way out, whether by finishing, cancellation or error."""
         assert not generation.finished
         generation.finished = True
         if generation.slot is None:
-            self.waiting.remove(generation)
+            del self.waiting[generation]
         else:
             self._vacate(generation)
+
+    def distrust(self, generation: Generation) -> None:
+        """Its pages may hold NaN, so no later request must find them in the prefix cache."""
+        self.pool.withdraw(generation.pages)
+        generation.published = len(generation.pages)
 
     def postpone_draw(self, generation: Generation) -> None:
         """It sits out until its mask is filled, and then computes its last token again."""
@@ -69,8 +74,8 @@ class Scheduler:
                 budget -= self._add_chunk(step, generation, length, budget)
         # A victim's last token may still be in flight, and its slot cannot be rebuilt without it.
         if self.stats.preemptions == preemptions:
-            while budget and self.waiting and self._admit(self.waiting[0]):
-                generation = self.waiting.popleft()
+            while budget and self.waiting and self._admit(next(iter(self.waiting))):
+                generation = self.waiting.popitem(last=False)[0]
                 step.admitted.append(generation)
                 budget -= self._add_chunk(step, generation, len(generation.tokens), budget)
         return step
@@ -96,7 +101,8 @@ class Scheduler:
                 continue
             victim = self.running[-1]
             self._vacate(victim)
-            self.waiting.appendleft(victim)
+            self.waiting[victim] = None
+            self.waiting.move_to_end(victim, last=False)
             self.stats.preemptions += 1
             if victim is generation:
                 return False
@@ -156,5 +162,6 @@ class Scheduler:
         keys, size = generation.page_keys, self.limits.page_size
         for index in range(len(keys), at_least):
             tokens = generation.tokens[index * size : (index + 1) * size]
-            keys.append(page_key(keys[-1] if keys else b"", tokens))
+            parent = keys[-1] if keys else root_key(generation.request.params.cache_salt)
+            keys.append(page_key(parent, tokens))
         return keys

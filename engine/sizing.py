@@ -1,4 +1,4 @@
-"""Chooses the size of the cache and its pages, and the shape buckets, for a model on its devices."""
+"""Chooses the sizes of the cache, its pages and the shape buckets for a model on its devices."""
 
 import logging
 

@@ -13,7 +13,7 @@ from ..sampling.grammar.compiler import GrammarCompiler
 from ..sampling.rows import Vocabulary
 from .attention.choice import choose_backend
 from .blueprint import Blueprint, draw_up
-from .config import EngineConfig
+from .config import EngineConfig, Limits
 from .defaults import read_defaults
 from .device import free_memory, persist_compilations
 from .errors import StartupError, first_line
@@ -43,6 +43,7 @@ class Engine:
     intake: Intake
     loop: EngineLoop
     stats: Stats
+    limits: Limits
 
     def close(self) -> None:
         self.loop.close()
@@ -76,7 +77,7 @@ def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     intake = Intake(vocabulary, tokenizer, runner.limits.context, defaults, grammars)
     loop = EngineLoop(Stepper(scheduler, runner, tokenizer), config.step_timeout)
     hosts.on_loss = loop.fail
-    return Engine(intake, loop, stats)
+    return Engine(intake, loop, stats, runner.limits)
 
 
 def follow(config: EngineConfig, hosts: Hosts) -> None:

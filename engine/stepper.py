@@ -11,7 +11,7 @@ import numpy as np
 from ..sampling.errors import InvalidRequestError
 from ..sampling.grammar.guide import Guide
 from ..sampling.logprobs import Scores
-from ..sampling.step import Sampled
+from ..sampling.step import Failure, Sampled
 from .endings import accept_token
 from .errors import GenerationError
 from .logprobs import ScoreReader, report_failure
@@ -39,6 +39,14 @@ class InFlight:
     pieces: list[ScoredPiece] = field(default_factory=list)
 
 
+def _explained(error: Exception) -> Exception:
+    """As a client may see it."""
+    if isinstance(error, GenerationError | InvalidRequestError):
+        return error
+    logger.error("A request failed", exc_info=error)
+    return GenerationError(f"the request could not be processed ({type(error).__name__})")
+
+
 class Stepper:
     """Not thread-safe: `EngineLoop` calls it from its one thread."""
 
@@ -58,7 +66,14 @@ class Stepper:
         return bool(self._live)
 
     def add(self, request: Request) -> None:
-        self._live[request] = [Generation(request, i) for i in range(request.params.n)]
+        choices = range(request.params.n)
+        try:
+            self._live[request] = [Generation(request, choice) for choice in choices]
+        except Exception as cause:
+            error = _explained(cause)
+            self._outbox += [Event(request, i, finish_reason="error", error=error) for i in choices]
+            self.stats.finished["error"] += len(choices)
+            return
         for generation in self._live[request]:
             self.scheduler.add(generation)
 
@@ -151,6 +166,8 @@ class Stepper:
             generation.in_flight = 0
             if generation.finished:
                 continue
+            if tokens[row] == Failure.NON_FINITE_LOGITS:
+                self.scheduler.distrust(generation)
             event = self._accept(generation, tokens[row])
             if event.token_id is not None:
                 self._count_token(generation, now)
@@ -173,7 +190,7 @@ class Stepper:
         for generation, (event, verdict) in list(self._validating.items()):
             if verdict.done():
                 if error := verdict.exception():
-                    logger.error("A guided reply failed validation: %r", error)
+                    logger.error("A guided reply failed validation")  # the error quotes the text
                     event.finish_reason, event.stop_reason = "error", None
                     event.error = GenerationError(f"the reply failed its last validation: {error}")
                 self._send(generation, event)
@@ -192,12 +209,7 @@ class Stepper:
 
     def _failure(self, generation: Generation, error: Exception) -> Event:
         """Whatever goes wrong with one generation's token ends that generation alone."""
-        if isinstance(error, GenerationError | InvalidRequestError):
-            logger.warning("A request failed: %s", error)
-        else:
-            logger.error("A request failed", exc_info=error)
-            error = GenerationError(f"the token could not be processed ({type(error).__name__})")
-        text = generation.text.flush()
+        text, error = generation.text.flush(), _explained(error)
         return Event(
             generation.request, generation.choice, text=text, finish_reason="error", error=error
         )

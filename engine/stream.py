@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from .errors import GenerationError
 from .loop import EngineLoop
 from .request import Event, Request
 
@@ -38,6 +40,7 @@ class EventStream:
         self._unfinished = sum(request.params.n for request in requests)
         self._arrived: list[Event] = []
         self._wake = asyncio.Event()
+        self.most_unread = math.inf  # events; past that the work stops, and the stream fails
 
     def __enter__(self) -> "EventStream":
         _streams.update(dict.fromkeys(self.requests, self))
@@ -53,6 +56,13 @@ class EventStream:
     def receive(self, event: Event) -> None:
         self._arrived.append(event)
         self._unfinished -= event.finish_reason is not None
+        if len(self._arrived) > self.most_unread:
+            self.__exit__()
+            error = GenerationError(
+                f"the client fell {self.most_unread:,} tokens behind its stream"
+            )
+            self._arrived = [Event(event.request, event.choice, finish_reason="error", error=error)]
+            self._unfinished = 0
         self._wake.set()
 
     async def batches(self) -> AsyncIterator[list[Event]]:

@@ -11,6 +11,8 @@ from ..sampling.grammar.spec import MARKERS
 from .errors import StartupError, first_line
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SLICE = 2**16
+_CUT_TOKENS = 64  # more than cutting a text in two can add
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -79,6 +81,15 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Counts a slice at a time, since tokenising takes about 100 bytes for each character."""
+        count = 0
+        for start in range(0, len(text) - _SLICE, _SLICE):
+            count += len(self.encode(text[start : start + _SLICE])) - _CUT_TOKENS
+            if count > tokens:
+                return True
+        return False
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.backend_tokenizer.decode(list(ids), skip_special_tokens=False)

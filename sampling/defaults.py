@@ -39,6 +39,7 @@ class Resolved:
 
     structured_outputs: Mapping[str, Any] = field(default_factory=dict)
     repetition_detection: Mapping[str, int] = field(default_factory=dict)
+    cache_salt: str | None = None
 
 
 def resolve(*layers: SamplingParams) -> Resolved:

@@ -65,6 +65,7 @@ class SamplingParams:
 
     structured_outputs: Mapping[str, Any] | None = None
     repetition_detection: Mapping[str, int] | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         # Each check returns its own copy, so a caller's later edits cannot reach a running request.
@@ -137,4 +138,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "logprobs_mode": check_logprobs_mode,
     "structured_outputs": check_structured_outputs,
     "repetition_detection": check_repetition_detection,
+    "cache_salt": lambda field, value: _check_strings(field, [value], 1)[0],
 }

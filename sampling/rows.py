@@ -1,5 +1,6 @@
 """Turns options into the arrays that the sampler reads. Runs on the host."""
 
+import copy
 import hashlib
 import logging
 import reprlib
@@ -56,12 +57,22 @@ class Recipe:
             self._allowed = check_token_ids(
                 "allowed_token_ids", params.allowed_token_ids, vocabulary.usable
             )
+        # Long lists are packed now, on the caller's thread and not the engine's.
+        is_long = len(params.allowed_token_ids or ()) + len(self.stop_ids) > 100
+        self._masks = self._pack_masks() if is_long else None
         self._bad_words = _encode_bad_words(params.bad_words, vocabulary)
         self._bias = {t: b for t, b in params.logit_bias.items() if 0 <= t < vocabulary.usable}
         if ignored := [token for token in params.logit_bias if token not in self._bias]:
             logger.warning(
                 "logit_bias: ignoring ids outside the vocabulary: %s", reprlib.repr(ignored)
             )
+
+    def for_another_prompt(self) -> "Recipe":
+        """The same options, not checked again. Without a seed, it draws its own."""
+        other = copy.copy(self)
+        if self.params.seed is None:
+            other.seed = secrets.randbits(63)
+        return other
 
     @property
     def uses_counts(self) -> bool:
@@ -90,12 +101,17 @@ class Recipe:
             message = f"no token is left to draw: all are ruled out by {', '.join(fields)}"
             raise InvalidRequestError(fields[0], message)
 
+    def _pack_masks(self) -> tuple[np.ndarray, np.ndarray]:
+        size = self.vocabulary.size
+        return bitmask.pack(self._allowed, size), bitmask.pack(self._held_back, size)
+
     def row(self, prompt: Sequence[int], output: Sequence[int] = (), choice: int = 0) -> Rows:
         """The row of a request that has produced `output` so far, as NumPy leaves."""
         p, size = self.params, self.vocabulary.size
         key = hashlib.sha256(struct.pack("<qq", self.seed, choice)).digest()[:8]
         bias = [-np.inf if amount == BAN else amount for amount in self._bias.values()]
         logprobs = Logprobs.RAW if p.logprobs_mode == "raw_logprobs" else Logprobs.PROCESSED
+        allowed_mask, stop_mask = self._masks or self._pack_masks()
         leaves: dict[str, Any] = {
             "position": np.int32(len(prompt) + len(output)),
             "key": np.frombuffer(key, "<u4"),
@@ -112,8 +128,8 @@ class Recipe:
             "bias_size": np.int32(len(bias)),
             "bias_ids": _padded(list(self._bias), MAX_BIAS_ENTRIES, np.int32),
             "bias_values": _padded(bias, MAX_BIAS_ENTRIES, np.float32),
-            "allowed_mask": bitmask.pack(self._allowed, size),
-            "stop_mask": bitmask.pack(self._held_back, size),
+            "allowed_mask": allowed_mask,
+            "stop_mask": stop_mask,
             "first_stop_position": np.int32(min(len(prompt) + p.min_tokens, 2**31 - 1)),
             "bad_words": _bad_word_row(self._bad_words, output),
             "logprobs": np.int32(Logprobs.NONE if p.top_logprobs is None else logprobs),
@@ -174,6 +190,7 @@ _LOOP_OPTIONS = (
     "prompt_logprobs",
     "structured_outputs",
     "repetition_detection",
+    "cache_salt",
 )
 
 

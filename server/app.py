@@ -1,5 +1,7 @@
 """Puts the routes of every protocol, and the operator's, into one application."""
 
+import logging
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -9,13 +11,18 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from ..engine.errors import GenerationError
+from ..engine.startup import Engine
 from ..sampling.errors import InvalidRequestError
 from . import anthropic, native, openai
+from .chat import Renderer
+from .config import ServerConfig
 from .errors import ApiError, error_body, to_api_error
 from .metrics import create_registry
 from .openapi import describe_replies
 from .replies import json_response
 from .service import Service
+
+logger = logging.getLogger(__name__)
 
 
 class _App(FastAPI):
@@ -23,7 +30,16 @@ class _App(FastAPI):
         return describe_replies(super().openapi(), anthropic.PREFIX)
 
 
-def create_app(service: Service) -> FastAPI:
+def error_response(
+    path: str, error: ApiError, headers: Mapping[str, str] | None = None
+) -> Response:
+    shape = anthropic.error_body if path.startswith(anthropic.PREFIX) else error_body
+    return json_response(shape(error), error.status, headers or error.headers)
+
+
+def create_app(engine: Engine, names: Sequence[str], flags: ServerConfig) -> FastAPI:
+    renderer = Renderer(engine.intake.tokenizer, flags.tool_call_parser, flags.reasoning_parser)
+    service = Service(engine, names, renderer, flags.max_waiting_requests)
     app = _App(title="tokenloom", version=version("tokenloom"), redoc_url=None)
     app.state.service = service
     for protocol in openai, anthropic, native:
@@ -47,12 +63,10 @@ def create_app(service: Service) -> FastAPI:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     async def on_error(request: Request, error: Exception) -> Response:
-        refusal = to_api_error(error)
-        shape = (
-            anthropic.error_body if request.url.path.startswith(anthropic.PREFIX) else error_body
-        )
+        if isinstance(error, GenerationError):
+            logger.warning("A request failed: %s", error.summary)
         headers = error.headers if isinstance(error, HTTPException) else None
-        return json_response(shape(refusal), refusal.status, headers)
+        return error_response(request.scope["path"], to_api_error(error), headers)
 
     # Starlette logs only what reaches the handler for `Exception`, so expected kinds are listed.
     expected = ApiError, GenerationError, HTTPException, InvalidRequestError, RequestValidationError

@@ -21,6 +21,10 @@ class Renderer:
     ) -> None:
         self._tokenizer = tokenizer
         self.template = str(tokenizer and tokenizer.backend.chat_template)
+        # These are no template variables: they would steer transformers, or swap the template.
+        self._reserved = {"messages"}
+        if tokenizer is not None:
+            self._reserved |= {*inspect.signature(tokenizer.backend.apply_chat_template).parameters}
         knows_developer = any(q in self.template for q in ('"developer"', "'developer'"))
         self._fitter = Fitter(self._shows_probe, knows_developer=knows_developer)
         self._format = choose_format(tool_call_parser, self.template)
@@ -34,12 +38,7 @@ class Renderer:
         if tokenizer is None or not tokenizer.has_chat_template:
             message = "messages: this model has no chat template; serve it with --chat-template"
             raise InvalidRequestError("messages", message)
-        # These are no template variables: they would steer transformers, or swap the template.
-        reserved = {
-            "messages",
-            *inspect.signature(tokenizer.backend.apply_chat_template).parameters,
-        }
-        if clash := sorted(reserved & conversation.template_variables.keys()):
+        if clash := sorted(self._reserved & conversation.template_variables.keys()):
             message = f"chat_template_kwargs may not set {clash[0]}"
             raise InvalidRequestError("chat_template_kwargs", message)
         use = conversation.tools

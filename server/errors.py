@@ -17,6 +17,15 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.message, self.field, self.code = status, message, field, code
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(self.status, {})
+
+
+class HungUpError(ApiError):
+    def __init__(self) -> None:
+        super().__init__(499, "the client hung up")
+
 
 def error_body(error: ApiError) -> dict[str, Any]:
     """OpenAI's shape, which every route but Anthropic's has."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler
 
 from ..sampling.errors import InvalidRequestError
 from ..sampling.params import LogprobsMode
@@ -22,6 +22,20 @@ class WireModel(BaseModel):
     """Undeclared fields are kept only so that they can be reported. No route reads them."""
 
     model_config = ConfigDict(strict=True, extra="allow")
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return _stopping_at_first_error(handler(source))
+
+
+def _stopping_at_first_error(schema: Any) -> Any:
+    """Otherwise a list of a million wrong items is answered with a million errors."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    if isinstance(schema, dict | list | tuple):
+        for inner in schema.values() if isinstance(schema, dict) else schema:
+            _stopping_at_first_error(inner)
+    return schema
 
 
 class DrawFields(WireModel):
@@ -43,6 +57,7 @@ class DrawFields(WireModel):
     repetition_detection: dict[str, int | None] | None = Field(
         None, description="Stop at a loop: max_pattern_size, min_pattern_size, min_count."
     )
+    cache_salt: str | None = Field(None, description="Prefixes are shared only within one salt.")
 
     def sampling_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in DrawFields.model_fields}

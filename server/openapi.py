@@ -4,7 +4,14 @@ from typing import Any
 
 from .reply_schemas import ANTHROPIC_ERROR, BY_ROUTE, ERROR
 
-_STATUSES = {"400": "Bad input", "404": "No such model or response", "5XX": "The request failed"}
+_STATUSES = {
+    "400": "Bad input",
+    "401": "The API key is missing or wrong",
+    "404": "No such model or response",
+    "413": "The body is too large",
+    "429": "The queue is full",
+    "5XX": "The request failed",
+}
 
 
 def describe_replies(document: dict[str, Any], anthropic_prefix: str) -> dict[str, Any]:
@@ -27,5 +34,7 @@ def describe_replies(document: dict[str, Any], anthropic_prefix: str) -> dict[st
                     replies["200"]["content"]["text/event-stream"] = {"schema": {"type": "string"}}
     metrics, health = (document["paths"][p]["get"]["responses"] for p in ("/metrics", "/health"))
     metrics["200"]["content"] = {"text/plain": {"schema": {"type": "string"}}}
-    health["503"] = health["200"] | {"description": "The engine has stopped"}
+    health["503"] = health["200"] | {
+        "description": "The engine has stopped, or the server is draining"
+    }
     return document

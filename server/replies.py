@@ -3,8 +3,9 @@
 import asyncio
 import json
 import logging
-from collections.abc import Coroutine, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Awaitable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -13,9 +14,12 @@ from ..engine.errors import GenerationError
 from ..engine.request import Event
 from ..engine.stream import EventStream
 from ..sampling.errors import InvalidRequestError
-from .errors import ApiError, to_api_error
+from .errors import ApiError, HungUpError, to_api_error
+from .limits import MAX_UNREAD_TOKENS
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # ASCII only: some clients split a stream at U+2028 and other Unicode line breaks.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -56,9 +60,11 @@ class Reply(Response):
         super().__init__()
         self._events, self._writer, self._stream = events, writer, stream
         self._extra_headers = headers
+        if stream:
+            events.most_unread = MAX_UNREAD_TOKENS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._events:
+        with self._events, suppress(HungUpError):
             sending = (
                 self._send_frames(send) if self._stream else self._send_body(scope, receive, send)
             )
@@ -97,23 +103,25 @@ class Reply(Response):
                     raise error
             last = list(self._writer.closing_frames())
         except Exception as error:
-            if not isinstance(error, GenerationError | InvalidRequestError):
+            if isinstance(error, GenerationError):
+                logger.warning("A stream failed: %s", error.summary)
+            elif not isinstance(error, InvalidRequestError):
                 logger.exception("A stream failed")
             last = self._writer.error_frames(to_api_error(error))
         await write(last, more=False)
 
 
-async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> bool:
-    """Run `work`, unless the client hangs up first. False if it did."""
-    task, hang_up = asyncio.create_task(work), asyncio.create_task(_hang_up(receive))
+async def while_connected(work: Awaitable[T], receive: Receive) -> T:
+    """The result of `work`, which is cancelled if the client hangs up first."""
+    task, hang_up = asyncio.ensure_future(work), asyncio.create_task(_hang_up(receive))
     try:
         done, _ = await asyncio.wait((task, hang_up), return_when=asyncio.FIRST_COMPLETED)
     finally:
         task.cancel()
         hang_up.cancel()
-    if task in done:
-        task.result()
-    return task in done
+    if task not in done:
+        raise HungUpError
+    return task.result()
 
 
 async def _hang_up(receive: Receive) -> None:

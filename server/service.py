@@ -4,26 +4,32 @@ import asyncio
 import json
 import reprlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import fastapi
 
 from ..engine.request import Request
 from ..engine.startup import Engine
 from ..engine.stream import EventStream
-from ..sampling.errors import InvalidRequestError
+from ..sampling.errors import InvalidRequestError, check_integer
 from ..sampling.grammar.spec import Frame, check_structured_outputs
-from ..sampling.params import SamplingParams
+from ..sampling.params import MAX_CHOICES, SamplingParams
 from .chat import Renderer
 from .conversation import Conversation
 from .errors import ApiError
+from .limits import MAX_COUNTED_TOKENS, MAX_PROMPTS
 from .parsing import Expectation
 from .replies import while_connected
 
 Prompt = str | list[int] | Conversation
+T = TypeVar("T")
+
+LARGE_BODY_BYTES = 2**17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,12 +51,17 @@ class Accepted(NamedTuple):
 
 
 class Service:
-    def __init__(self, engine: Engine, names: Sequence[str], renderer: Renderer) -> None:
+    def __init__(
+        self, engine: Engine, names: Sequence[str], renderer: Renderer, most_waiting: int
+    ) -> None:
         self.engine = engine
         self.names = list(dict.fromkeys(names))
         self.renderer = renderer
         self.tokenizer = engine.intake.tokenizer
         self.started = int(time.time())
+        self._capacity = engine.limits.slots + most_waiting  # in choices
+        self._preparing = 0
+        self._large_threads = ThreadPoolExecutor(2, "tokenloom-large")
 
     def model_name(self, asked: str | None) -> str:
         if asked is not None and asked not in self.names:
@@ -61,26 +72,50 @@ class Service:
     async def accept(self, job: Job, client: fastapi.Request) -> Accepted:
         """Bad input is refused here, before any header is sent."""
         self.model_name(job.model)
-        with _under_wire_names(job):
-            requests, expected = await asyncio.to_thread(self._prepare, job)
+        with _under_wire_names(job), self._place_in_queue(job):
+            requests, expected = await self._off_loop(self._prepare, job, client)
             if requests[0].params.structured_outputs:
                 compiling = self.engine.intake.attach_grammars_async(requests)
-                if not await while_connected(compiling, client.receive):
-                    raise ApiError(499, "the client hung up")
+                await while_connected(compiling, client.receive)
         return Accepted(EventStream(self.engine.loop, requests), expected)
 
-    async def tokenize(self, job: Job) -> list[int]:
-        """The ids that the job's one prompt would have, however many there are."""
+    async def tokenize(self, job: Job, client: fastapi.Request) -> list[int]:
+        """The ids that the job's one prompt would have, whether or not they fit the context."""
 
-        def run() -> list[int]:
-            (prompt,) = job.prompts
+        def run(job: Job) -> list[int]:
+            (prompt,), special, intake = job.prompts, job.add_special_tokens, self.engine.intake
             if isinstance(prompt, Conversation):
-                return self.engine.intake.token_ids(self.renderer.render(prompt)[0], False)
-            return self.engine.intake.token_ids(prompt, job.add_special_tokens)
+                prompt, special = self.renderer.render(prompt)[0], False
+            return intake.token_ids(prompt, special, max(MAX_COUNTED_TOKENS, intake.context))
 
         self.model_name(job.model)
         with _under_wire_names(job):
-            return await asyncio.to_thread(run)
+            return await self._off_loop(run, job, client)
+
+    async def _off_loop(self, work: Callable[[Job], T], job: Job, client: fastapi.Request) -> T:
+        """Large bodies have their own threads, so that they delay only each other."""
+        threads = self._large_threads if len(await client.body()) > LARGE_BODY_BYTES else None
+        run = asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work, job)
+        return await while_connected(run, client.receive)
+
+    @contextmanager
+    def _place_in_queue(self, job: Job) -> Iterator[None]:
+        """Held while the job is prepared, after which the engine counts it."""
+        if (prompts := len(job.prompts)) > MAX_PROMPTS:
+            message = f"prompt has {prompts:,} entries; the limit is {MAX_PROMPTS:,}"
+            raise InvalidRequestError("prompt", message)
+        each = job.options.get("n")
+        choices = prompts * (1 if each is None else check_integer("n", each, 1, MAX_CHOICES))
+        if choices > self._capacity:
+            message = f"n times the prompts is {choices:,}; the queue holds {self._capacity:,}"
+            raise InvalidRequestError("n", message)
+        if self.engine.loop.open_choices + self._preparing + choices > self._capacity:
+            raise ApiError(429, "the queue is full; try again shortly", code="rate_limit_exceeded")
+        self._preparing += choices
+        try:
+            yield
+        finally:
+            self._preparing -= choices
 
     def _prepare(self, job: Job) -> tuple[list[Request], Expectation]:
         prompts, options, special = job.prompts, dict(job.options), job.add_special_tokens
@@ -98,12 +133,14 @@ class Service:
                     add_special_tokens=special,
                     usual_max_tokens=job.usual_max_tokens,
                     clamp_max_tokens=job.clamp_max_tokens,
+                    like=requests[0] if requests else None,
                 )
             except InvalidRequestError as error:
                 if len(prompts) > 1 and error.message.startswith("prompt "):
                     error.message = error.message.replace("prompt", f"prompt[{index}]", 1)
                 raise
-            request.recipe.check_first_token()
+            if not requests:
+                request.recipe.check_first_token()
             request.frame = frame or request.frame
             request.shows_markers = expected.calls is not None or expected.thinking != "no"
             requests.append(request)

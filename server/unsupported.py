@@ -11,7 +11,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "add_special_tokens": (False,),
     "audio": (),
     "background": (False,),
-    "cache_salt": (),
     "chat_template": (),
     "container": (),
     "conversation": (),

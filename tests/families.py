@@ -1,4 +1,4 @@
-"""A tiny random checkpoint of each family, written by transformers, with its options switched on."""
+"""A tiny random checkpoint of each family, written by transformers, with its options on."""
 
 import shutil
 

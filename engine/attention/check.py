@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .interface import Backend, Ragged
+from .interface import Ragged
 from .xla import XlaAttention
 
 # For each row: the tokens already cached, and those of the step. Decodes lead, as in the engine.
@@ -57,9 +57,8 @@ def run_case(backend: Any, case: Case, *, jit: bool = True) -> np.ndarray:
     nan = np.array(np.nan, case.dtype).view(shape.dtype)
 
     def step(spans: Sequence[range], cache: Any, keep: int) -> Any:
-        def attend(q: Any, k: Any, v: Any, cache: Any, batch: Ragged) -> Any:
-            kernel: Backend = backend
-            return kernel.attend(q, k, v, cache, kernel.plan(batch), case.window, case.cap)[keep]
+        def attend(qkv: Any, cache: Any, batch: Ragged) -> Any:
+            return backend.attend(*qkv, cache, backend.plan(batch), case.window, case.cap)[keep]
 
         batch = _ragged(spans, table, page_size)
         flat = [
@@ -70,7 +69,7 @@ def run_case(backend: Any, case: Case, *, jit: bool = True) -> np.ndarray:
         ]
         padding = ((0, len(batch.positions) - len(flat[0])), (0, 0), (0, 0))
         return (jax.jit(attend) if jit else attend)(
-            *(np.pad(x, padding) for x in flat), cache, batch
+            [np.pad(x, padding) for x in flat], cache, batch
         )
 
     cache = step([range(cached) for cached, _ in case.rows], jnp.full(shape.shape, nan), keep=1)
@@ -83,14 +82,14 @@ def _ragged(spans: Sequence[range], table: np.ndarray, page_size: int) -> Ragged
     sizes = [len(span) for span in spans]
     slots, spare = np.arange(len(spans))[::-1], 32 - sum(sizes) % 32
     positions = np.array([position for span in spans for position in span], int)
-    batch = Ragged(
-        positions=np.pad(positions, (0, spare)),
-        write_pages=np.pad(table[slots.repeat(sizes), positions // page_size], (0, spare)),
-        row_count=len(spans),
-        decode_count=next((row for row, size in enumerate(sizes) if size != 1), len(spans)),
-        query_starts=np.cumsum([0, *sizes, 0, 0]),
-        context_lengths=np.pad([span.stop for span in spans], (0, 2)),
-        slots=np.pad(slots, (0, 2)),
-        page_table=table,
-    )  # fmt: skip
-    return Ragged(*(jnp.asarray(field, jnp.int32) for field in batch))
+    fields = {
+        "positions": np.pad(positions, (0, spare)),
+        "write_pages": np.pad(table[slots.repeat(sizes), positions // page_size], (0, spare)),
+        "row_count": len(spans),
+        "decode_count": next((row for row, size in enumerate(sizes) if size != 1), len(spans)),
+        "query_starts": np.cumsum([0, *sizes, 0, 0]),
+        "context_lengths": np.pad([span.stop for span in spans], (0, 2)),
+        "slots": np.pad(slots, (0, 2)),
+        "page_table": table,
+    }
+    return Ragged(**{name: jnp.asarray(field, jnp.int32) for name, field in fields.items()})

@@ -37,7 +37,6 @@ def examine(write: Callable[[str], None]) -> int:
         except Exception as error:  # one broken check must not hide the others
             passed, detail = False, f"{type(error).__name__}: {first_line(error)[:500]}"
         failed += not passed
-        write(
-            f"{'ok' if passed else 'FAILED':10}{name}: {detail} ({time.monotonic() - started:.0f} s)"
-        )
+        seconds = time.monotonic() - started
+        write(f"{'ok' if passed else 'FAILED':10}{name}: {detail} ({seconds:.0f} s)")
     return failed

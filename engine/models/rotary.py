@@ -85,7 +85,7 @@ def _yarn_scale(rope: Config) -> float:
 
 
 def rotation_at(positions: Int[Array, "tokens"], rotary: Rotary) -> Rotation:
-    angles = positions[:, None, None].astype(jnp.float32) * np.float32(rotary.frequencies)
+    angles = positions[:, None, None].astype(jnp.float32) * np.array(rotary.frequencies, np.float32)
     return jnp.cos(angles) * rotary.scale, jnp.sin(angles) * rotary.scale
 
 

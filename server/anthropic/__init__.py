@@ -26,9 +26,11 @@ async def create_message(
 
 
 @router.post("/count_tokens")
-async def count_tokens(body: CountBody, service: CurrentService) -> Response:
+async def count_tokens(
+    body: CountBody, client: fastapi.Request, service: CurrentService
+) -> Response:
     """The size of the prompt that these messages make."""
-    tokens = await service.tokenize(body.to_job())
+    tokens = await service.tokenize(body.to_job(), client)
     return json_response({"input_tokens": len(tokens)}, headers=report_ignored(body))
 
 

@@ -9,6 +9,7 @@ from pydantic import Field
 from ...sampling.errors import InvalidRequestError
 from ..conversation import Call, Conversation, Message, effort_variables, join_assistant_turns
 from ..fields import DrawFields, TextPart, WireModel, join_text, required, text_of
+from ..limits import MAX_MESSAGES, MAX_TOOLS
 from ..service import Job
 from ..tools import Tool, ToolUse
 from ..unsupported import SHAPING_A_PROMPT, refuse_unsupported
@@ -101,9 +102,13 @@ class OutputConfig(WireModel):
 
 class CountBody(WireModel):
     model: str | None = Field(None, description="A name from /v1/models.")
-    messages: list[Turn] = Field(min_length=1, description="A last assistant turn is continued.")
+    messages: list[Turn] = Field(
+        min_length=1, max_length=MAX_MESSAGES, description="A last assistant turn is continued."
+    )
     system: str | list[TextBlock] | None = Field(None, description="The system prompt.")
-    tools: list[AnthropicTool] | None = Field(None, description="What the model may call.")
+    tools: list[AnthropicTool] | None = Field(
+        None, max_length=MAX_TOOLS, description="What the model may call."
+    )
     tool_choice: ToolChoice | None = Field(None, description="Whether it must, and which.")
     thinking: Thinking | None = Field(None, description="Turns reasoning on or off.")
     output_config: OutputConfig | None = Field(None, description="Options for the output.")

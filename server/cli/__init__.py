@@ -1,12 +1,16 @@
 """The `tokenloom` command. It imports the engine only once the arguments have parsed."""
 
 import argparse
-import logging
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from ..logs import log_to_stderr
 from .flags import add_serve_flags, add_source_flags
+
+INTERRUPTED = 130
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -48,24 +52,16 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = vars(build_parser().parse_args(argv))
-    _log_to_stderr()
+    # While libraries load they may swallow a KeyboardInterrupt, or turn it into another error.
+    signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+    log_to_stderr()
+    from ...engine.errors import StartupError
+    from . import commands
+    from .config_file import apply_config
+
     try:
-        from ...engine.errors import StartupError
-        from . import commands
-        from .config_file import apply_config
-
-        try:
-            getattr(commands, flags.pop("command"))(apply_config(flags))
-        except StartupError as error:
-            sys.exit(f"error: {error}")
+        getattr(commands, flags.pop("command"))(apply_config(flags))
+    except StartupError as error:
+        sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("tokenloom")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+        sys.exit(INTERRUPTED)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -21,7 +22,8 @@ def _pick(kind: type[Config], settings: Settings) -> Config:
 
 def serve(settings: Settings) -> None:
     from ...engine.hosts import SliceConfig
-    from ..serve import ServerConfig, serve
+    from ..config import ServerConfig
+    from ..serve import serve
 
     serve(
         _pick(EngineConfig, settings), _pick(ServerConfig, settings), _pick(SliceConfig, settings)
@@ -31,6 +33,7 @@ def serve(settings: Settings) -> None:
 def convert(settings: Settings) -> None:
     from ...engine.convert import convert
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # so that it can tidy up
     convert(_pick(EngineConfig, settings), settings["out"], overwrite=settings["overwrite"])
 
 

@@ -1,4 +1,4 @@
-"""Reads `--config`: a TOML file whose keys are the flags of `serve`, a slice, and an architecture."""
+"""Reads `--config`: a TOML file of the flags of `serve`, a slice, and an architecture."""
 
 import argparse
 import json

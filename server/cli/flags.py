@@ -120,6 +120,26 @@ def add_serve_flags(parser: Parser) -> None:
     http = parser.add_argument_group("HTTP")
     http.add_argument("--host", help="(default: 127.0.0.1)")
     http.add_argument("--port", type=int, help="0 picks one (default: 8000)")
+    http.add_argument(
+        "--api-key",
+        action="extend",
+        nargs="+",
+        metavar="KEY",
+        help="clients must send one of these (default: TOKENLOOM_API_KEY, or else none)",
+    )
+    http.add_argument(
+        "--allowed-origins",
+        action="extend",
+        nargs="+",
+        metavar="ORIGIN",
+        help="web pages that may call the server (default: none, so CORS is off)",
+    )
+    for flag, text in {
+        "--max-waiting-requests": "choices that may queue, before a 429 (default: 16384)",
+        "--max-body-bytes": "in one request, before a 413 (default: 32 MiB)",
+        "--drain-seconds": "for running requests to finish in, after SIGTERM (default: 25)",
+    }.items():
+        http.add_argument(flag, type=int, metavar="N", help=text)
 
     hosts = parser.add_argument_group("several hosts (a TPU VM finds these by itself)")
     hosts.add_argument("--coordinator-address", metavar="HOST:PORT", help="on the host with id 0")

@@ -10,6 +10,7 @@ from pydantic import Field
 from ...engine.collect import has_logprobs
 from ...engine.request import Event
 from ...sampling.errors import InvalidRequestError, check_integer
+from ..limits import MAX_MESSAGES
 from ..service import Accepted, CurrentService, Job, Service
 from ..turn import Block, Change, Turn
 from .body import OpenAIBody
@@ -21,7 +22,9 @@ router = APIRouter()
 
 
 class ChatBody(OpenAIBody, ConversationFields):
-    messages: list[ChatMessage] = Field(min_length=1, description="The conversation so far.")
+    messages: list[ChatMessage] = Field(
+        min_length=1, max_length=MAX_MESSAGES, description="The conversation so far."
+    )
     max_completion_tokens: int | None = Field(None, description="As max_tokens, and ahead of it.")
     logprobs: bool | None = Field(None, description="Report each token's logprob.")
     top_logprobs: int | None = Field(None, description="Alternatives for each token, 0 to 20.")

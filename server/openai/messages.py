@@ -7,6 +7,7 @@ from pydantic import Field
 from ...sampling.errors import InvalidRequestError
 from ..conversation import Call, Conversation, Message, effort_variables
 from ..fields import TextPart, WireModel, join_text, required
+from ..limits import MAX_TOOLS
 from ..tools import Tool, ToolUse
 
 
@@ -61,7 +62,9 @@ class ChatTool(WireModel):
 
 
 class ConversationFields(WireModel):
-    tools: list[ChatTool] | None = Field(None, description="What the model may call.")
+    tools: list[ChatTool] | None = Field(
+        None, max_length=MAX_TOOLS, description="What the model may call."
+    )
     tool_choice: Literal["none", "auto", "required"] | ChatTool | None = Field(
         None, description="Whether it must call a tool, and which."
     )

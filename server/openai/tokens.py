@@ -2,11 +2,13 @@
 
 import asyncio
 
+import fastapi
 from fastapi import APIRouter, Response
 from pydantic import Field
 
 from ...sampling.errors import InvalidRequestError, check_token_ids
 from ..fields import WireModel, report_ignored
+from ..limits import MAX_COUNTED_TOKENS, MAX_MESSAGES
 from ..replies import json_response
 from ..service import CurrentService, Job
 from ..unsupported import SHAPING_A_PROMPT, refuse_unsupported
@@ -19,7 +21,9 @@ router = APIRouter()
 class TokenizeBody(ConversationFields):
     model: str | None = Field(None, description="A name from /v1/models.")
     prompt: str | None = Field(None, description="Text; or send messages.")
-    messages: list[ChatMessage] | None = Field(None, min_length=1, description="A conversation.")
+    messages: list[ChatMessage] | None = Field(
+        None, min_length=1, max_length=MAX_MESSAGES, description="A conversation."
+    )
     add_special_tokens: bool | None = Field(None, description="Add BOS to a prompt (default).")
     return_token_strs: bool | None = Field(None, description="Spell each token too.")
 
@@ -41,14 +45,17 @@ class TokenizeBody(ConversationFields):
 
 class DetokenizeBody(WireModel):
     model: str | None = Field(None, description="A name from /v1/models.")
-    tokens: list[int] = Field(description="Token ids.")
+    tokens: list[int] = Field(max_length=MAX_COUNTED_TOKENS, description="Token ids.")
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeBody, service: CurrentService) -> Response:
+async def tokenize(
+    body: TokenizeBody, client: fastapi.Request, service: CurrentService
+) -> Response:
     """The ids that a generation route would make of this prompt or conversation."""
-    tokens = await service.tokenize(body.to_job())
-    names = [*map(Speller(service.tokenizer).name, tokens)] if body.return_token_strs else None
+    tokens = await service.tokenize(body.to_job(), client)
+    spelling = map(Speller(service.tokenizer).name, tokens)
+    names = await asyncio.to_thread(list, spelling) if body.return_token_strs else None
     content = {"count": len(tokens), "max_model_len": service.engine.intake.context}
     content |= {"tokens": tokens, "token_strs": names}
     return json_response(content, headers=report_ignored(body))

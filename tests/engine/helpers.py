@@ -7,7 +7,7 @@ from tokenloom.server import cli
 
 
 def run_in_process(*arguments):
-    with patch.object(cli, "_log_to_stderr"):  # which would take the log from pytest for good
+    with patch.object(cli, "log_to_stderr"), patch("signal.signal"):  # pytest keeps both
         cli.main(list(map(str, arguments)))
 
 

@@ -13,7 +13,7 @@ from tests.tiny import edit_json
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.hosts import SliceConfig
 from tokenloom.server.cli import build_parser
-from tokenloom.server.serve import ServerConfig
+from tokenloom.server.config import ServerConfig
 
 
 def last_words(*arguments, **environment):

@@ -1,7 +1,7 @@
 """The request of /v1/responses."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -9,6 +9,7 @@ from ....sampling.errors import InvalidRequestError, check_integer
 from ....sampling.params import LogprobsMode
 from ...conversation import Call, Conversation, Message, effort_variables, join_assistant_turns
 from ...fields import DrawFields, TextPart, WireModel, join_text, required
+from ...limits import MAX_MESSAGES, MAX_TOOLS
 from ...replies import to_json
 from ...service import Job
 from ...tools import Tool, ToolUse
@@ -92,7 +93,9 @@ class ReasoningOptions(WireModel):
 
 class ResponsesBody(DrawFields):
     model: str | None = Field(None, description="A name from /v1/models.")
-    input: str | list[Item] | None = Field(None, description="A user's text, or items.")
+    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES)] | None = Field(
+        None, description="A user's text, or items."
+    )
     instructions: str | None = Field(None, description="A system turn, for this response only.")
     previous_response_id: str | None = Field(None, description="Go on from a stored response.")
     store: bool | None = Field(None, description="Keep this response for a while (default).")
@@ -102,7 +105,9 @@ class ResponsesBody(DrawFields):
     stop: str | list[str] | None = Field(None, description="Strings that end the output.")
     text: TextOptions | None = Field(None, description="Options for the text.")
     reasoning: ReasoningOptions | None = Field(None, description="Options for reasoning.")
-    tools: list[FunctionTool] | None = Field(None, description="What the model may call.")
+    tools: list[FunctionTool] | None = Field(
+        None, max_length=MAX_TOOLS, description="What the model may call."
+    )
     tool_choice: Literal["none", "auto", "required"] | FunctionTool | None = Field(
         None, description="Whether it must call a tool, and which."
     )

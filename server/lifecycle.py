@@ -1,0 +1,78 @@
+"""A running server's life: its periodic line, draining on a signal, and ending with its engine."""
+
+import logging
+import signal
+import time
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from ..engine.startup import Engine
+from .gate import Gate
+
+logger = logging.getLogger(__name__)
+
+REPORT_SECONDS = 10
+FAILURE_SECONDS = 2  # for which a failed engine's /health is still answered
+FLUSH_SECONDS = 2  # for the last errors to reach their clients
+
+
+class Server(uvicorn.Server):
+    """The port stays open while it drains, so that /health can fail and say why."""
+
+    def __init__(self, app: ASGIApp, gate: Gate, engine: Engine, drain_seconds: int) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                timeout_keep_alive=75,  # longer than load balancers keep an idle connection
+                timeout_graceful_shutdown=FLUSH_SECONDS,
+            )
+        )
+        self._gate, self._engine, self._drain_seconds = gate, engine, drain_seconds
+        self._deadline: float | None = None
+        self._reported = time.monotonic(), 0, 0
+        self._terminated = False
+        self.interrupted = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.interrupted |= sig == signal.SIGINT
+        self._terminated = self._gate.draining = True
+
+    async def on_tick(self, counter: int) -> bool:
+        await super().on_tick(counter)
+        now, loop = time.monotonic(), self._engine.loop
+        if now - self._reported[0] >= REPORT_SECONDS:
+            self._report(now)
+        if self._deadline is None and loop.failure:
+            self._deadline = now + FAILURE_SECONDS
+        elif self._deadline is None and self._terminated:
+            self._deadline = now + self._drain_seconds
+            if not self.interrupted:
+                logger.info("Draining; running requests have %d seconds", self._drain_seconds)
+        if self._deadline is None:
+            return False
+        if (
+            self.interrupted
+            or now >= self._deadline
+            or (self._terminated and not self._gate.active)
+        ):
+            loop.stop("the server is shutting down")
+            return True
+        return False
+
+    def _report(self, now: float) -> None:
+        stats, (then, prompt, output) = self._engine.stats, self._reported
+        self._reported = now, stats.prompt_tokens, stats.generation_tokens
+        if self._reported[1:] != (prompt, output) or stats.running or stats.waiting:
+            logger.info(
+                "%.0f prompt and %.0f output tokens a second; %d running, %d waiting; "
+                "cache %.0f%% used",
+                (stats.prompt_tokens - prompt) / (now - then),
+                (stats.generation_tokens - output) / (now - then),
+                *(stats.running, stats.waiting, 100 * stats.cache_usage),
+            )

@@ -1,0 +1,190 @@
+"""Each failure is injected into a real server, beside a request that must not notice."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.engine.helpers import wait_until
+from tests.server import faulty
+from tests.server.process import COMMAND, SMALL_FLAGS, serving
+
+FAULTY = [sys.executable, faulty.__file__]
+POISON = 200  # a token whose embedding is NaN
+LONG = {"prompt": [5, 6], "max_tokens": 500, "ignore_eos": True, "logit_bias": {POISON: -100}}
+PLAIN = LONG | {"max_tokens": 40, "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def model(piece_model, tmp_path_factory):
+    folder = shutil.copytree(piece_model, tmp_path_factory.mktemp("poisoned") / "model")
+    for file in folder.glob("*.safetensors"):
+        if "model.embed_tokens.weight" in (tensors := load_file(file)):
+            tensors["model.embed_tokens.weight"][POISON] = float("nan")
+            save_file(tensors, file)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def frail(model, tmp_path_factory):
+    flags = *SMALL_FLAGS, "--max-waiting-requests=128"
+    with serving(model, tmp_path_factory.mktemp("frail"), *flags, command=FAULTY) as running:
+        yield running
+
+
+def complete(server, body):
+    return server.http.post("/v1/completions", json=body)
+
+
+def text_of(reply):
+    return reply.raise_for_status().json()["choices"][0]["text"]
+
+
+def open_request(server, body):
+    """A client that has sent its request, and reads nothing."""
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    client.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    data = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.0\r\ncontent-length: {len(data)}\r\n"
+    client.sendall(f"{head}content-type: application/json\r\n\r\n{data}".encode())
+    return client
+
+
+def wait_for_load(server, count):
+    names = "vllm:num_requests_running", "vllm:num_requests_waiting"
+    wait_until(lambda: sum(map(server.metric, names)) == count)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"seed": faulty.NO_RECORD},
+        {"seed": faulty.NO_TEXT},
+        {"seed": faulty.NO_REPLY},
+        {"seed": faulty.NO_MASK, "guided_regex": "a+"},
+        {"prompt": [5, 6, 7, 8, 9, POISON, 5, 6, 7]},
+    ],
+    ids=["record", "detokeniser", "writer", "grammar", "non-finite"],
+)
+def test_an_error_ends_its_own_request_alone_and_shows_nothing_inside(frail, fault, stream):
+    expected = text_of(complete(frail, PLAIN))
+    with ThreadPoolExecutor() as pool:
+        bodies = PLAIN, PLAIN | fault | {"stream": stream}, PLAIN
+        first, broken, last = pool.map(lambda body: complete(frail, body), bodies)
+    assert text_of(first) == text_of(last) == expected
+    assert broken.status_code == (200 if stream else 500)
+    assert '"server_error"' in broken.text
+    assert not re.search("secret|Traceback", broken.text)
+    wait_for_load(frail, 0)
+    assert frail.metric("vllm:kv_cache_usage_perc") == 0
+    wait_until(lambda: f"[{broken.headers['x-request-id']}] " in frail.log.read_text())
+    assert "\n00:00:00 INFO forged" not in frail.log.read_text()
+
+
+def test_pages_that_gave_non_finite_logits_leave_the_prefix_cache(frail):
+    start = list(range(20, 32))
+    assert complete(frail, PLAIN | {"prompt": [*start, POISON]}).status_code == 500
+    usage = complete(frail, PLAIN | {"prompt": [*start, 5]}).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_hanging_up_stops_the_work_whether_running_or_queued(frail, stream):
+    aborted = frail.metric("vllm:request_success_total", finished_reason="abort")
+    clients = [open_request(frail, LONG | {"n": 10, "stream": stream}) for _ in range(10)]
+    wait_until(lambda: frail.metric("vllm:num_requests_waiting") > 86)
+    for client in clients:
+        client.close()
+    wait_for_load(frail, 0)
+    assert frail.metric("vllm:request_success_total", finished_reason="abort") - aborted > 80
+    assert frail.metric("vllm:kv_cache_usage_perc") == 0
+
+
+def test_a_client_that_stops_reading_is_cut_off_with_an_error(frail):
+    before = frail.metric("vllm:generation_tokens_total")
+    with open_request(frail, LONG | {"n": 128, "stream": True, "logprobs": 20}) as client:
+        wait_until(lambda: frail.metric("vllm:num_requests_running"))
+        assert text_of(complete(frail, PLAIN))
+        wait_for_load(frail, 0)
+        assert frail.metric("vllm:generation_tokens_total") - before < 128 * 500 / 4
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**20)
+        assert b"500 tokens behind" in client.makefile("rb").read()[-300:]
+
+
+def test_a_full_queue_is_a_429_until_there_is_room(frail):
+    with open_request(frail, LONG | {"n": 128}):
+        wait_until(lambda: frail.metric("vllm:num_requests_waiting"))
+        full = complete(frail, PLAIN | {"n": 64})
+        assert (full.status_code, full.headers["retry-after"]) == (429, "1")
+    wait_for_load(frail, 0)
+    assert complete(frail, PLAIN | {"n": 64, "max_tokens": 1}).status_code == 200
+    never = complete(frail, PLAIN | {"n": 128, "prompt": ["a", "b"]})
+    assert (never.status_code, never.json()["error"]["param"]) == (400, "n")
+
+
+def test_a_busy_server_reports_its_load(frail):
+    complete(frail, LONG)
+    line = r"\d+ prompt and [1-9]\d* output tokens a second; \d running, \d+ waiting; cache \d+%"
+    wait_until(lambda: re.search(line, frail.log.read_text()))
+
+
+def endless_stream(server, n=2):
+    body = {"extra_body": LONG | {"n": n}, "stream": True}
+    stream = server.lenient.completions.create(model="m", prompt="", **body)
+    next(stream)
+    return stream
+
+
+@pytest.mark.parametrize(
+    ("seed", "named"), [(faulty.STEP_FAILS, "step failed"), (faulty.STEP_STALLS, "--step-timeout")]
+)
+def test_a_broken_step_answers_every_waiter_and_ends_the_process(seed, named, model, tmp_path):
+    flags = *SMALL_FLAGS, "--step-timeout=3"
+    with serving(model, tmp_path, *flags, command=FAULTY) as server:
+        stream = endless_stream(server)
+        reply = complete(server, PLAIN | {"seed": seed, "n": 20})
+        assert (reply.status_code, server.http.get("/health").status_code) == (503, 503)
+        assert named in reply.text
+        with pytest.raises(openai.APIError, match=named):
+            list(stream)
+        assert server.process.wait(60) == 1
+
+
+def test_sigterm_refuses_new_work_and_finishes_what_runs(model, tmp_path):
+    with serving(model, tmp_path, *SMALL_FLAGS, "--drain-seconds=120") as server:
+        stream = endless_stream(server, n=8)
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: server.http.get("/health").status_code == 503)
+        assert complete(server, PLAIN).status_code == 503
+        assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 8
+        assert server.process.wait(60) == 0
+
+
+def test_what_outlasts_the_drain_gets_an_error(model, tmp_path):
+    with serving(model, tmp_path, *SMALL_FLAGS, "--drain-seconds=0") as server:
+        stream = endless_stream(server, n=128)
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.process.wait(60) == 0
+
+
+@pytest.mark.parametrize("stage", ["Opening", "Warming up"])
+def test_ctrl_c_during_start_up_is_clean(stage, model):
+    command = *COMMAND, "serve", model, "--port=0", *SMALL_FLAGS
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        next(line for line in process.stderr if stage in line)
+        os.killpg(process.pid, signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 130

@@ -1,0 +1,106 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenloom.server import limits
+from tokenloom.server.errors import ApiError
+
+USER = {"role": "user", "content": "a"}
+JSON = {"content-type": "application/json"}
+CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+TOOLS = [{"type": "function", "name": f"f{i}", "function": {"name": f"f{i}"}} for i in range(1025)]
+SCHEMA = {"properties": {f"name{i}": {"type": "string"} for i in range(20_000)}}
+CASES = {
+    "messages": (CHAT, {"messages": [USER] * 10_001}, "messages.*10000"),
+    "turns": (MESSAGES, {"messages": [USER] * 10_001}, "messages.*10000"),
+    "items": ("/v1/responses", {"input": [USER] * 10_001}, "input.*10000"),
+    "counted messages": ("/tokenize", {"messages": [USER] * 10_001}, "messages.*10000"),
+    "tools": (CHAT, {"messages": [USER], "tools": TOOLS}, "tools.*1024"),
+    "anthropic tools": (MESSAGES, {"messages": [USER], "tools": TOOLS}, "tools.*1024"),
+    "responses tools": ("/v1/responses", {"input": "a", "tools": TOOLS}, "tools.*1024"),
+    "prompts": (TEXT, {"prompt": ["a"] * 4097}, "prompt.*4,096"),
+    "texts": ("/generate", {"text": ["a"] * 4097}, "text.*4,096"),
+    "n": (TEXT, {"prompt": "a", "n": 10**7}, "n must.*128"),
+    "choices": (TEXT, {"prompt": ["a"] * 200, "n": 128}, "n times the prompts"),
+    "stops": (TEXT, {"prompt": "a", "stop": ["x"] * 65}, "stop.*64"),
+    "stop length": (TEXT, {"prompt": "a", "stop": "x" * 1025}, "stop.*1,024"),
+    "bad words": (TEXT, {"prompt": "a", "bad_words": ["x"] * 1025}, "bad_words.*1,024"),
+    "bias": (TEXT, {"prompt": "a", "logit_bias": dict.fromkeys(range(1025), 1)}, "bias.*1,024"),
+    "schema": (TEXT, {"prompt": "a", "guided_json": SCHEMA}, "guided_json.*256,000"),
+    "text": (TEXT, {"prompt": "word " * 6_000_000}, "prompt.*more than 512 tokens"),
+    "wrong items": (TEXT, {"prompt": [None] * 3_000_000}, r"prompt\[0\]"),
+    "wrong values": (TEXT, {"prompt": "a", "logit_bias": dict.fromkeys(range(10**5))}, r"bias\.0"),
+    "detokenize": ("/detokenize", {"tokens": [5] * (2**20 + 1)}, "tokens.*1048576"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_too_much_is_a_400_that_names_the_field_and_the_limit(server, name):
+    path, body, named = CASES[name]
+    peak = peak_megabytes(server)
+    reply = server.http.post(path, json=body | {"model": "m", "max_tokens": 1})
+    assert reply.status_code == 400
+    assert re.search(named, reply.json()["error"]["message"])
+    assert peak_megabytes(server) - peak < 400
+
+
+def peak_megabytes(server):
+    status = Path(f"/proc/{server.process.pid}/status")
+    return int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) / 1000 if status.exists() else 0
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_large_body_is_a_413_in_the_routes_own_shape(server, chunked):
+    parts = [b" " * 2**20] * 33
+    reply = server.http.post(MESSAGES, content=iter(parts) if chunked else b"".join(parts))
+    assert (reply.status_code, reply.json()["error"]["type"]) == (413, "request_too_large")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("value", "status"),
+    [
+        ("[" * 127 + "]" * 127, 200),
+        ("[" * 128 + "]" * 128, 400),
+        ('{"a":' * 100_000, 400),
+        ("[" + "[]," * 200_000 + "[]]", 413),
+        ("[" + "0," * 4_000_000 + "0]", 413),
+        (json.dumps('\\"' + "[{," * 300_000), 200),
+    ],
+    ids=["deep", "too-deep", "far-too-deep", "containers", "values", "in-a-string"],
+)
+def test_the_shape_of_the_json_is_bounded(server, value, status, encoding):
+    body = f'{{"prompt": "a", "max_tokens": 1, "other": {value}}}'.encode(encoding)
+    assert server.http.post(TEXT, content=body, headers=JSON).status_code == status
+
+
+TRICKY = st.text('"\\[]{},a')
+
+
+@given(st.recursive(TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner)))
+def test_depth_is_counted_as_a_parser_would(value):
+    def depth(value):
+        inner = value.values() if isinstance(value, dict) else value
+        return 0 if isinstance(value, str) else 1 + max(map(depth, inner), default=0)
+
+    room = limits.MAX_JSON_DEPTH - depth(value)
+    limits.check_json_size(f"{'[' * room}{json.dumps(value)}{']' * room}".encode())
+    with pytest.raises(ApiError, match="nested"):
+        limits.check_json_size(f"[{'[' * room}{json.dumps(value)}{']' * room}]".encode())
+
+
+def test_a_long_text_that_fits_is_counted_whole(server, piece_reference):
+    text = "the quick brown fox " * 10_000
+    reply = server.http.post("/tokenize", json={"prompt": text})
+    assert reply.json()["tokens"] == piece_reference.tokenizer.encode(text)
+
+
+def test_unseeded_prompts_of_one_list_draw_apart(server):
+    body = {"prompt": ["a"] * 4, "ignore_eos": True, "allowed_token_ids": list(range(5, 300))}
+    choices = server.http.post(TEXT, json=body | {"return_token_ids": True}).json()["choices"]
+    assert len({tuple(choice["token_ids"]) for choice in choices}) == 4
+    assert all(5 <= token < 300 for choice in choices for token in choice["token_ids"])
