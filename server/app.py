@@ -1,7 +1,7 @@
 """Puts the routes of every protocol, and the operator's, into one application."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -13,10 +13,11 @@ from starlette.exceptions import HTTPException
 from ..engine.errors import GenerationError
 from ..engine.startup import Engine
 from ..sampling.errors import InvalidRequestError
-from . import anthropic, native, openai
+from . import anthropic, native, openai, playground
 from .chat import Renderer
 from .config import ServerConfig
 from .errors import ApiError, error_body, to_api_error
+from .gate import Gate
 from .metrics import create_registry
 from .openapi import describe_replies
 from .replies import json_response
@@ -30,19 +31,21 @@ class _App(FastAPI):
         return describe_replies(super().openapi(), anthropic.PREFIX)
 
 
-def error_response(
+def _error_response(
     path: str, error: ApiError, headers: Mapping[str, str] | None = None
 ) -> Response:
     shape = anthropic.error_body if path.startswith(anthropic.PREFIX) else error_body
     return json_response(shape(error), error.status, headers or error.headers)
 
 
-def create_app(engine: Engine, names: Sequence[str], flags: ServerConfig) -> FastAPI:
+def create_app(engine: Engine, model: str, flags: ServerConfig) -> Gate:
     renderer = Renderer(engine.intake.tokenizer, flags.tool_call_parser, flags.reasoning_parser)
-    service = Service(engine, names, renderer, flags.max_waiting_requests)
+    service = Service(
+        engine, flags.served_model_name or [model], renderer, flags.max_waiting_requests
+    )
     app = _App(title="tokenloom", version=version("tokenloom"), redoc_url=None)
     app.state.service = service
-    for protocol in openai, anthropic, native:
+    for protocol in openai, anthropic, native, playground:
         app.include_router(protocol.router)
     registry = create_registry(service.engine.stats, service.names[0])
 
@@ -66,10 +69,10 @@ def create_app(engine: Engine, names: Sequence[str], flags: ServerConfig) -> Fas
         if isinstance(error, GenerationError):
             logger.warning("A request failed: %s", error.summary)
         headers = error.headers if isinstance(error, HTTPException) else None
-        return error_response(request.scope["path"], to_api_error(error), headers)
+        return _error_response(request.scope["path"], to_api_error(error), headers)
 
     # Starlette logs only what reaches the handler for `Exception`, so expected kinds are listed.
     expected = ApiError, GenerationError, HTTPException, InvalidRequestError, RequestValidationError
     for kind in (*expected, Exception):
         app.add_exception_handler(kind, on_error)
-    return app
+    return Gate(app, _error_response, api_keys=flags.api_key, max_body_bytes=flags.max_body_bytes)

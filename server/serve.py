@@ -16,9 +16,8 @@ from ..engine.config import EngineConfig
 from ..engine.errors import StartupError, first_line
 from ..engine.hosts import Hosts, SliceConfig, die, join
 from ..engine.startup import follow, start_engine
-from .app import create_app, error_response
+from .app import create_app
 from .config import ServerConfig
-from .gate import Gate
 from .lifecycle import FLUSH_SECONDS, Server
 
 logger = logging.getLogger(__name__)
@@ -58,13 +57,7 @@ def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
         if engine.intake.tokenizer is not None:
             logger.info("Starting the grammar compiler")
             engine.intake.grammars.warm_up()
-        names = flags.served_model_name or [config.model]
-        gate = Gate(
-            create_app(engine, names, flags),
-            error_response,
-            api_keys=flags.api_key,
-            max_body_bytes=flags.max_body_bytes,
-        )
+        gate = create_app(engine, config.model, flags)
         server = Server(_with_cors(gate, flags), gate, engine, flags.drain_seconds)
         gc.collect()
         gc.freeze()  # start-up's objects stay for good, so later collections need not walk them
@@ -73,7 +66,9 @@ def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
         with _explaining_address(flags):
             listener.listen(server.config.backlog)
         host = f"[{flags.host}]" if ":" in flags.host else flags.host
-        logger.info("Serving %s at http://%s:%d/v1", names[0], host, listener.getsockname()[1])
+        url, names = f"http://{host}:{listener.getsockname()[1]}", flags.served_model_name
+        name = names[0] if names else config.model
+        logger.info("Serving %s at %s/v1; the playground is on %s/", name, url, url)
         server.run([listener])
     if engine.loop.failure:
         die(engine.loop.failure)

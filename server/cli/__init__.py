@@ -6,9 +6,10 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 from ..logs import log_to_stderr
-from .flags import add_serve_flags, add_source_flags
+from .flags import add_chat_flags, add_engine_flags, add_serve_flags, add_source_flags
 
 INTERRUPTED = 130
 
@@ -24,6 +25,29 @@ def build_parser() -> argparse.ArgumentParser:
         return added
 
     add_serve_flags(command("serve", "serve a model over HTTP"))
+
+    chat = command("chat", "talk to a model in the terminal, in this process or on a server")
+    talk = chat.add_argument_group("conversation")
+    talk.add_argument("--url", help="an OpenAI-style server, in place of loading MODEL here")
+    talk.add_argument("--api-key", nargs=1, metavar="KEY", help="(default: TOKENLOOM_API_KEY)")
+    talk.add_argument("--system", metavar="TEXT", help="a system prompt")
+    talk.add_argument("--temperature", type=float, metavar="T", help="(default: the model's)")
+    talk.add_argument("--max-tokens", type=int, metavar="N", help="in each reply")
+    add_engine_flags(chat)
+
+    batch = command("batch", "run a file in OpenAI's batch format, with no server")
+    both = batch.add_argument_group("files")
+    both.add_argument("-i", "--input-file", required=True, type=Path, metavar="IN.jsonl")
+    both.add_argument(
+        "-o",
+        "--output-file",
+        required=True,
+        type=Path,
+        metavar="OUT.jsonl",
+        help="if it exists, the batch resumes from it",
+    )
+    add_engine_flags(batch)
+    add_chat_flags(batch)
 
     convert = command("convert", "write a model as a self-contained Orbax checkpoint")
     source = convert.add_argument_group("model")

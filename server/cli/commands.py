@@ -3,11 +3,14 @@
 import json
 import logging
 import signal
+from contextlib import ExitStack, closing
 from dataclasses import fields
 from typing import Any, TypeVar
 
 from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Settings = dict[str, Any]
 Config = TypeVar("Config")
@@ -28,6 +31,37 @@ def serve(settings: Settings) -> None:
     serve(
         _pick(EngineConfig, settings), _pick(ServerConfig, settings), _pick(SliceConfig, settings)
     )
+
+
+def chat(settings: Settings) -> None:
+    from ..config import ServerConfig
+    from ..terminal import connect, converse, through
+
+    flags = _pick(ServerConfig, settings)
+    options = {name: settings[name] for name in ("temperature", "max_tokens") if name in settings}
+    with ExitStack() as stack:
+        if "url" in settings:
+            for name in {field.name for field in fields(EngineConfig)} & settings.keys() - {
+                "model"
+            }:
+                raise StartupError(f"--{name.replace('_', '-')} does not apply with --url")
+            send, served = connect(settings["url"], next(iter(flags.api_key), None))
+            options["model"] = settings.get("model", served)
+        else:
+            from ..in_process import LocalRoutes
+
+            config = _pick(EngineConfig, {"model": CHAT_MODEL, "max_num_seqs": 1} | settings)
+            send = through(stack.enter_context(closing(LocalRoutes(config, flags))))
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # so that it can stop one reply
+        converse(send, options, settings.get("system"))
+
+
+def batch(settings: Settings) -> None:
+    from ..batch.run import run_batch
+    from ..config import ServerConfig
+
+    config, flags = _pick(EngineConfig, settings), _pick(ServerConfig, settings)
+    run_batch(config, flags, settings["input_file"], settings["output_file"])
 
 
 def convert(settings: Settings) -> None:

@@ -1,0 +1,1 @@
+"""`tokenloom batch`: files in OpenAI's batch format, run with no server."""

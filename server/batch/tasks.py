@@ -1,0 +1,95 @@
+"""Reads a batch file, one line at a time."""
+
+import codecs
+import hashlib
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import ApiError
+from ..limits import check_json_size
+from .ledger import DiskSet
+
+ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate"
+
+# Bytes that are not text become a character that no text holds, and so spoil only their own line.
+_UNDECODABLE = "\udcff"
+codecs.register_error("tokenloom.mark", lambda error: (_UNDECODABLE, error.end))  # pyright: ignore
+
+
+@dataclass(frozen=True)
+class Task:
+    line: int
+    custom_id: str | None
+    url: str = ""
+    body: bytes = b""
+    refusal: ApiError | None = None  # if the line is no request
+
+    @property
+    def id(self) -> str:
+        """Follows from the request and not its place, so a rerun knows which rows it has."""
+        facts = [self.line, self.refusal.message] if self.refusal else [self.custom_id, self.url]
+        return (
+            "batch_req_" + hashlib.sha256(json.dumps(facts).encode() + self.body).hexdigest()[:32]
+        )
+
+
+def read_tasks(path: Path, longest: int) -> Iterator[Task]:
+    with DiskSet() as seen:
+        for number, text in _lines(path, longest):
+            row: Any = None
+            try:
+                row = _parse(text, longest)
+                task = Task(number, *_check(row))
+                if not seen.add(json.dumps(task.custom_id)):
+                    raise ApiError(
+                        400, "an earlier line has this custom_id", code="duplicate_custom_id"
+                    )
+            except ApiError as refusal:
+                named = isinstance(row, dict) and isinstance(row.get("custom_id"), str)
+                task = Task(number, row["custom_id"] if named else None, refusal=refusal)
+            yield task
+
+
+def _lines(path: Path, longest: int) -> Iterator[tuple[int, str]]:
+    """Those that are not blank. One longer than `longest` is cut just past that."""
+    with path.open("rb") as raw:
+        stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "tokenloom.mark")
+        for number, text in enumerate(iter(lambda: stream.readline(longest + 1), ""), 1):
+            rest = text
+            while rest and not rest.endswith("\n"):
+                rest = stream.readline(2**20)
+            if text := text.removesuffix("\n").lstrip("\ufeff \t"):  # joined files have inner BOMs
+                yield number, text
+
+
+def _parse(text: str, longest: int) -> Any:
+    if len(text) > longest:
+        raise ApiError(413, f"the line is over {longest:,} characters")
+    if _UNDECODABLE in text:
+        raise ApiError(400, "the line is not valid text; save the file as UTF-8")
+    check_json_size(text.encode())
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        reason = getattr(error, "msg", error)
+        raise ApiError(400, f"the line is not valid JSON: {reason}", code="invalid_json") from None
+
+
+def _check(row: Any) -> tuple[str, str, bytes]:
+    if not isinstance(row, dict):
+        raise ApiError(400, "the line must be an object with custom_id, method, url and body")
+    if not isinstance(row.get("custom_id"), str):
+        raise ApiError(400, "custom_id must be a string", "custom_id")
+    if row.get("method", "POST") != "POST":
+        raise ApiError(400, "method must be POST", "method")
+    if row.get("url") not in ROUTES:
+        raise ApiError(400, f"url must be one of {', '.join(ROUTES)}", "url")
+    if not isinstance(row.get("body"), dict):
+        raise ApiError(400, "body must be an object", "body")
+    if row["body"].get("stream"):
+        raise ApiError(400, "stream is not supported in a batch", "body.stream")
+    return row["custom_id"], row["url"], json.dumps(row["body"]).encode()

@@ -1,0 +1,46 @@
+"""The routes without a socket, for the commands that run a model in their own process."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from starlette.datastructures import Headers
+from starlette.types import Message
+
+from ..engine.config import EngineConfig
+from ..engine.startup import start_engine
+from .app import create_app
+from .config import ServerConfig
+
+
+class LocalRoutes:
+    def __init__(self, config: EngineConfig, flags: ServerConfig) -> None:
+        self.engine = start_engine(config)
+        # The caller is the only client, and paces itself.
+        flags = replace(flags, api_key=(), max_waiting_requests=2**31)
+        self._app = create_app(self.engine, config.model, flags)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    async def post(
+        self, path: str, body: bytes, on_part: Callable[[bytes], None]
+    ) -> tuple[int, Headers]:
+        """The status and headers. A stream's parts are whole frames. Cancelling it is hanging up."""
+        unsent, start = [body], {}
+
+        async def receive() -> Message:
+            if not unsent:
+                await asyncio.Event().wait()
+            return {"type": "http.request", "body": unsent.pop()}
+
+        async def send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                start.update(message)
+            on_part(message.get("body", b""))
+
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
+        await self._app(
+            scope | {"headers": [(b"content-type", b"application/json")]}, receive, send
+        )
+        return start["status"], Headers(raw=start["headers"])
