@@ -15,7 +15,6 @@ TORCH ?= torch==2.13.0
 
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRA)
-comma = ,
 
 .PHONY: serve test lint install test-device compile-h100
 
@@ -55,9 +54,9 @@ $(VENV)/created:
 	touch $@
 
 $(INSTALLED): pyproject.toml | $(VENV)/created
-	$(BIN)/pip install -e '.$(if $(filter-out cpu,$(EXTRA)),[$(EXTRA)])'
+	$(BIN)/pip install -e '.[$(EXTRA)]'
 	touch $@
 
 $(INSTALLED)-dev: pyproject.toml | $(VENV)/created
-	$(BIN)/pip install -e '.[dev$(if $(filter-out cpu,$(EXTRA)),$(comma)$(EXTRA))]'
+	$(BIN)/pip install -e '.[dev,$(EXTRA)]'
 	touch $@ $(INSTALLED)

@@ -1,22 +1,88 @@
-"""The docs' Python examples run as written, apart from which model they load."""
+"""The examples of the README and the docs. Python runs as written, but for the model and the port."""
 
+import json
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.conftest import SMALL
+from tests.conftest import REAL_MODEL, SMALL
+from tests.engine.helpers import run_in_process
+from tests.server.process import SMALL_FLAGS, serving
+from tokenloom.engine.models.registry import identify
+from tokenloom.server.cli import build_parser
+from tokenloom.server.cli.config_file import apply_config, read_config
 
-DOCS = Path(__file__).parents[1] / "docs"
-EXAMPLES = {
-    f"{page.stem}-{index}": code
-    for page in sorted(DOCS.glob("*.md"))
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-}
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ADDRESS = "http://127.0.0.1:8000"
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_the_example_runs(name, byte_model, capsys):
+def each(language, holding=""):
+    found = {
+        f"{page.stem}-{index}": code
+        for page in PAGES
+        for index, code in enumerate(re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text()))
+        if holding in code
+    }
+    assert found
+    return pytest.mark.parametrize("code", found.values(), ids=found)
+
+
+@pytest.fixture(scope="module")
+def url(byte_model, tmp_path_factory):
+    with serving(byte_model, tmp_path_factory.mktemp("docs"), REAL_MODEL, *SMALL_FLAGS) as server:
+        yield server.url
+
+
+@each("python")
+def test_python_runs(code, byte_model, url, capsys):
     tiny = f"{str(byte_model)!r}, **{SMALL})"
-    exec(re.sub(r'"HuggingFaceTB/.*\)(?= as llm)', tiny, EXAMPLES[name]), {})
+    exec(re.sub(r'"HuggingFaceTB/.*\)(?= as llm)', tiny, code).replace(ADDRESS, url), {})
     assert capsys.readouterr().out
+
+
+@each("sh", "curl ")
+def test_curl_gets_an_answer(code, url):
+    run = subprocess.run(code.replace(ADDRESS, url), shell=True, capture_output=True, check=True)
+    assert json.loads(run.stdout)["choices"]
+
+
+@each("sh", "tokenloom ")
+def test_commands_have_real_flags_and_configs(code):
+    commands = re.findall(r"(?m)(?:^|[ '])tokenloom ([a-z][^#&'\n]*)", code.replace("\\\n", ""))
+    for command in commands:
+        assert apply_config(vars(build_parser().parse_args(shlex.split(command))))["command"]
+
+
+@each("toml")
+def test_a_config_is_read(code, tmp_path):
+    (tmp_path / "mine.toml").write_text(code)
+    assert identify(json.loads(read_config(str(tmp_path / "mine.toml"))["architecture"]))
+
+
+@each("jsonl")
+def test_a_batch_runs(code, byte_model, tmp_path):
+    (tmp_path / "in").write_text(code)
+    files = "-i", tmp_path / "in", "-o", tmp_path / "out"
+    run_in_process("batch", byte_model, *files, *SMALL_FLAGS, "--served-model-name", REAL_MODEL)
+    errors = [json.loads(row)["error"] for row in (tmp_path / "out").read_text().splitlines()]
+    assert errors == [None] * len(code.splitlines())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / name if name else page).exists()
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
+    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+def test_every_flag_of_serve_is_in_its_table():
+    flags = vars(build_parser().parse_args(["serve"])).keys() - {"model", "command"}
+    table = (ROOT / "docs/serving.md").read_text()
+    assert [flag for flag in flags if f"-{flag.replace('_', '-')}`" not in table] == []

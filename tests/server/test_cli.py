@@ -72,3 +72,18 @@ def test_every_setting_has_a_flag_and_every_flag_a_setting():
     settings = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     flags = vars(build_parser().parse_args(["serve", "model"])).keys()
     assert settings - {"architecture"} == flags - {"command", "config"}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--version",
+        "--help",
+        *(f"{c} --help" for c in ("serve", "chat", "batch", "convert", "plan")),
+    ],
+)
+def test_help_and_version_need_no_jax(arguments):
+    script = "import sys; sys.modules['jax'] = None; from tokenloom.server.cli import main; main()"
+    run = subprocess.run([COMMAND[0], "-c", script, *arguments.split()], capture_output=True)
+    assert run.returncode == 0, run.stderr
+    assert (b"\nmodel:\n" if " " in arguments else b"tokenloom") in run.stdout

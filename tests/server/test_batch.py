@@ -1,0 +1,108 @@
+import json
+import subprocess
+
+import pytest
+
+from tests.engine.helpers import run_in_process, wait_until
+from tests.server.process import COMMAND, SMALL_FLAGS
+from tokenloom.server.batch.tasks import read_tasks
+
+FLAGS = *SMALL_FLAGS, "--served-model-name=m"
+
+
+def request(name, url="/v1/completions", **body):
+    body = {"model": "m", "max_tokens": 8, "seed": 1} | body
+    return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": body})
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_good_lines_get_the_servers_answers_and_bad_ones_their_line_numbers(
+    server, piece_model, tmp_path
+):
+    turns = [{"role": "user", "content": "one two"}]
+    lines = [
+        request("text", prompt="the quick", logprobs=1, colour="red"),
+        "{not json",
+        request("chat", "/v1/chat/completions", messages=turns, guided_regex="[a-c]{3}"),
+        "",
+        request("text", prompt="again"),
+        request("range", prompt="a", top_p=3),
+        request("route", "/v1/embeddings"),
+        request("streamed", prompt="a", stream=True),
+        "[1]",
+        "[" * 100_000,
+    ]
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes("\n".join(lines).encode() + b'\n{"custom_id": "\xff"}')
+    run_in_process("batch", piece_model, "-i", source, "-o", target, *FLAGS)
+
+    answers = {row["custom_id"]: row for row in rows_of(target) if not row["error"]}
+    assert answers.keys() == {"text", "chat"}
+    for asked in map(json.loads, (lines[0], lines[2])):
+        (expected,) = server.http.post(asked["url"], json=asked["body"]).json()["choices"]
+        (choice,) = answers[asked["custom_id"]]["response"]["body"]["choices"]
+        assert choice | {"logprobs": None} == expected | {"logprobs": None}
+    assert answers["text"]["ignored_fields"] == ["colour"]
+    errors = {row["error"]["line"]: str(row["error"]) for row in rows_of(target) if row["error"]}
+    named = {2: "JSON", 5: "duplicate", 6: "top_p", 7: "url", 8: "stream", 9: "object"}
+    named |= {10: "nested", 11: "UTF-8"}
+    assert errors.keys() == named.keys()
+    assert all(named[line] in errors[line] for line in named)
+
+    written = target.read_bytes()
+    run_in_process("batch", "/a/model/that/is/not/needed", "-i", source, "-o", target)
+    assert target.read_bytes() == written
+    source.write_text(request("text", prompt="something else"))
+    with pytest.raises(SystemExit, match=r"not in .*in\.jsonl"):
+        run_in_process("batch", piece_model, "-i", source, "-o", target, *FLAGS)
+    assert target.read_bytes() == written
+
+
+def test_a_rerun_after_a_kill_loses_and_doubles_no_row(piece_model, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    names = [f"r{index}" for index in range(120)]
+    lines = [request(name, prompt=name, max_tokens=40, ignore_eos=True) for name in names]
+    source.write_text("\n".join(["bad", *lines]))
+    arguments = "batch", piece_model, "-i", source, "-o", target, *FLAGS
+    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE) as process:
+        wait_until(lambda: target.exists() and target.read_bytes().count(b"\n") > 5, 300)
+        process.kill()
+        assert b"/121" in process.stderr.read()  # the progress bar
+    target.write_bytes(cut := target.read_bytes()[:-20])
+    assert cut.count(b"\n") < 100
+    run_in_process(*arguments)
+    assert target.read_bytes().startswith(cut[: cut.rindex(b"\n")])
+    assert sorted(row["custom_id"] or "" for row in rows_of(target)) == sorted(["", *names])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize(("newline", "ending"), [("\r\n", "\r\n"), ("\n \n\n", ""), ("\r", "")])
+def test_a_file_means_the_same_however_it_was_saved(encoding, newline, ending, tmp_path):
+    def tasks(content):
+        (tmp_path / "in.jsonl").write_bytes(content)
+        return [(t.id, t.body, t.refusal) for t in read_tasks(tmp_path / "in.jsonl", 1000)]
+
+    lines = [request(name, prompt="TEXT").replace("TEXT", "é \u2028 😀") for name in "ab"]
+    clean = tasks("".join(line + "\n" for line in lines).encode())
+    assert [json.loads(body)["prompt"] for _, body, _ in clean] == ["é \u2028 😀"] * 2
+    assert tasks((newline.join(lines) + ending).encode(encoding)) == clean
+
+
+def test_an_overlong_line_spoils_only_itself(tmp_path):
+    (source := tmp_path / "in.jsonl").write_text(f"{'x' * 5000}\n{request('a', prompt='a')}")
+    long, good = read_tasks(source, 1000)
+    assert (long.refusal.status, good.line, good.refusal) == (413, 2, None)
+
+
+@pytest.mark.parametrize("content", ["my notes", "my notes\n", '{"a": 1}\n'])
+def test_another_file_at_the_output_is_left_alone(content, tmp_path):
+    (source := tmp_path / "in.jsonl").write_text(request("a", prompt="a"))
+    (target := tmp_path / "notes").write_text(content)
+    with pytest.raises(SystemExit, match="holds something else"):
+        run_in_process("batch", "model", "-i", source, "-o", target)
+    with pytest.raises(SystemExit, match="not the input"):
+        run_in_process("batch", "model", "-i", source, "-o", source)
+    assert target.read_text() == content
