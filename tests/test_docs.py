@@ -57,7 +57,7 @@ def test_commands_have_real_flags_and_configs(code):
         assert apply_config(vars(build_parser().parse_args(shlex.split(command))))["command"]
 
 
-@each("toml")
+@each("toml", "[architecture]")
 def test_a_config_is_read(code, tmp_path):
     (tmp_path / "mine.toml").write_text(code)
     assert identify(json.loads(read_config(str(tmp_path / "mine.toml"))["architecture"]))
