@@ -18,16 +18,6 @@ MOST_NAMES = 32
 LOG_INTERVAL_SECONDS = 10.0
 
 
-class WireModel(BaseModel):
-    """Undeclared fields are kept only so that they can be reported. No route reads them."""
-
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        return _stopping_at_first_error(handler(source))
-
-
 def _stopping_at_first_error(schema: Any) -> Any:
     """Otherwise a list of a million wrong items is answered with a million errors."""
     if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
@@ -36,6 +26,16 @@ def _stopping_at_first_error(schema: Any) -> Any:
         for inner in schema.values() if isinstance(schema, dict) else schema:
             _stopping_at_first_error(inner)
     return schema
+
+
+class WireModel(BaseModel):
+    """Undeclared fields are kept only so that they can be reported. No route reads them."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return _stopping_at_first_error(handler(source))
 
 
 class DrawFields(WireModel):

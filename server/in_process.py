@@ -26,7 +26,7 @@ class LocalRoutes:
     async def post(
         self, path: str, body: bytes, on_part: Callable[[bytes], None]
     ) -> tuple[int, Headers]:
-        """The status and headers. A stream's parts are whole frames. Cancelling it is hanging up."""
+        """The status and headers. A stream's parts are whole frames. Cancelling hangs up."""
         unsent, start = [body], {}
 
         async def receive() -> Message:

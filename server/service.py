@@ -95,7 +95,8 @@ class Service:
     async def _off_loop(self, work: Callable[[Job], T], job: Job, client: fastapi.Request) -> T:
         """Large bodies have their own threads, so that they delay only each other."""
         threads = self._large_threads if len(await client.body()) > LARGE_BODY_BYTES else None
-        run = asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work, job)
+        context, loop = copy_context(), asyncio.get_running_loop()  # with the request's id
+        run = loop.run_in_executor(threads, lambda: context.run(work, job))
         return await while_connected(run, client.receive)
 
     @contextmanager

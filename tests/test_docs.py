@@ -1,4 +1,4 @@
-"""The examples of the README and the docs. Python runs as written, but for the model and the port."""
+"""The examples of the README and the docs. They run as written, but for the model and port."""
 
 import json
 import re
@@ -52,8 +52,8 @@ def test_curl_gets_an_answer(code, url):
 
 @each("sh", "tokenloom ")
 def test_commands_have_real_flags_and_configs(code):
-    commands = re.findall(r"(?m)(?:^|[ '])tokenloom ([a-z][^#&'\n]*)", code.replace("\\\n", ""))
-    for command in commands:
+    commands = re.findall(r"(?m)^(?:\w+=\S+ )?tokenloom ([^#&\n]*)", code.replace("\\\n", ""))
+    for command in commands + re.findall(r"='tokenloom (.*)'", code):
         assert apply_config(vars(build_parser().parse_args(shlex.split(command))))["command"]
 
 
@@ -75,7 +75,8 @@ def test_a_batch_runs(code, byte_model, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / name if name else page).exists()
+        target = page.parent / name if name else page
+        assert target.exists()
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]

@@ -49,7 +49,7 @@ def _logprobs() -> Finding:
     for row, options in enumerate(OPTIONS):
         expected = _distribution(logits[row], permitted[row], options)
         errors += [*(np.exp(sampled.top_logprobs[row]) - np.sort(expected)[:-21:-1])]
-        errors += [np.exp(sampled.logprobs[row]) / expected[int(sampled.tokens[row])] - 1]
+        errors += [expected[int(sampled.tokens[row])] / np.exp(sampled.logprobs[row]) - 1]
     return Finding("error in probabilities", float(np.abs(errors).max()), 1e-3)
 
 

@@ -4,7 +4,9 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from importlib.util import find_spec
 
 import pytest
@@ -30,8 +32,10 @@ BILLIONS = {  # of parameters, from the model cards
 
 @pytest.fixture(scope="module")
 def compiler():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield pool
+    """A process for each kind of chip, since libtpu has crashed on going from one to another."""
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        yield defaultdict(lambda: stack.enter_context(ProcessPoolExecutor(1, spawn)))
 
 
 @needs_libtpu
@@ -39,7 +43,7 @@ def compiler():
 def test_a_shipped_config_compiles_to_a_sound_program(name, compiler, monkeypatch):
     for variable, value in QUICK.items():
         monkeypatch.setenv(variable, value)
-    compiler.submit(check_two_layers, name).result()
+    compiler[name.partition("-")[0]].submit(check_two_layers, name).result()
 
 
 @pytest.mark.parametrize("name", shipped_configs())

@@ -114,7 +114,8 @@ def test_the_stop_button_stops_the_server_too(page, site):
     page.check("[name=ignore_eos]")
     # Clicked from inside the page, since a tiny model may finish before the driver can.
     page.evaluate("""new MutationObserver(() => document.querySelector('.token') &&
-        document.getElementById('stop').click()).observe(turns, {childList: true, subtree: true})""")
+        document.querySelector('#stop').click())
+        .observe(turns, {childList: true, subtree: true})""")
     say(page, "go on", "stopped", max_tokens=490)
     wait_until(lambda: site.metric("vllm:request_success_total", finished_reason="abort") > aborted)
     expect(page.locator("#send")).to_be_enabled()

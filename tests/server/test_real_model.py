@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
+import jax
 import pydantic
 import pytest
 
@@ -73,7 +74,7 @@ def test_the_sdks_parse_returns_pydantic_objects(real):
 
 def test_peak_memory_on_a_cpu_is_within_weights_cache_and_one_and_a_half_gigabytes(real):
     log = real.log.read_text()
-    if sys.platform != "linux" or "(cpu)" not in log:
+    if sys.platform != "linux" or jax.default_backend() != "cpu":
         pytest.skip("measured on a Linux CPU")
 
     def ask(index):

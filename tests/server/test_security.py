@@ -43,9 +43,9 @@ def test_the_key_covers_every_route_but_health_metrics_and_static_pages(locked):
 def test_both_sdks_send_the_key_their_own_way(locked):
     assert locked.client.with_options(api_key=KEY).chat.completions.create(**ASK).choices
     assert locked.anthropic.with_options(api_key=KEY).messages.create(**ASK).usage.output_tokens
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError, match="API key"):
         locked.client.with_options(api_key=KEY[:-1]).chat.completions.create(**ASK)
-    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+    with pytest.raises(anthropic.AuthenticationError, match="API key"):
         locked.anthropic.with_options(api_key=KEY + "x").messages.create(**ASK)
 
 
