@@ -148,6 +148,9 @@ def join(config: SliceConfig) -> Hosts:
         _check(config, all(given))
         if not has_tpu():
             keep_libtpu_offline()
+            # A host that finds a program in its cache would never do its share of the tuning.
+            flags = os.environ.get("XLA_FLAGS", "")
+            os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {flags}"
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     logger.info("Waiting for the other hosts")
     try:
@@ -195,18 +198,19 @@ def _worker_number() -> int:
 
 def _connect(config: SliceConfig) -> Hosts:
     """The leader's address, and a secret that admits a follower, travel through the devices."""
+    # The name by which followers reached the coordinator may mean nothing on the leader itself.
+    named = (config.coordinator_address or "").rpartition(":")[0].strip("[]")
     if (_worker_number() if config.process_id is None else config.process_id) != 0:
         _, secret, port, address = _exchange_invitations(False, b"", 0, b"")
-        link = socket.create_connection((address.rstrip(b"\0").decode(), port), JOIN_SECONDS)
+        host = named or address.rstrip(b"\0").decode()
+        link = socket.create_connection((host, port), JOIN_SECONDS)
         link.sendall(secret)
         return _Follower(_kept_alive(link))
 
-    name = (config.coordinator_address or socket.gethostname() + ":").rpartition(":")[0]
-    family, *_, address = socket.getaddrinfo(name.strip("[]"), 0, type=socket.SOCK_STREAM)[0]
     secret, links = secrets.token_bytes(32), []
-    with socket.create_server(address, family=family) as listener:
-        host, port = listener.getsockname()[:2]
-        _exchange_invitations(True, secret, port, host.encode())
+    own_address = "" if named else socket.gethostbyname(socket.gethostname())
+    with _listen(named if _bind_address(config.coordinator_address) else "") as listener:
+        _exchange_invitations(True, secret, listener.getsockname()[1], own_address.encode())
         listener.settimeout(JOIN_SECONDS)
         while len(links) < jax.process_count() - 1:
             link = listener.accept()[0]
@@ -217,6 +221,13 @@ def _connect(config: SliceConfig) -> Hosts:
                     continue
             link.close()
     return _Leader(links)
+
+
+def _listen(host: str) -> socket.socket:
+    """On a free port; of every interface, if `host` is empty."""
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family, dualstack_ipv6=both)
 
 
 def _exchange_invitations(*own: Any) -> tuple[Any, ...]:

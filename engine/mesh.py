@@ -48,10 +48,20 @@ def divides(arch: Architecture, devices: int) -> bool:
     return arch.heads % devices == 0 and 0 in (arch.kv_heads % devices, devices % arch.kv_heads)
 
 
-def choose_mesh(arch: Architecture, devices: Sequence[Any], size: int | None) -> Mesh:
+def choose_mesh(
+    arch: Architecture, devices: Sequence[Any], size: int | None, on_one_host: int
+) -> Mesh:
     """Over `size` devices, or by default as many as the model divides among."""
     possible = [count for count in range(1, len(devices) + 1) if divides(arch, count)]
-    if size is None:
+    if len(devices) > on_one_host:  # every host must have a share
+        if len(devices) not in possible or size not in (None, len(devices)):
+            raise StartupError(
+                f"several hosts must use all {len(devices)} of their devices, and this model "
+                f"divides among {', '.join(map(str, possible))}; leave --tensor-parallel-size "
+                "unset, on a slice of one of those sizes"
+            )
+        size = len(devices)
+    elif size is None:
         size = possible[-1]
         if size < len(devices):
             logger.warning(

@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 CPU_CACHE_BYTES = 2 * 10**9
 WORKSPACE_BYTES = 10**9  # activations, logits and compiled programs
 ACCELERATOR_SHARE = 0.9
+TPU_PAGE_SIZES = 64, 128, 256, 512, 1024
 TPU_PAGE_TABLE_ENTRIES = 2**17  # the kernel keeps the table in 1 MiB of scalar memory
 
 
@@ -45,14 +46,14 @@ def _context(config: EngineConfig, arch: Architecture) -> int:
 def choose_page_size(config: EngineConfig, arch: Architecture, platform: str) -> int:
     if platform != "tpu" or config.attention_backend == "xla":
         return config.block_size or 16
-    entries = _step_tokens_and_slots(config, platform)[1] * _context(config, arch)
-    least = 1 << (-(-entries // TPU_PAGE_TABLE_ENTRIES) - 1).bit_length()
-    if (size := config.block_size or min(max(64, least), 1024)) < least:
-        raise StartupError(
-            f"with pages of {size} tokens the page table overflows a TPU's scalar memory; lower "
-            f"--max-num-seqs or --max-model-len{f', or set --block-size {least}' * (least <= 1024)}"
-        )
-    return size
+    slots, context = _step_tokens_and_slots(config, platform)[1], _context(config, arch)
+    for size in [config.block_size] if config.block_size else TPU_PAGE_SIZES:
+        if slots * _round_up(-(-context // size), 128) <= TPU_PAGE_TABLE_ENTRIES:  # rows are padded
+            return size
+    raise DoesNotFitError(
+        "the page table overflows a TPU's scalar memory; lower --max-num-seqs (1,024 at most) or "
+        "--max-model-len, or leave --block-size unset"
+    )
 
 
 def choose_limits(
@@ -84,11 +85,11 @@ def choose_limits(
         )
         pages = min(pages, slots * -(-arch.context_length // page_size))
     if (cache_bytes := (pages + 1) * page_bytes) > room:
-        remedy = (
-            "lower --kv-cache-tokens"
-            if room > 2 * page_bytes
-            else "try --quantization int8, --dtype bfloat16, a lower --max-num-seqs or more devices"
-        )
+        remedy = "lower --kv-cache-tokens"
+        if room <= 2 * page_bytes:
+            narrower = "--quantization int8, " * (config.quantization is None)
+            narrower += "--dtype bfloat16, " * (config.dtype == "float32")
+            remedy = f"try {narrower}a lower --max-num-seqs, or more devices"
         raise DoesNotFitError(
             f"not enough memory: weights ({gigabytes(weight_bytes)}), cache "
             f"({gigabytes(cache_bytes)}) and workspace ({gigabytes(fixed - weight_bytes)}) do not "

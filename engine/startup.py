@@ -94,11 +94,7 @@ def start_executor(config: EngineConfig, source: ModelSource, hosts: Hosts) -> E
     persist_compilations()
     flags = [config.attention_backend, config.tensor_parallel_size, config.load_format]
     hosts.check_alike("their model or flags", repr([arch, source.quantization, flags]))
-    # Every host must have a share of the mesh, so a slice uses all its devices.
-    whole_slice = len(devices) if len(devices) > jax.local_device_count() else None
-    if whole_slice and config.tensor_parallel_size not in (None, whole_slice):
-        raise StartupError(f"on this slice --tensor-parallel-size can only be {whole_slice}")
-    mesh = choose_mesh(arch, devices, whole_slice or config.tensor_parallel_size)
+    mesh = choose_mesh(arch, devices, config.tensor_parallel_size, jax.local_device_count())
     free = hosts.least(free_memory(mesh.local_devices))
     choose = functools.partial(choose_backend, all_agree=lambda passed: bool(hosts.least(passed)))
     blueprint = draw_up(config, source, mesh, free, choose)

@@ -70,9 +70,10 @@ class GpuAttention:
         splits = min(self.most_splits, max(2, self.wanted_blocks // (rows * kv_heads)))
         decoded = run(_cut_tiles(plan, 0, plan.decode_count, 1, rows), 1, splits)
         span = max(1, self.prefill_rows // (heads // kv_heads))
-        full = pl.cdiv(tokens, span)
-        splits = min(self.most_splits, 8, max(1, self.wanted_blocks // (2 * full * kv_heads)))
-        tiles = _cut_tiles(plan, plan.decode_count, plan.row_count, span, min(tokens, full + rows))
+        # Each row may end in a part-filled tile, and every tile has room for all its splits.
+        most = min(tokens, pl.cdiv(tokens, span) + rows)
+        splits = min(self.most_splits, max(1, self.wanted_blocks // (most * kv_heads)))
+        tiles = _cut_tiles(plan, plan.decode_count, plan.row_count, span, most)
         index = jnp.arange(tokens)[:, None, None]
         prefilled = jnp.where(index < plan.query_starts[-1], run(tiles, span, splits), 0)
         out = jnp.where(index < plan.decode_count, decoded, prefilled)

@@ -42,6 +42,8 @@ def _compare(architecture: dict[str, Any], quantization: str | None) -> Finding:
     prompts = [list(range(length, 2 * length)) for length in (1, 20, 150)]
     with start() as llm:
         results = llm.generate(prompts, SamplingParams(max_tokens=20, seed=0, top_logprobs=0))
+        assert llm._engine.loop.stepper is not None
+        used = llm._engine.loop.stepper.runner.executor.blueprint
     texts = [result.prompt_token_ids + result.choices[0].token_ids for result in results]
     with start(tensor_parallel_size=1, attention_backend="xla") as llm:
         scored = llm.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=0))
@@ -52,7 +54,8 @@ def _compare(architecture: dict[str, Any], quantization: str | None) -> Finding:
     errors = [abs(a.logprob - b.logprob) for a, b in zip(drawn, plain, strict=True)]
     # A TPU's kernel rounds to bfloat16, and a CPU rounds the inputs of int8 products.
     rounds = jax.default_backend() == "tpu" or (quantization and jax.default_backend() == "cpu")
-    return Finding("mean error in logprobs", float(np.mean(errors)), 3e-2 if rounds else 1e-3)
+    measure = f"{used.mesh.size} x {type(used.backend).__name__}, mean error in logprobs"
+    return Finding(measure, float(np.mean(errors)), 3e-2 if rounds else 1e-3)
 
 
 def checks() -> Iterator[Check]:

@@ -28,7 +28,9 @@ class CompiledStep(NamedTuple):
 def blueprint_for(config: EngineConfig, target: Target) -> Blueprint:
     """What `serve` would decide on that machine, taking its kernel to pass the check."""
     source = ModelSource(config)
-    mesh = choose_mesh(source.arch, target.devices(), config.tensor_parallel_size)
+    mesh = choose_mesh(
+        source.arch, target.devices(), config.tensor_parallel_size, target.devices_on_a_host
+    )
     return draw_up(
         config,
         source,

@@ -84,6 +84,10 @@ class Target:
         return CHIPS[self.family]
 
     @property
+    def devices_on_a_host(self) -> int:
+        return 8 // self.chip.cores_per_device  # no machine has more
+
+    @property
     def memory(self) -> int:
         fraction = os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
         if self.family == "h100" and fraction:

@@ -78,8 +78,10 @@ def test_the_default_is_all_devices_that_the_model_divides_among(heads, kv_heads
     if len(devices := jax.devices()[:8]) < 8:
         pytest.skip("needs eight devices")
     _, arch = identify(config)
-    assert choose_mesh(arch, devices, None).size == size
+    assert choose_mesh(arch, devices, None, 8).size == size
     with pytest.raises(StartupError, match=f"may be 1, .*{size}"):
-        choose_mesh(arch, devices, 5)
+        choose_mesh(arch, devices, 5, 8)
     with pytest.raises(StartupError, match="sees 8 devices"):
-        choose_mesh(arch, devices, 16)
+        choose_mesh(arch, devices, 16, 8)
+    with pytest.raises(StartupError, match="several hosts must use all 8"):
+        choose_mesh(arch, devices, None if size < 8 else 4, 4)

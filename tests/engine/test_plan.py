@@ -6,15 +6,18 @@ import subprocess
 import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from importlib.util import find_spec
 
 import pytest
 
 from tests.compiled import check_two_layers
 from tests.engine.helpers import run_in_process
+from tokenloom.engine import StartupError
+from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.models.registry import identify
 from tokenloom.engine.models.tensors import blocks, specs
+from tokenloom.engine.sizing import choose_page_size
 from tokenloom.server.cli.config_file import read_config, shipped_configs
 
 needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the TPU compiler")
@@ -83,3 +86,14 @@ def test_a_model_that_cannot_fit_fails_and_says_what_to_change():
 def test_an_unknown_target_is_refused_with_those_known():
     with pytest.raises(SystemExit, match=r"'v6e-3'.*v6e-1\|4\|8"):
         run_in_process("plan", "--config=v6e-1-llama-3.1-8b", "--target=v6e-3")
+
+
+@pytest.mark.parametrize(
+    ("slots", "context", "size"),
+    [(256, 32_768, 64), (256, 131_072, 256), (1024, 9000, 128), (2048, 64, 0)],
+)
+def test_a_tpus_pages_grow_until_their_table_fits_its_scalar_memory(slots, context, size):
+    config = EngineConfig(model="m", max_num_seqs=slots, max_model_len=context)
+    _, arch = identify({"model_type": "gemma3_text"})
+    with nullcontext() if size else pytest.raises(StartupError, match="--max-num-seqs"):
+        assert choose_page_size(config, arch, "tpu") == size

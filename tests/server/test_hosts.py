@@ -12,8 +12,10 @@ import pytest
 
 from tests.engine.helpers import run_in_process
 from tests.server.process import COMMAND, SMALL_FLAGS, serving
+from tokenloom.engine.hosts import SILENCE_SECONDS
 
 FLAGS = [*SMALL_FLAGS, "--tensor-parallel-size=4", "--max-num-batched-tokens=4"]
+FLAGS += ["--step-timeout=25"]
 REQUESTS = [
     {"temperature": 0, "echo": True},
     {"seed": 1, "frequency_penalty": 0.5, "top_p": 0.9, "extra_body": {"repetition_penalty": 1.2}},
@@ -30,7 +32,9 @@ def two_hosts(model, folder, monkeypatch):
     flags = [*FLAGS, f"--coordinator-address={address}", "--num-processes=2"]
     with (folder / "follower.log").open("w") as log:
         command = [*COMMAND, "serve", model, *flags, "--process-id=1"]
-        follower = subprocess.Popen(command, stdout=log, stderr=log)
+        follower = subprocess.Popen(
+            command, stdout=log, stderr=log, env=os.environ | {"JAX_LOG_COMPILES": "1"}
+        )
     try:
         with serving(model, folder, *flags, "--process-id=0") as leader:
             yield leader, follower
@@ -52,14 +56,18 @@ def ask(server):
 def test_a_slice_gives_one_devices_replies_and_stops_together(
     server, piece_model, tmp_path, monkeypatch
 ):
+    def followers_compiles():
+        return (tmp_path / "follower.log").read_text().count("Compiling ")
+
     texts, logprobs = ask(server)
     run_in_process("convert", piece_model, tmp_path / "converted")
     with two_hosts(tmp_path / "converted", tmp_path, monkeypatch) as (leader, follower):
-        compiled = leader.metric("tokenloom:compilations_total")
+        compiled, logged = leader.metric("tokenloom:compilations_total"), followers_compiles()
         assert ask(leader) == (texts, pytest.approx(logprobs, abs=1e-3))
         assert leader.metric("tokenloom:compilations_total") == compiled
-        time.sleep(float(os.environ.get("IDLE_SECONDS", 1)))
+        time.sleep(SILENCE_SECONDS + 12)  # also past gloo's 30 seconds, and --step-timeout
         assert ask(leader)[0] == texts
+        assert followers_compiles() == logged > 0
         for process in follower, leader.process:
             process.send_signal(signal.SIGTERM)
         assert (leader.process.wait(60), follower.wait(60)) == (0, 0)
