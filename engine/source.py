@@ -1,41 +1,20 @@
-"""Finds a model's files: in a folder, in a bucket, or on the Hugging Face hub."""
+"""Reads what a model's files say: its architecture, its end tokens and how its weights are kept."""
 
 import json
-import logging
-import os
-import shutil
-import tempfile
-import weakref
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from .config import EngineConfig
-from .errors import StartupError, first_line
+from .errors import StartupError
+from .files import ModelFiles, is_url
 from .models.registry import identify
 from .weights.assemble import Reader
 from .weights.manifest import MANIFEST, UNFINISHED, WEIGHTS, Manifest
 from .weights.orbax import OrbaxReader
 from .weights.safetensors import SafetensorsReader
 
-logger = logging.getLogger(__name__)
-
 GENERATION_CONFIG = "generation_config.json"
-_TEMPLATES = "additional_chat_templates"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _INDEX = "model.safetensors.index.json"
-
-
-def is_url(path: str) -> bool:
-    return "://" in path
-
-
-def is_small_file(name: str) -> bool:
-    """Of those that describe a model and its tokenizer."""
-    name = name.removeprefix(_TEMPLATES + "/")
-    return "/" not in name and any(fnmatch(name, pattern) for pattern in _SMALL_FILES)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -63,12 +42,6 @@ def read_end_tokens(content: dict[str, Any], origin: str) -> set[int]:
     return set(listed)
 
 
-class _NoBar(tqdm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        options.pop("name", None)  # the hub's own addition to tqdm
-        super().__init__(*arguments, **options | {"disable": True})
-
-
 class ModelSource:
     """The weights are fetched last, so that a model we cannot serve is refused before that.
 
@@ -76,8 +49,8 @@ class ModelSource:
     """
 
     def __init__(self, config: EngineConfig) -> None:
-        self.model, self._on_hub = config.model, False
-        self.folder = self._find(config)
+        self.files = ModelFiles(config)
+        self.model, self.folder = config.model, self.files.folder
         if (self.folder / UNFINISHED).exists():
             raise StartupError(f"{self.model} is a convert that did not finish; convert it again")
         self._manifest = None
@@ -107,47 +80,9 @@ class ModelSource:
             return SafetensorsReader(self._safetensors_files(), self._family, self.arch)
         from etils import epath
 
-        if self._on_hub:
-            self._download([f"{WEIGHTS}/*"], self.folder.name)
-        root = epath.Path(self.model if is_url(self.model) else self.folder.resolve())
-        return OrbaxReader(root / WEIGHTS, self.arch, int8=bool(self._manifest.quantization))
-
-    def _find(self, config: EngineConfig) -> Path:
-        if config.architecture is not None and config.load_format == "dummy":
-            (folder := self._scratch()).joinpath("config.json").write_text(config.architecture)
-            return folder
-        local = Path(os.path.expanduser(self.model))
-        is_local = os.path.exists(local) or self.model.startswith(("/", ".", "~"))
-        if not is_local and not is_url(self.model):
-            self._on_hub = True
-            return self._download(_SMALL_FILES, config.revision)
-        if config.revision is not None:
-            logger.warning("--revision means nothing for %s, which is not a hub id", self.model)
-        if not is_local:
-            return self._copy_small_files()
-        if not os.path.isdir(local):
-            raise StartupError(f"{self.model} is not a folder; give a model's folder or its hub id")
-        return local
-
-    def _scratch(self) -> Path:
-        folder = tempfile.mkdtemp(prefix="tokenloom-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        return Path(folder)
-
-    def _copy_small_files(self) -> Path:
-        from etils import epath
-
-        folder = self._scratch()
-        try:
-            for name in "", _TEMPLATES:
-                if (remote := epath.Path(self.model) / name).exists():
-                    (folder / name).mkdir(exist_ok=True)
-                    for file in remote.iterdir():
-                        if is_small_file(file.name) or file.name == UNFINISHED:
-                            (folder / name / file.name).write_bytes(file.read_bytes())
-        except Exception as error:  # each kind of bucket has its own
-            raise StartupError(f"cannot read {self.model}: {first_line(error)}") from None
-        return folder
+        self.files.fetch_weights([f"{WEIGHTS}/*"])
+        weights = epath.Path(self.files.root) / WEIGHTS
+        return OrbaxReader(weights, self.arch, int8=bool(self._manifest.quantization))
 
     def _safetensors_files(self) -> list[Path]:
         names = ["model.safetensors"]
@@ -157,32 +92,8 @@ class ModelSource:
             if not isinstance(shards, dict):
                 raise StartupError(f"{self.folder / _INDEX} has no weight_map")
             names = sorted(set(map(str, shards.values())))
-        if self._on_hub and not all((self.folder / name).is_file() for name in names):
-            logger.info("Downloading the weights of %s", self.model)
-            self._download(names, self.folder.name)  # the commit of the small files
+        self.files.fetch_weights(names)
         for name in names:
             if not (self.folder / name).is_file():
                 raise StartupError(f"{self.model} has no {name}; only safetensors weights are read")
         return [self.folder / name for name in names]
-
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
-        from huggingface_hub import errors, is_offline_mode, snapshot_download
-
-        bar: Any = _NoBar if patterns is _SMALL_FILES else None
-        try:
-            return Path(
-                snapshot_download(
-                    self.model, revision=revision, allow_patterns=patterns, tqdm_class=bar
-                )
-            )
-        except errors.GatedRepoError:
-            reason = "it is gated; accept its licence on huggingface.co and set HF_TOKEN"
-        except errors.RevisionNotFoundError:
-            reason = f"it has no revision {revision!r}"
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            reason = "no such folder or hub model; check the name, and HF_TOKEN if it is private"
-        except Exception as error:  # the hub's client raises its HTTP library's errors too
-            reason = f"it is not a folder, and the download failed ({first_line(error)})"
-            if is_offline_mode():
-                reason = "it is not a folder or in the hub's cache, and offline mode is on"
-        raise StartupError(f"cannot load the model {self.model!r}: {reason}")

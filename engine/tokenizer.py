@@ -11,6 +11,7 @@ from ..sampling.grammar.spec import MARKERS
 from .errors import StartupError, first_line
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_PROCESSOR_TEMPLATE = "chat_template.json"  # of multimodal models; AutoTokenizer does not read it
 _SLICE = 2**16
 _CUT_TOKENS = 64  # more than cutting a text in two can add
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -69,6 +70,8 @@ class Tokenizer:
                 ) from None
             except Exception:  # it compiles, and may refuse this one conversation
                 pass
+        elif not tokenizer.has_chat_template and (folder / _PROCESSOR_TEMPLATE).is_file():
+            tokenizer.backend.chat_template = _read_processor_template(folder / _PROCESSOR_TEMPLATE)
         return tokenizer
 
     @property
@@ -129,6 +132,16 @@ def _decoder_steps(decoder: Any) -> set[str]:
         return set()
     description = json.loads(decoder.__getstate__())
     return {step["type"] for step in description.get("decoders", [description])}
+
+
+def _read_processor_template(path: Path) -> str:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from None
+    if not isinstance(content, dict) or not isinstance(content.get("chat_template"), str):
+        raise StartupError(f"{path} has no chat_template; correct it, or pass --chat-template")
+    return content["chat_template"]
 
 
 def _read_template(template: str) -> str:

@@ -73,7 +73,12 @@ def describe_gemma3(config: Config) -> Architecture:
     full, local = arch.layers[0], LayerKind(rotary, read_window(config))
     period = read_size(config, "sliding_window_pattern", 6)
     sliding = read_sliding_layers(config, lambda index: (index + 1) % period != 0)
-    return replace(arch, qk_norm=True, layers=tuple(local if s else full for s in sliding))
+    return replace(
+        arch,
+        qk_norm=True,
+        layers=tuple(local if slides else full for slides in sliding),
+        context_length=read_size(config, "max_position_embeddings"),  # stated already stretched
+    )
 
 
 def describe_gemma3_text_half(config: Config) -> Architecture:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .architecture import Architecture, LayerKind
 from .family import Config, Family, read_activation, read_positive, read_size
-from .rotary import read_rotary, yarn_context
+from .rotary import read_context, read_rotary
 
 LAYER = "model.layers.{layer}."
 NAMES = {
@@ -29,7 +29,7 @@ def describe_plain(config: Config, window: int | None = None) -> Architecture:
     """With no biases, and all layers alike."""
     hidden_size, heads = read_size(config, "hidden_size"), read_size(config, "num_attention_heads")
     head_size = read_size(config, "head_dim", hidden_size // heads)
-    context = read_size(config, "max_position_embeddings")
+    context = read_context(config)
     kind = LayerKind(read_rotary(config, head_size), window)
     return Architecture(
         vocab_size=read_size(config, "vocab_size"),
@@ -39,7 +39,7 @@ def describe_plain(config: Config, window: int | None = None) -> Architecture:
         heads=heads,
         kv_heads=read_size(config, "num_key_value_heads", heads),
         head_size=head_size,
-        context_length=max(context, yarn_context(config)),
+        context_length=context,
         norm_eps=read_positive(config, "rms_norm_eps", 1e-6),
         query_scale=head_size**-0.5,
         tied_embeddings=bool(config.get("tie_word_embeddings")),

@@ -2,7 +2,7 @@
 
 from ..errors import StartupError
 from .architecture import Architecture
-from .family import Config, Family
+from .family import Config, Family, refuse_if_set
 from .gemma import GEMMA2, GEMMA3, GEMMA3_MULTIMODAL
 from .gpt2 import GPT2
 from .llama import LLAMA
@@ -32,7 +32,8 @@ def identify(config: Config) -> tuple[Family, Architecture]:
         if name not in FAMILIES:
             supported = ", ".join(FAMILIES)
             raise StartupError(f"the architecture {name} is not supported; supported: {supported}")
-        _refuse_quantised(config)
+        for level in config, config.get("text_config") or {}:
+            _refuse_for_any_family(level)
         family = FAMILIES[name]
         arch = family.describe({**family.defaults, **config})
     except KeyError as error:
@@ -48,11 +49,14 @@ def identify(config: Config) -> tuple[Family, Architecture]:
     return family, arch
 
 
-def _refuse_quantised(config: Config) -> None:
-    for level in config, config.get("text_config") or {}:
-        for key in "quantization_config", "compression_config", "quantization":
-            if settings := level.get(key):
-                raise StartupError(
-                    f"checkpoints quantised with {settings.get('quant_method', key)} are not "
-                    "supported; load the original weights with --quantization int8"
-                )
+def _refuse_for_any_family(config: Config) -> None:
+    """Keys that transformers obeys whatever the architecture."""
+    refuse_if_set(config, "per_layer_config")
+    if config.get("is_causal") not in (None, True):
+        raise StartupError("config.json: is_causal: false is not supported")
+    for key in "quantization_config", "compression_config", "quantization":
+        if settings := config.get(key):
+            raise StartupError(
+                f"checkpoints quantised with {settings.get('quant_method', key)} are not "
+                "supported; load the original weights with --quantization int8"
+            )

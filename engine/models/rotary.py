@@ -8,7 +8,7 @@ import numpy as np
 from ...sampling.shapes import Array, Float, Int
 from ..errors import StartupError
 from .architecture import Rotary
-from .family import Config, read_positive
+from .family import Config, read_positive, read_size
 
 Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
 
@@ -50,12 +50,16 @@ def read_rotary(config: Config, head_size: int) -> Rotary:
     return Rotary(tuple(frequencies.tolist()), scale)
 
 
-def yarn_context(config: Config) -> int:
-    """The context that YaRN stretches to, or 0. Model cards add it and leave the old length."""
-    rope = _settings(config)
-    if rope["rope_type"] != "yarn" or rope[_ORIGINAL] > config["max_position_embeddings"]:
-        return 0
-    return int(read_positive(rope, _ORIGINAL) * read_positive(rope, "factor"))
+def read_context(config: Config) -> int:
+    """Model cards add linear or YaRN scaling and leave the old length, so those stretch it."""
+    rope, stated = _settings(config), read_size(config, "max_position_embeddings")
+    if rope["rope_type"] == "linear":
+        original = stated
+    elif rope["rope_type"] == "yarn" and rope[_ORIGINAL] <= stated:
+        original = read_positive(rope, _ORIGINAL)
+    else:
+        return stated
+    return max(stated, int(original * read_positive(rope, "factor")))
 
 
 def _ramp(x: np.ndarray, start: float, end: float) -> np.ndarray:

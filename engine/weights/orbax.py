@@ -1,10 +1,11 @@
 """The weights of a converted checkpoint: one Orbax checkpoint for each block of tensors.
 
-A block is a flat dict of whole arrays, so nothing in it depends on a mesh, and neither writing nor
-reading holds more than one layer in the host's memory.
+A block is a flat dict of whole arrays, so nothing in it depends on a mesh. It is written at once,
+and read one large tensor at a time.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,10 @@ import numpy as np
 
 from ..errors import StartupError, first_line
 from ..models.architecture import Architecture
-from ..models.tensors import Block, specs
+from ..models.tensors import Block, Spec, specs
+from .manifest import MANIFEST
+
+_FLOATS = ("float32", "float16", "bfloat16")
 
 
 def _checkpointer() -> Any:
@@ -38,18 +42,43 @@ class OrbaxReader:
     int8: bool
 
     def __call__(self, block: Block) -> Iterator[tuple[str, np.ndarray]]:
-        path = self.folder / block.name
-        try:
-            with _checkpointer() as checkpointer:
-                tensors = checkpointer.restore(path)
-        except Exception as error:  # Orbax and TensorStore raise every kind
-            raise StartupError(f"cannot read {path}: {first_line(error)[:300]}") from None
-        for name, spec in specs(self.arch, block.kind, self.int8).items():
-            if name not in tensors:
-                raise StartupError(f"{path} has no tensor {name}")
-            if (tensor := np.asarray(tensors.pop(name))).shape != spec.shape:
-                raise StartupError(
-                    f"the tensor {name} in {path} has shape {tensor.shape}; "
-                    f"the config says {spec.shape}"
-                )
-            yield name, tensor
+        path, described = self.folder / block.name, specs(self.arch, block.kind, self.int8)
+        with _reading(path) as checkpointer:
+            stored = checkpointer.metadata(path).item_metadata.tree
+        for name, spec in described.items():
+            self._check(path, name, stored.get(name), spec)
+        small = [name for name, spec in described.items() if not spec.is_large]
+        for names in small, *([name] for name in described if name not in small):
+            yield from _restore(path, names).items()
+
+    def _check(self, path: Any, name: str, stored: Any, spec: Spec) -> None:
+        if stored is None:
+            raise StartupError(f"{path} has no tensor {name}")
+        if (shape := tuple(stored.shape)) != spec.shape:
+            raise StartupError(
+                f"the tensor {name} in {path} has shape {shape}; the config says {spec.shape}"
+            )
+        allowed = ("int8",) if self.int8 and spec.is_large else _FLOATS
+        if str(stored.dtype) not in allowed:
+            raise StartupError(
+                f"the tensor {name} in {path} is {stored.dtype}; "
+                f"{MANIFEST} calls for {' or '.join(allowed)}"
+            )
+
+
+def _restore(path: Any, names: list[str]) -> dict[str, np.ndarray]:
+    import orbax.checkpoint as ocp
+
+    wanted = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
+    only = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), wanted, partial_restore=True)
+    with _reading(path) as checkpointer:
+        return checkpointer.restore(path, only)
+
+
+@contextmanager
+def _reading(path: Any) -> Iterator[Any]:
+    try:
+        with _checkpointer() as checkpointer:
+            yield checkpointer
+    except Exception as error:  # Orbax and TensorStore raise every kind
+        raise StartupError(f"cannot read {path}: {first_line(error)[:300]}") from None

@@ -43,6 +43,9 @@ class SafetensorsReader:
         self._stored = {
             self._usual_name(each.name): each for file in files for each in _list_tensors(file)
         }
+        embedding, head = (family.names[module] + ".weight" for module in ("embedding", "head"))
+        if arch.tied_embeddings and embedding not in self._stored and head in self._stored:
+            self._stored[embedding] = self._stored.pop(head)  # either name may be the one saved
         unused = dict(self._stored)
         for block in blocks(arch):
             for name, spec in specs(arch, block.kind).items():
@@ -50,8 +53,8 @@ class SafetensorsReader:
                 for theirs in origin.names:
                     self._check(theirs, origin.shape)
                     unused.pop(theirs, None)
-        if head := unused.pop(family.names["head"] + ".weight", None):
-            self._check_tied(head)
+        if unused.pop(head, None):
+            self._check_tied(self._stored[head], self._stored[embedding])
         if names := sorted(name for name in unused if not re.search(family.unused, name)):
             logger.warning(
                 "config.json has no use for %d tensors, such as %s", len(names), names[0]
@@ -59,13 +62,14 @@ class SafetensorsReader:
 
     def __call__(self, block: Block) -> Iterator[tuple[str, np.ndarray]]:
         for name, spec in specs(self._arch, block.kind).items():
-            origin = self._locate(block, name, spec)
-            parts = (_read(self._stored[theirs]) for theirs in origin.names)
-            if len(spec.shape) == 3:
-                yield name, np.stack(list(parts))
-            else:
-                tensor = next(parts).T if origin.transposed else next(parts)
-                yield name, np.ascontiguousarray(tensor[origin.rows])
+            yield name, self._gather(self._locate(block, name, spec), spec)
+
+    def _gather(self, origin: _Origin, spec: Spec) -> np.ndarray:
+        parts = (_read(self._stored[theirs]) for theirs in origin.names)
+        if len(spec.shape) == 3:
+            return np.stack(list(parts))
+        tensor = next(parts).T if origin.transposed else next(parts)
+        return np.ascontiguousarray(tensor[origin.rows])
 
     def _usual_name(self, name: str) -> str:
         for prefix, usual in self._family.renames.items():
@@ -102,8 +106,7 @@ class SafetensorsReader:
                 f"the tensor {stored.name} has shape {stored.shape}; the config says {shape}"
             )
 
-    def _check_tied(self, head: _Stored) -> None:
-        embedding = self._stored[self._family.names["embedding"] + ".weight"]
+    def _check_tied(self, head: _Stored, embedding: _Stored) -> None:
         self._check(self._usual_name(head.name), embedding.shape)
         if not np.array_equal(_read(head), _read(embedding)):
             raise StartupError(

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from tests.engine.helpers import greedy, random_prompts, run_in_process, tokens_
 from tests.tiny import edit_json
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine import convert as converting
+from tokenloom.engine import destination
 
 FIXTURES = Path(__file__).parent / "checkpoints"
 pytestmark = pytest.mark.usefixtures("one_bucket")
@@ -79,6 +81,82 @@ def test_nothing_is_overwritten_unasked(converted, byte_model, tmp_path):
     assert sorted(tmp_path.iterdir()) == [other, out]
 
 
+@pytest.fixture
+def out(converted, tmp_path):
+    return shutil.copytree(converted, tmp_path / "out")
+
+
+@pytest.fixture
+def as_in_a_bucket(monkeypatch):
+    """OUT is a folder here, but is treated as a URL is."""
+    monkeypatch.setattr(destination, "is_url", lambda path: True)
+
+
+def assert_refused_untouched(named, model, out):
+    before = contents(out.parent)
+    with pytest.raises(SystemExit, match=named):
+        convert(model, f"{out}/", "--overwrite")
+    assert contents(out.parent) == before
+
+
+@pytest.mark.parametrize("name", ["README.md", "scores.json", "runs/a.txt", "weights/mine.npy"])
+def test_overwrite_spares_what_convert_did_not_write(name, byte_model, out):
+    (out / name).parent.mkdir(exist_ok=True)
+    (out / name).write_text("{}")
+    assert_refused_untouched(f"holds {name.split('/')[0]}", byte_model, out)
+
+
+def test_overwrite_spares_a_source_inside_out(byte_model, out):
+    assert_refused_untouched("lies inside", shutil.copytree(byte_model, out / "source"), out)
+
+
+def test_a_mount_point_is_refused_before_the_work(byte_model, out, monkeypatch):
+    monkeypatch.setattr(os.path, "ismount", lambda path: Path(path) == out)
+    assert_refused_untouched("mount point", byte_model, out)
+
+
+def test_a_bucket_is_not_converted_in_place(out, as_in_a_bucket):
+    assert_refused_untouched("the model itself", out, out)
+
+
+def test_a_bucket_outlives_a_source_that_cannot_be_read(byte_model, out, as_in_a_bucket):
+    source = shutil.copytree(byte_model, out.parent / "source")
+    os.truncate(source / "model.safetensors", 10_000)
+    assert_refused_untouched("cut short", source, out)
+
+
+def test_a_bucket_keeps_nothing_of_the_model_it_held(byte_model, out, as_in_a_bucket):
+    (out / "additional_chat_templates").mkdir()
+    (out / "additional_chat_templates/tool_use.jinja").write_text("old")
+    convert(byte_model, out, "--overwrite")
+    copies = set(os.listdir(byte_model)) - {"model.safetensors"}
+    assert set(os.listdir(out)) == copies | {"tokenloom.json", "weights"}
+
+
+@pytest.mark.parametrize("failing", [{"new"}, {"new", "old"}])
+def test_a_failed_swap_never_loses_the_old_checkpoint(failing, byte_model, out, monkeypatch):
+    before, rename = contents(out), Path.rename
+
+    def unreliable(path, target):
+        if path.name in failing:
+            raise OSError("the disk failed")
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", unreliable)
+    with pytest.raises(SystemExit, match="the disk failed") as refusal:
+        convert(byte_model, out, "--overwrite")
+    if "old" in failing:
+        rename(Path(str(refusal.value).rpartition("kept in ")[2], "old"), out)
+    assert contents(out) == before
+
+
+def test_int8_tensors_are_not_taken_for_floats(tmp_path):
+    out = shutil.copytree(FIXTURES / "format-1-int8", tmp_path / "out")
+    edit_json(out / "tokenloom.json", quantization=None)
+    with pytest.raises(StartupError, match=r"embedding\.weight.* is int8"):
+        LLM(out, **SMALL)
+
+
 def test_an_interrupted_convert_leaves_nothing_that_looks_finished(
     converted, tmp_path, monkeypatch
 ):
@@ -106,7 +184,7 @@ def test_an_interrupted_convert_leaves_nothing_that_looks_finished(
     ("damage", "named"),
     [
         (lambda out: edit_json(out / "tokenloom.json", format=2), "format 2.*upgrade"),
-        (lambda out: edit_json(out / "tokenloom.json", quantization="int8"), "embedding.scale"),
+        (lambda out: edit_json(out / "tokenloom.json", quantization="int8"), "float32.*int8"),
         (lambda out: edit_json(out / "config.json", intermediate_size=8), "gate.weight.*shape"),
         (lambda out: shutil.rmtree(out / "weights/layer_1"), "layer_1"),
     ],

@@ -1,15 +1,20 @@
 import json
+import shutil
 
 import pytest
+import sentencepiece
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 from tests import families
 from tests.conftest import SMALL
 from tests.engine.helpers import greedy, random_prompts
 from tests.reference import Reference, check_entry
+from tests.tiny import CORPUS
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.models.registry import FAMILIES, identify
+from tokenloom.engine.tokenizer import Tokenizer
 
 
 def check_against_transformers(llm, reference, prompts):
@@ -42,6 +47,44 @@ def test_half_precision_files_are_read_exactly(dtype, byte_model, tmp_path, one_
     model = families.save(tmp_path, "mixtral", byte_model, dtype)
     with LLM(model, **SMALL) as llm:
         check_against_transformers(llm, Reference(model), random_prompts(0, [50]))
+
+
+def test_tied_embeddings_may_be_stored_as_the_head(byte_model, byte_reference, tmp_path, one_bucket):
+    model = shutil.copytree(byte_model, tmp_path / "model")
+    tensors = load_file(byte_model / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, model / "model.safetensors")
+    with LLM(model, **SMALL) as llm:
+        check_against_transformers(llm, byte_reference, random_prompts(0, [50]))
+
+
+def test_a_sentencepiece_model_is_tokenizer_enough(byte_model, tmp_path):
+    shutil.copy(byte_model / "config.json", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        options = {"model_type": "bpe", "vocab_size": 340, "byte_fallback": True}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(CORPUS), model_writer=file, **options
+        )
+    reference = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    text = "the lazy fox sleeps in Zürich"
+    assert Tokenizer.load(tmp_path, None).encode(text) == reference.encode(text)
+
+
+def test_a_processors_chat_template_is_the_last_resort(byte_model, tmp_path):
+    model = shutil.copytree(byte_model, tmp_path / "model")
+    (model / "chat_template.json").write_text('{"chat_template": "<{{ messages[0].content }}>"}')
+
+    def render(template=None):
+        return Tokenizer.load(model, template).render([{"role": "user", "content": "hi"}])
+
+    assert render() == "user: hi<|end|>"
+    (model / "chat_template.jinja").unlink()
+    assert render() == "<hi>"
+    (model / "chat_template.json").write_text("[]")
+    with pytest.raises(StartupError, match=r"chat_template\.json"):
+        render()
+    assert render("{{ 1 }}") == "1"
 
 
 @pytest.mark.real_model
@@ -77,8 +120,26 @@ def test_an_old_or_sparse_config_means_what_transformers_makes_of_it(family, old
 
 
 @pytest.mark.parametrize(
+    ("family", "stated", "scaling", "context"),
+    [
+        ("llama", 4096, {"type": "linear", "factor": 4.0}, 16_384),
+        ("qwen2", 32_768, YARN, 131_072),
+        ("qwen2", 131_072, YARN, 131_072),
+        ("gemma3_text", 131_072, GEMMA3["rope_scaling"], 131_072),
+    ],
+)
+def test_rotary_scaling_stretches_the_context_as_in_vllm(family, stated, scaling, context):
+    config = {"model_type": family, "max_position_embeddings": stated, "rope_scaling": scaling}
+    assert identify(SIZES | config)[1].context_length == context
+
+
+@pytest.mark.parametrize(
     ("family", "change", "named"),
     [
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("gemma3", {"text_config": {"is_causal": False}}, "is_causal"),
+        ("mistral", {"per_layer_config": {"1": {"sliding_window": 4}}}, "per_layer_config"),
+        ("gemma3", {"text_config": {"per_layer_config": {"1": {"head_dim": 8}}}}, "per_layer"),
         ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
