@@ -23,6 +23,15 @@ class LocalRoutes:
     def close(self) -> None:
         self.engine.close()
 
+    def call(self, path: str, body: bytes, on_line: Callable[[bytes], None]) -> None:
+        """As `Remote.call`, but a refusal is passed on as a line."""
+
+        def on_part(part: bytes) -> None:
+            for line in part.splitlines():
+                on_line(line)
+
+        asyncio.run(self.post(path, body, on_part))
+
     async def post(
         self, path: str, body: bytes, on_part: Callable[[bytes], None]
     ) -> tuple[int, Headers]:

@@ -45,7 +45,11 @@ def stream_chunk(line: bytes) -> dict[str, Any]:
     """What one line of a reply holds, which may be nothing. An error in it is raised."""
     if not (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
         return {}
-    if "error" in (chunk := json.loads(data)):
+    try:
+        chunk = json.loads(data)
+    except ValueError:
+        raise StartupError("the reply was cut short, or is not JSON") from None
+    if "error" in chunk:
         raise StartupError(_message(data))
     return chunk
 

@@ -53,7 +53,9 @@ def test_curl_gets_an_answer(code, url):
 @each("sh", "tokenloom ")
 def test_commands_have_real_flags_and_configs(code):
     commands = re.findall(r"(?m)^(?:\w+=\S+ )?tokenloom ([^#&\n]*)", code.replace("\\\n", ""))
-    for command in commands + re.findall(r"='tokenloom (.*)'", code):
+    commands += re.findall(r"='tokenloom (.*)'", code)
+    assert commands
+    for command in commands:
         assert apply_config(vars(build_parser().parse_args(shlex.split(command))))["command"]
 
 
@@ -81,6 +83,11 @@ def test_links_lead_somewhere(page):
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
     assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_no_placeholder_is_left(page):
+    assert re.findall(r"(?m)^[A-Z]{4,}$", page.read_text()) == []
 
 
 def test_every_flag_of_serve_is_in_its_table():

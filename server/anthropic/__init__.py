@@ -32,6 +32,3 @@ async def count_tokens(
     """The size of the prompt that these messages make."""
     tokens = await service.tokenize(body.to_job(), client)
     return json_response({"input_tokens": len(tokens)}, headers=report_ignored(body))
-
-
-__all__ = ["PREFIX", "error_body", "router"]

@@ -2,77 +2,93 @@
 
 import fcntl
 import json
-import sqlite3
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO
 
 from ...engine.errors import StartupError
+from .disk_set import DiskSet
 
 _ROW_START = b'{"id": "batch_req_'
 
 
-class DiskSet:
-    """A set of strings in a temporary database, so that its memory does not grow with the batch."""
-
-    def __init__(self) -> None:
-        self._database = sqlite3.connect("")
-        self._database.execute("CREATE TABLE items (key TEXT PRIMARY KEY) WITHOUT ROWID")
-
-    def add(self, key: str) -> bool:
-        """Whether it was new."""
-        return bool(
-            self._database.execute("INSERT OR IGNORE INTO items VALUES (?)", [key]).rowcount
-        )
-
-    def __contains__(self, key: str) -> bool:
-        return bool(self._database.execute("SELECT 1 FROM items WHERE key = ?", [key]).fetchone())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._database.close()
-
-
 class Ledger:
-    """Rows are only appended. A kill can cut the last one short, and then it is dropped."""
+    """Answers are final. Error rows, and a last row that a kill cut short, last until a rerun."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._file = path, path.open("a+b")
-        self._answers, self._errors = DiskSet(), DiskSet()
-        self.answers = 0
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StartupError(f"another batch is writing {path}") from None
-        self._file.seek(0)
-        self._whole_bytes = sum(map(self._note, self._file))
+    def __init__(self, path: Path, model: str) -> None:
+        self._path, self._model = path, model
+        self.kept = 0  # answers from earlier runs
+        self._kept_bytes = 0
+        self._has_errors = False
+        with ExitStack() as self._resources:
+            self._file = self._open_locked(path)
+            self._kept_ids = self._resources.enter_context(closing(DiskSet()))
+            for line, row in self._whole_rows():
+                self._note(row, len(line))
+            self._resources = self._resources.pop_all()
 
-    def outcome(self, row_id: str) -> str | None:
-        """What an earlier run wrote for it."""
-        return "answer" if row_id in self._answers else "error" if row_id in self._errors else None
+    def has_answer(self, row_id: str) -> bool:
+        """From an earlier run."""
+        return row_id in self._kept_ids
 
-    def drop_cut_row(self) -> None:
-        self._file.truncate(self._whole_bytes)
+    def keep_only_answers(self) -> None:
+        """A kill at any point leaves either the old file or the new one."""
+        if not self._has_errors:
+            self._file.truncate(self._kept_bytes)
+            return
+        path = self._path.resolve()
+        draft_path = path.with_name(f".{path.name}.resuming")
+        draft = self._open_locked(draft_path)
+        draft.truncate(0)
+        shutil.copymode(path, draft_path)
+        draft.writelines(line for line, row in self._whole_rows() if not row["error"])
+        draft.flush()
+        os.fsync(draft.fileno())
+        draft_path.replace(path)
+        self._file = draft  # the old one stays locked, for a batch that has just opened it
 
     def write(self, row: dict[str, Any]) -> None:
-        self._file.write(json.dumps(row).encode() + b"\n")
+        self._file.write(json.dumps(row | {"model": self._model}).encode() + b"\n")
         self._file.flush()
 
     def close(self) -> None:
-        with self._answers, self._errors:
-            self._file.close()
+        self._resources.close()
 
-    def _note(self, line: bytes) -> int:
-        """The bytes of the line, if it is a whole row."""
+    def _open_locked(self, path: Path) -> BinaryIO:
+        file = self._resources.enter_context(path.open("a+b"))
         try:
-            if not line.endswith(b"\n") and _ROW_START.startswith(line[: len(_ROW_START)]):
-                return 0
-            row = json.loads(line)
-            if row["error"]:
-                self._errors.add(row["id"])
-            else:
-                self.answers += self._answers.add(row["id"])
-        except (ValueError, LookupError, TypeError):
-            raise StartupError(f"{self._path} holds something else; choose another -o") from None
-        return len(line)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartupError(f"another batch is writing {self._path}") from None
+        return file
+
+    def _whole_rows(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
+        self._file.seek(0)
+        for line in self._file:
+            whole = line.endswith(b"\n")
+            if not whole and _ROW_START.startswith(line[: len(_ROW_START)]):
+                return
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                row = None
+            match row:
+                case {"id": str(), "error": _, "model": str()} if whole:
+                    yield line, row
+                case _:
+                    raise StartupError(f"{self._path} holds something else; choose another -o")
+
+    def _note(self, row: dict[str, Any], size: int) -> None:
+        if row["error"]:
+            self._has_errors = True
+        elif row["model"] != self._model:
+            raise StartupError(
+                f"{self._path} has answers from {row['model']}, not {self._model}; "
+                "choose another -o"
+            )
+        else:
+            self.kept += self._kept_ids.add(row["id"])
+            self._kept_bytes += size

@@ -3,9 +3,12 @@
 import asyncio
 import json
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
 from ...engine.hosts import die
 from ..config import ServerConfig
+from ..errors import error_body
 from ..in_process import LocalRoutes
 from .ledger import Ledger
 from .tasks import Task, read_tasks
@@ -28,66 +32,105 @@ def run_batch(config: EngineConfig, flags: ServerConfig, source: Path, target: P
         raise StartupError(f"{source} is not a file; it is read twice, so it cannot be a pipe")
     if target.exists() and (not target.is_file() or target.samefile(source)):
         raise StartupError(f"{target} must be a file, and not the input")
+    tasks = partial(read_tasks, source, flags.max_body_bytes)
     try:
-        with closing(Ledger(target)) as ledger:
-            counts = Counter(ledger.outcome(t.id) for t in read_tasks(source, flags.max_body_bytes))
-            if counts["answer"] < ledger.answers:
+        with ExitStack() as stack:
+            ledger = stack.enter_context(closing(Ledger(target, _weights(config))))
+            counts = Counter(
+                "bad" if task.refusal else "kept" if ledger.has_answer(task.id) else "to run"
+                for task in tasks()
+            )
+            if counts["kept"] < ledger.kept:
                 raise StartupError(
                     f"{target} has answers to requests that are not in {source}; choose another -o"
                 )
-            ledger.drop_cut_row()
-            if counts[None]:
-                tasks = (
-                    t for t in read_tasks(source, flags.max_body_bytes) if not ledger.outcome(t.id)
-                )
-                with closing(LocalRoutes(config, flags)) as routes:
-                    asyncio.run(_run_all(routes, tasks, ledger, counts))
+            if ledger.kept:
+                logger.info("Keeping the %d answers in %s", ledger.kept, target)
+            routes = None
+            if counts["to run"]:
+                routes = stack.enter_context(closing(LocalRoutes(config, flags)))
+            ledger.keep_only_answers()
+            progress = stack.enter_context(closing(_Progress(ledger, counts.total())))
+            left = (task for task in tasks() if not ledger.has_answer(task.id))
+            if routes:
+                asyncio.run(_run_all(routes, left, progress))
+            else:
+                for task in left:
+                    progress.record(_row(task))
     except OSError as error:
         raise StartupError(f"{error.filename or target}: {error.strerror}") from None
-    logger.info("%s has %d answers and %d errors", target, counts["answer"], counts["error"])
+    answers = counts.total() - progress.errors
+    logger.info("%s has %d answers and %d errors", target, answers, progress.errors)
+    if first := progress.first_error:
+        logger.warning("The first error is on line %d: %s", first["line"], first["message"])
 
 
-async def _run_all(
-    routes: LocalRoutes, tasks: Iterator[Task], ledger: Ledger, counts: Counter[str | None]
-) -> None:
+def _weights(config: EngineConfig) -> str:
+    """The model, with the flags that give it other weights."""
+    words = [os.path.realpath(config.model) if os.path.exists(config.model) else config.model]
+    if config.revision:
+        words.append(f"--revision {config.revision}")
+    if config.quantization:
+        words.append(f"--quantization {config.quantization}")
+    if config.load_format == "dummy":
+        words.append("--load-format dummy")
+    return " ".join(words)
+
+
+class _Progress:
+    def __init__(self, ledger: Ledger, total: int) -> None:
+        self._ledger = ledger
+        self._bar = tqdm(total=total, initial=ledger.kept, unit="request", mininterval=1)
+        self.errors = 0
+        self.first_error: dict[str, Any] | None = None  # in the input's order
+
+    def record(self, row: dict[str, Any]) -> None:
+        self._ledger.write(row)
+        if error := row["error"]:
+            self.errors += 1
+            self.first_error = min(self.first_error or error, error, key=itemgetter("line"))
+            self._bar.set_postfix(errors=self.errors, refresh=False)
+        self._bar.update()
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+async def _run_all(routes: LocalRoutes, tasks: Iterator[Task], progress: _Progress) -> None:
     async def work() -> None:
         for task in tasks:
-            row = await _answer(routes, task)
-            if failure := routes.engine.loop.failure:  # not the request's fault, so a rerun has it
+            row = _row(task) if task.refusal else await _answer(routes, task)
+            if failure := routes.engine.loop.failure:  # every later request would fail too
                 die(f"{failure}; run the same command to resume")
-            ledger.write(row)
-            counts["error" if row["error"] else "answer"] += 1
-            bar.set_postfix(errors=counts["error"], refresh=False)
-            bar.update()
+            progress.record(row)
 
-    total = counts.total()
-    with tqdm(total=total, initial=total - counts[None], unit="request", mininterval=1) as bar:
-        # More than run at once, so that a slot never waits for a request to be prepared.
-        await asyncio.gather(*(work() for _ in range(2 * routes.engine.limits.slots)))
+    # More than run at once, so that a slot never waits for a request to be prepared.
+    await asyncio.gather(*(work() for _ in range(2 * routes.engine.limits.slots)))
 
 
 async def _answer(routes: LocalRoutes, task: Task) -> dict[str, Any]:
+    while True:
+        parts: list[bytes] = []
+        status, headers = await routes.post(task.url, task.body, parts.append)
+        if status != 429:
+            break
+        await asyncio.sleep(1)
+    body = json.loads(b"".join(parts))
+    row = _row(task, None if status == 200 else body["error"])
+    row["response"] = {"status_code": status, "request_id": headers["x-request-id"], "body": body}
+    if ignored := headers.get("x-ignored-fields"):
+        row["ignored_fields"] = ignored.split(", ")
+    return row
+
+
+def _row(task: Task, problem: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`problem` is an error in the shape of any protocol."""
     row = {"id": task.id, "custom_id": task.custom_id, "response": None, "error": None}
-    if refusal := task.refusal:
-        problem = {"code": refusal.code, "message": refusal.message, "param": refusal.field}
-    else:
-        while True:
-            parts: list[bytes] = []
-            status, headers = await routes.post(task.url, task.body, parts.append)
-            if status != 429:
-                break
-            await asyncio.sleep(1)
-        body = json.loads(b"".join(parts))
-        row["response"] = {
-            "status_code": status,
-            "request_id": headers["x-request-id"],
-            "body": body,
+    if problem := error_body(task.refusal)["error"] if task.refusal else problem:
+        row["error"] = {
+            "code": problem.get("code") or problem["type"],
+            "message": problem["message"],
+            "param": problem.get("param"),
+            "line": task.line,
         }
-        if ignored := headers.get("x-ignored-fields"):
-            row["ignored_fields"] = ignored.split(", ")
-        if status == 200:
-            return row
-        problem = body["error"]
-    code = problem.get("code") or problem.get("type") or "invalid_request_error"
-    error = {"code": code, "message": problem["message"], "param": problem.get("param")}
-    return row | {"error": error | {"line": task.line}}
+    return row

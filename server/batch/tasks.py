@@ -5,13 +5,14 @@ import hashlib
 import io
 import json
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import ApiError
 from ..limits import check_json_size
-from .ledger import DiskSet
+from .disk_set import DiskSet
 
 ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate"
 
@@ -25,32 +26,29 @@ class Task:
     line: int
     custom_id: str | None
     url: str = ""
-    body: bytes = b""
+    body: bytes = b""  # of a refusal, the line itself
     refusal: ApiError | None = None  # if the line is no request
 
     @property
     def id(self) -> str:
         """Follows from the request and not its place, so a rerun knows which rows it has."""
-        facts = [self.line, self.refusal.message] if self.refusal else [self.custom_id, self.url]
-        return (
-            "batch_req_" + hashlib.sha256(json.dumps(facts).encode() + self.body).hexdigest()[:32]
-        )
+        facts = json.dumps([self.custom_id, self.url]).encode() + self.body
+        return "batch_req_" + hashlib.sha256(facts).hexdigest()[:32]
 
 
 def read_tasks(path: Path, longest: int) -> Iterator[Task]:
-    with DiskSet() as seen:
+    with closing(DiskSet()) as claimed:
         for number, text in _lines(path, longest):
-            row: Any = None
+            custom_id = None
             try:
                 row = _parse(text, longest)
-                task = Task(number, *_check(row))
-                if not seen.add(json.dumps(task.custom_id)):
-                    raise ApiError(
-                        400, "an earlier line has this custom_id", code="duplicate_custom_id"
-                    )
+                custom_id = _custom_id(row)
+                if not claimed.add(json.dumps(custom_id)):
+                    message = "an earlier line has this custom_id"
+                    raise ApiError(400, message, "custom_id", "duplicate_custom_id")
+                task = Task(number, custom_id, *_request(row))
             except ApiError as refusal:
-                named = isinstance(row, dict) and isinstance(row.get("custom_id"), str)
-                task = Task(number, row["custom_id"] if named else None, refusal=refusal)
+                task = Task(number, custom_id, body=text.encode(errors="replace"), refusal=refusal)
             yield task
 
 
@@ -79,11 +77,15 @@ def _parse(text: str, longest: int) -> Any:
         raise ApiError(400, f"the line is not valid JSON: {reason}", code="invalid_json") from None
 
 
-def _check(row: Any) -> tuple[str, str, bytes]:
+def _custom_id(row: Any) -> str:
     if not isinstance(row, dict):
         raise ApiError(400, "the line must be an object with custom_id, method, url and body")
     if not isinstance(row.get("custom_id"), str):
         raise ApiError(400, "custom_id must be a string", "custom_id")
+    return row["custom_id"]
+
+
+def _request(row: dict[str, Any]) -> tuple[str, bytes]:
     if row.get("method", "POST") != "POST":
         raise ApiError(400, "method must be POST", "method")
     if row.get("url") not in ROUTES:
@@ -92,4 +94,4 @@ def _check(row: Any) -> tuple[str, str, bytes]:
         raise ApiError(400, "body must be an object", "body")
     if row["body"].get("stream"):
         raise ApiError(400, "stream is not supported in a batch", "body.stream")
-    return row["custom_id"], row["url"], json.dumps(row["body"]).encode()
+    return row["url"], json.dumps(row["body"]).encode()

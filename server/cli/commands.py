@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import signal
 from contextlib import ExitStack, closing
 from dataclasses import fields
@@ -35,31 +36,40 @@ def serve(settings: Settings) -> None:
 
 def chat(settings: Settings) -> None:
     from ..config import ServerConfig
-    from ..terminal import connect, converse, through
+    from ..remote import Remote
+    from ..terminal import converse
 
     flags = _pick(ServerConfig, settings)
     options = {name: settings[name] for name in ("temperature", "max_tokens") if name in settings}
     with ExitStack() as stack:
         if "url" in settings:
-            for name in {field.name for field in fields(EngineConfig)} & settings.keys() - {
-                "model"
-            }:
-                raise StartupError(f"--{name.replace('_', '-')} does not apply with --url")
-            send, served = connect(settings["url"], next(iter(flags.api_key), None))
-            options["model"] = settings.get("model", served)
+            local = {field.name for field in fields(EngineConfig)} - {"model"}
+            if given := local & settings.keys():
+                raise StartupError(f"--{min(given).replace('_', '-')} does not apply with --url")
+            server = Remote(settings["url"], next(iter(flags.api_key), None))
+            options["model"] = settings.get("model", server.first_model())
         else:
+            from ...engine import startup
             from ..in_process import LocalRoutes
 
             config = _pick(EngineConfig, {"model": CHAT_MODEL, "max_num_seqs": 1} | settings)
-            send = through(stack.enter_context(closing(LocalRoutes(config, flags))))
+            logging.getLogger(__name__).info("Loading %s; a first run compiles it", config.model)
+            stack.callback(startup.logger.setLevel, startup.logger.level)
+            startup.logger.setLevel(logging.WARNING)  # its defaults and sizes are for operators
+            server = stack.enter_context(closing(LocalRoutes(config, flags)))
         signal.signal(signal.SIGINT, signal.default_int_handler)  # so that it can stop one reply
-        converse(send, options, settings.get("system"))
+        converse(server.call, options, settings.get("system"))
 
 
 def batch(settings: Settings) -> None:
     from ..batch.run import run_batch
     from ..config import ServerConfig
 
+    def interrupt(number: int, _: object) -> None:
+        os.write(2, b"\nInterrupted; run the same command to resume\n")
+        os._exit(128 + number)  # the output survives a kill, so there is nothing to tidy
+
+    signal.signal(signal.SIGINT, interrupt)
     config, flags = _pick(EngineConfig, settings), _pick(ServerConfig, settings)
     run_batch(config, flags, settings["input_file"], settings["output_file"])
 

@@ -20,6 +20,3 @@ async def generate(
     events = (await service.accept(body.to_job(), client)).events
     writer = GenerateWriter(body, events.requests)
     return Reply(events, writer, stream=bool(body.stream), headers=report_ignored(body))
-
-
-__all__ = ["router"]

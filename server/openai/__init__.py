@@ -8,5 +8,3 @@ router = APIRouter()
 for _module in chat, completions, responses, models:
     router.include_router(_module.router, prefix="/v1")
 router.include_router(tokens.router)
-
-__all__ = ["router"]

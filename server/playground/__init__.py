@@ -26,6 +26,3 @@ async def asset(name: str) -> Response:
     if name not in _FILES:
         raise HTTPException(404)
     return Response(_FILES[name], headers=_HEADERS, media_type=_TYPES[name.rpartition(".")[2]])
-
-
-__all__ = ["router"]

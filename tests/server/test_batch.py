@@ -1,10 +1,14 @@
 import json
+import logging
+import signal
 import subprocess
+from contextlib import closing
 
 import pytest
 
 from tests.engine.helpers import run_in_process, wait_until
 from tests.server.process import COMMAND, SMALL_FLAGS
+from tokenloom.server.batch.ledger import Ledger
 from tokenloom.server.batch.tasks import read_tasks
 
 FLAGS = *SMALL_FLAGS, "--served-model-name=m"
@@ -53,15 +57,57 @@ def test_good_lines_get_the_servers_answers_and_bad_ones_their_line_numbers(
     assert all(named[line] in errors[line] for line in named)
 
     written = target.read_bytes()
-    run_in_process("batch", "/a/model/that/is/not/needed", "-i", source, "-o", target)
-    assert target.read_bytes() == written
+    for other in ["another/model"], [piece_model, "--quantization=int8"]:
+        with pytest.raises(SystemExit, match=f"has answers from .*{piece_model.name}, not"):
+            run_in_process("batch", *other, "-i", source, "-o", target, *FLAGS)
     source.write_text(request("text", prompt="something else"))
     with pytest.raises(SystemExit, match=r"not in .*in\.jsonl"):
         run_in_process("batch", piece_model, "-i", source, "-o", target, *FLAGS)
     assert target.read_bytes() == written
 
 
-def test_a_rerun_after_a_kill_loses_and_doubles_no_row(piece_model, tmp_path):
+def test_a_rerun_with_better_flags_replaces_the_error_rows(piece_model, tmp_path, caplog):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    lines = [request("good", prompt="a"), request("misnamed", prompt="a", model="other"), "bad"]
+    source.write_text("\n".join(lines))
+    arguments = "batch", piece_model, "-i", source, "-o", target, *SMALL_FLAGS
+    caplog.set_level(logging.INFO, "tokenloom")
+    run_in_process(*arguments, "--served-model-name", "m")
+    assert "The first error is on line 2: the model 'other' is not served" in caplog.messages[-1]
+    (good,) = [row for row in rows_of(target) if not row["error"]]
+
+    run_in_process(*arguments, "--served-model-name", "m", "other")
+    assert f"Keeping the 1 answers in {target}" in caplog.messages
+    rows = {row["custom_id"]: row for row in rows_of(target)}
+    assert (len(rows_of(target)), rows["good"], rows["misnamed"]["error"]) == (3, good, None)
+
+    source.write_text("\n".join(["inserted", *lines]))
+    run_in_process(*arguments, "--chat-template=/no/model/is/loaded.jinja")
+    errors = {row["error"]["line"]: row["id"] for row in rows_of(target) if row["error"]}
+    assert (len(rows_of(target)), errors.keys(), errors[4]) == (4, {1, 4}, rows[None]["id"])
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl"}
+
+
+def test_an_output_has_one_writer_even_after_its_errors_are_dropped(tmp_path):
+    (source := tmp_path / "in.jsonl").write_text("bad")
+    arguments = "batch", "model", "-i", source, "-o", (target := tmp_path / "out.jsonl")
+    run_in_process(*arguments)
+    with closing(Ledger(target, "model")) as ledger:
+        for step in lambda: None, ledger.keep_only_answers:
+            step()
+            with pytest.raises(SystemExit, match="another batch is writing"):
+                run_in_process(*arguments)
+    run_in_process(*arguments)
+    assert len(rows_of(target)) == 1
+
+
+def test_a_bad_line_still_claims_its_custom_id(tmp_path):
+    (source := tmp_path / "in.jsonl").write_text(f"{request('a', '/nowhere')}\n{request('a')}")
+    bad, duplicate = read_tasks(source, 1000)
+    assert (bad.refusal.field, duplicate.refusal.code) == ("url", "duplicate_custom_id")
+
+
+def test_a_rerun_after_ctrl_c_loses_and_doubles_no_row(piece_model, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     names = [f"r{index}" for index in range(120)]
     lines = [request(name, prompt=name, max_tokens=40, ignore_eos=True) for name in names]
@@ -69,12 +115,16 @@ def test_a_rerun_after_a_kill_loses_and_doubles_no_row(piece_model, tmp_path):
     arguments = "batch", piece_model, "-i", source, "-o", target, *FLAGS
     with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE) as process:
         wait_until(lambda: target.exists() and target.read_bytes().count(b"\n") > 5, 300)
-        process.kill()
-        assert b"/121" in process.stderr.read()  # the progress bar
+        process.send_signal(signal.SIGINT)
+        log = process.stderr.read()
+    assert process.returncode == 130
+    assert b"/121" in log  # the progress bar
+    assert b"run the same command to resume" in log
     target.write_bytes(cut := target.read_bytes()[:-20])
     assert cut.count(b"\n") < 100
     run_in_process(*arguments)
-    assert target.read_bytes().startswith(cut[: cut.rindex(b"\n")])
+    answers = [line for line in cut.splitlines(keepends=True)[:-1] if not json.loads(line)["error"]]
+    assert target.read_bytes().startswith(b"".join(answers))
     assert sorted(row["custom_id"] or "" for row in rows_of(target)) == sorted(["", *names])
 
 

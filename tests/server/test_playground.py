@@ -109,6 +109,15 @@ def test_a_schema_is_obeyed_and_a_refusal_keeps_the_message(page):
     expect(page.locator("#message")).to_have_value("again")
 
 
+def test_an_empty_reply_is_not_sent_back(page):
+    page.select_option("#constraint-kind", "regex")
+    page.fill("#constraint", "a")
+    say(page, "first", "stop", stop='["a"]')
+    with page.expect_request("**/chat/completions") as sent:
+        say(page, "second", None)
+    assert sent.value.post_data_json["messages"] == [{"role": "user", "content": "second"}]
+
+
 def test_the_stop_button_stops_the_server_too(page, site):
     aborted = site.metric("vllm:request_success_total", finished_reason="abort")
     page.check("[name=ignore_eos]")

@@ -72,7 +72,8 @@ async function send() {
       throw error;
     }
   } finally {
-    if (turn.isConnected) earlier.push(asked, { role: "assistant", content: reply.text });
+    // Some templates refuse an empty turn, so a message that got no text is left out with it.
+    if (reply.text) earlier.push(asked, { role: "assistant", content: reply.text });
     setRunning(null);
   }
 }
