@@ -1,6 +1,7 @@
 """Checks a prompt and its options against the model, before the engine's thread sees them."""
 
 import asyncio
+import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -14,9 +15,11 @@ from ..sampling.grammar.spec import GrammarError
 from ..sampling.params import SamplingParams
 from ..sampling.rows import Recipe, Vocabulary
 from .defaults import Defaults
-from .errors import GenerationError, first_line
+from .errors import GenerationError
 from .request import Request
 from .tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,8 @@ class Intake:
             except GrammarError as error:  # it may be cached, and raised often
                 raise error.with_traceback(None).for_request() from None
             except Exception as error:
-                message = f"the grammar compiler failed: {first_line(error)}"
+                logger.exception("The grammar compiler failed")  # its text may hold a path
+                message = f"the grammar compiler failed ({type(error).__name__})"
                 raise GenerationError(message) from error
 
     def token_ids(self, prompt: Any, add_special_tokens: bool, most: int) -> list[int]:

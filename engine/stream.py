@@ -11,6 +11,8 @@ from .errors import GenerationError
 from .loop import EngineLoop
 from .request import Event, Request
 
+BATCH_EVENTS = 256
+
 _streams: WeakValueDictionary[Request, "EventStream"] = WeakValueDictionary()
 
 
@@ -66,9 +68,16 @@ class EventStream:
         self._wake.set()
 
     async def batches(self) -> AsyncIterator[list[Event]]:
-        """All that has arrived since the last batch, until every choice has finished."""
+        """What has arrived since the last batch, until every choice has finished.
+
+        A backlog comes in parts, so that the event loop's other tasks run while it is formatted.
+        """
         while self._arrived or self._unfinished:
             await self._wake.wait()
-            self._wake.clear()
-            events, self._arrived = self._arrived, []
+            events = self._arrived[:BATCH_EVENTS]
+            del self._arrived[:BATCH_EVENTS]
+            if not (backlog := bool(self._arrived)):
+                self._wake.clear()
             yield events
+            if backlog:
+                await asyncio.sleep(0)

@@ -11,6 +11,7 @@ from ..sampling.errors import InvalidRequestError
 from ..sampling.grammar.spec import THINK_END, THINK_START, Thinking
 from .conversation import Conversation, Message
 from .fitting import PROBE, Fitter, parse_arguments
+from .limits import check_conversation_size
 from .parsing import Expectation
 from .tools import HERMES, CallFormat, Tool, ToolUse, choose_format
 
@@ -41,6 +42,7 @@ class Renderer:
         if clash := sorted(self._reserved & conversation.template_variables.keys()):
             message = f"chat_template_kwargs may not set {clash[0]}"
             raise InvalidRequestError("chat_template_kwargs", message)
+        check_conversation_size(conversation)
         use = conversation.tools
         form = self._call_format(use)
         tools = list(use.tools) if use.active else []

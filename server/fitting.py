@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from .conversation import Call, Message
@@ -49,8 +50,8 @@ class Fitter:
             for m in messages
         ]
         # Templates write tools into the first system turn or the turn after it.
-        while tools and [message.role for message in fitted[:2]] == ["system"] * 2:
-            fitted[:2] = [_joined(*fitted[:2])]
+        if tools and (leading := [*takewhile(lambda m: m.role == "system", fitted)]):
+            fitted[: len(leading)] = [_joined(leading)]
         if not self.shows_tools:
             fitted = _tools_as_text(fitted, tools, form)
         elif not self._shows_parallel_calls:
@@ -78,17 +79,24 @@ class Fitter:
         return shown + ([Message("user", "\n\n".join(unshown))] if unshown else [])
 
 
-def _joined(first: Message, second: Message) -> Message:
-    return replace(first, text=f"{first.text}\n\n{second.text}")
+def _joined(run: list[Message]) -> Message:
+    return replace(run[0], text="\n\n".join(message.text for message in run))
+
+
+def _join_runs(messages: list[Message], role: str, after: tuple[str, ...]) -> list[Message]:
+    """Each run is joined once: joining pair by pair would copy its start again for each message."""
+    runs: list[list[Message]] = []
+    for message in messages:
+        if message.role == role and runs and runs[-1][0].role in after:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [*map(_joined, runs)]
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
     """A user's text that follows a user's or a tool's joins it."""
-    merged: list[Message] = []
-    for message in messages:
-        follows = message.role == "user" and merged and merged[-1].role in ("user", "tool")
-        merged.append(_joined(merged.pop(), message) if follows else message)
-    return merged
+    return _join_runs(messages, "user", after=("user", "tool"))
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
@@ -106,11 +114,12 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
 def _tools_as_text(messages: list[Message], tools: list[Tool], form: CallFormat) -> list[Message]:
     """For a template that knows nothing of tools."""
     plain: list[Message] = []
-    for previous, message in zip([None, *messages], messages, strict=False):
+    labelled = [
+        replace(m, text=f"The tool returned: {m.text}") if m.role == "tool" else m for m in messages
+    ]
+    for message in _join_runs(labelled, "tool", after=("tool",)):
         if message.role == "tool":
-            message = Message("user", f"The tool returned: {message.text}")
-            if previous and previous.role == "tool":
-                message = _joined(plain.pop(), message)
+            message = Message("user", message.text)
         elif message.calls:
             calls = [
                 (name, json.dumps(parse_arguments(text), ensure_ascii=False))

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError
-from .limits import check_json_size
+from .limits import LARGE_BODY_BYTES, check_json_size
 from .logs import request_id
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 OPEN_PATHS = re.compile(r"/(health|metrics|docs|openapi\.json|playground/[\w.]+)?")
 BODY_SILENCE_SECONDS = 60
 BODIES_AT_ONCE = 32  # of the largest size; smaller ones share that many bytes
+SHUTTING_DOWN = "the server is shutting down"
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:=-]{1,128}")
 
 
@@ -46,24 +47,38 @@ class Gate:
         own_id = given if _SAFE_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}"
         request_id.set(own_id)
 
+        started = False
+
         async def send_with_id(message: Message) -> None:
+            nonlocal started
             if message["type"] == "http.response.start":
+                started = True
                 # The anthropic SDK reads the second name.
                 ids = [(name, own_id.encode()) for name in (b"x-request-id", b"request-id")]
                 message = {**message, "headers": [*message["headers"], *ids]}
             await send(message)
 
         try:
-            if self._keys and not OPEN_PATHS.fullmatch(scope["path"]):
+            # A POST's body takes memory whatever its path, so that always needs the key.
+            if self._keys and (
+                scope["method"] == "POST" or not OPEN_PATHS.fullmatch(scope["path"])
+            ):
                 self._check_key(headers)
             if self.draining and (scope["method"] == "POST" or scope["path"] == "/health"):
-                raise ApiError(503, "the server is shutting down")
+                raise ApiError(503, SHUTTING_DOWN)
             if scope["method"] == "POST":
                 await self._with_body(scope, headers, receive, send_with_id)
             else:  # no route reads a body there
                 await self._app(scope, receive, send_with_id)
         except ApiError as error:
             await self._refuse(scope["path"], error)(scope, receive, send_with_id)
+        except asyncio.CancelledError:
+            if not self.draining:
+                raise
+            if not started:  # it outlasted the drain before reaching the engine
+                await self._refuse(scope["path"], ApiError(503, SHUTTING_DOWN))(
+                    scope, receive, send_with_id
+                )
         except Exception:  # the app has sent its 500 already
             logger.exception("A request failed")
 
@@ -107,7 +122,7 @@ class Gate:
             raise ApiError(
                 413, f"the body is over {self._max_body_bytes:,} bytes (--max-body-bytes)"
             )
-        if self._held_bytes > BODIES_AT_ONCE * self._max_body_bytes:
+        if size > LARGE_BODY_BYTES and self._held_bytes > BODIES_AT_ONCE * self._max_body_bytes:
             raise ApiError(429, "the server holds too many large requests; try again shortly")
 
 

@@ -1,21 +1,35 @@
 """A running server's life: its periodic line, draining on a signal, and ending with its engine."""
 
 import logging
+import resource
 import signal
+import socket
 import time
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from ..engine.startup import Engine
-from .gate import Gate
+from .gate import SHUTTING_DOWN, Gate
 
 logger = logging.getLogger(__name__)
 
 REPORT_SECONDS = 10
 FAILURE_SECONDS = 2  # for which a failed engine's /health is still answered
 FLUSH_SECONDS = 2  # for the last errors to reach their clients
+UNREAD_SECONDS = 120  # after which a client that takes no more of its reply is dropped
+OPEN_FILES = 65_535
+
+
+def _raise_open_file_limit() -> None:
+    """Each waiting client has a socket, and the usual 1,024 would run out long before the queue."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class Server(uvicorn.Server):
@@ -39,6 +53,15 @@ class Server(uvicorn.Server):
         self._terminated = False
         self.interrupted = False
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        _raise_open_file_limit()
+        # Only Linux has it. Connections inherit it, and the kernel ends one that makes no progress.
+        if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+            for listener in sockets or ():
+                with suppress(OSError):
+                    listener.setsockopt(socket.IPPROTO_TCP, option, 1000 * UNREAD_SECONDS)
+        await super().startup(sockets)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.interrupted |= sig == signal.SIGINT
         self._terminated = self._gate.draining = True
@@ -61,7 +84,8 @@ class Server(uvicorn.Server):
             or now >= self._deadline
             or (self._terminated and not self._gate.active)
         ):
-            loop.stop("the server is shutting down")
+            self._gate.draining = True
+            loop.stop(SHUTTING_DOWN)
             return True
         return False
 

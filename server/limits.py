@@ -4,14 +4,20 @@ import json
 
 import numpy as np
 
+from ..sampling.errors import InvalidRequestError
+from .conversation import Conversation
 from .errors import ApiError
 
+LARGE_BODY_BYTES = 2**17
 MAX_JSON_DEPTH = 128
 MAX_JSON_CONTAINERS = 200_000
 MAX_JSON_VALUES = 4_000_000
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1_024
+MAX_TEMPLATE_VALUES = 250_000  # in the tools, and in the arguments of earlier calls
 MAX_PROMPTS = 4_096
+MAX_PROMPT_TOKENS = 2**24  # of all the prompts, times n
+MAX_REPEATED_LOGPROBS = 2**19  # of prompts, in the choices after the first
 MAX_COUNTED_TOKENS = 2**20  # for the routes that only tokenise, unless the context is longer
 MAX_UNREAD_TOKENS = 20_000  # of a stream, beyond what its socket has buffered
 
@@ -36,3 +42,28 @@ def check_json_size(body: bytes) -> None:
     steps = np.where(opens[brackets[: 2 * MAX_JSON_CONTAINERS]], 1, -1)
     if steps.cumsum().max(initial=0) > MAX_JSON_DEPTH:
         raise ApiError(400, f"the body is nested more than {MAX_JSON_DEPTH} levels deep")
+
+
+def check_conversation_size(conversation: Conversation) -> None:
+    """What a body's shape does not bound: tool results, stored history and JSON inside strings."""
+    if (count := len(conversation.messages)) > MAX_MESSAGES + 1:  # a system prompt may come apart
+        message = f"messages come to {count:,} with tool results and any stored history"
+        raise InvalidRequestError("messages", f"{message}; the limit is {MAX_MESSAGES:,}")
+    # Templates write these out with indentation, which can be a hundred times their size.
+    arguments = [call.arguments for message in conversation.messages for call in message.calls]
+    schemas = [json.dumps(tool.parameters) for tool in conversation.tools.tools]
+    for field, texts in ("messages", arguments), ("tools", schemas):
+        if sum(text.count(mark) for text in texts for mark in "[{,") > MAX_TEMPLATE_VALUES:
+            message = f"{field} hold JSON of more than {MAX_TEMPLATE_VALUES:,} values"
+            raise InvalidRequestError(field, message)
+
+
+def check_prompts_size(tokens: int, n: int, prompt_logprobs: int | None) -> None:
+    """Each choice has its own copy of its prompt, and a reply may repeat it for each."""
+    if tokens * n > MAX_PROMPT_TOKENS:
+        message = f"n times the prompts' tokens is over {MAX_PROMPT_TOKENS:,}; split the request"
+        raise InvalidRequestError("n", message)
+    each = 0 if prompt_logprobs is None else tokens * (1 + prompt_logprobs)
+    if each * (n - 1) > MAX_REPEATED_LOGPROBS:
+        message = f"n would repeat over {MAX_REPEATED_LOGPROBS:,} prompt logprobs"
+        raise InvalidRequestError("n", f"{message}; score the prompt in a request of its own")

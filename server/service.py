@@ -22,14 +22,12 @@ from ..sampling.params import MAX_CHOICES, SamplingParams
 from .chat import Renderer
 from .conversation import Conversation
 from .errors import ApiError
-from .limits import MAX_COUNTED_TOKENS, MAX_PROMPTS
+from .limits import LARGE_BODY_BYTES, MAX_COUNTED_TOKENS, MAX_PROMPTS, check_prompts_size
 from .parsing import Expectation
 from .replies import while_connected
 
 Prompt = str | list[int] | Conversation
 T = TypeVar("T")
-
-LARGE_BODY_BYTES = 2**17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +70,8 @@ class Service:
     async def accept(self, job: Job, client: fastapi.Request) -> Accepted:
         """Bad input is refused here, before any header is sent."""
         self.model_name(job.model)
-        with _under_wire_names(job), self._place_in_queue(job):
-            requests, expected = await self._off_loop(self._prepare, job, client)
+        with _under_wire_names(job), self.place_in_queue(job):
+            requests, expected = await self.off_loop(lambda: self._prepare(job), client)
             if requests[0].params.structured_outputs:
                 compiling = self.engine.intake.attach_grammars_async(requests)
                 await while_connected(compiling, client.receive)
@@ -82,7 +80,7 @@ class Service:
     async def tokenize(self, job: Job, client: fastapi.Request) -> list[int]:
         """The ids that the job's one prompt would have, whether or not they fit the context."""
 
-        def run(job: Job) -> list[int]:
+        def run() -> list[int]:
             (prompt,), special, intake = job.prompts, job.add_special_tokens, self.engine.intake
             if isinstance(prompt, Conversation):
                 prompt, special = self.renderer.render(prompt)[0], False
@@ -90,17 +88,17 @@ class Service:
 
         self.model_name(job.model)
         with _under_wire_names(job):
-            return await self._off_loop(run, job, client)
+            return await self.off_loop(run, client)
 
-    async def _off_loop(self, work: Callable[[Job], T], job: Job, client: fastapi.Request) -> T:
+    async def off_loop(self, work: Callable[[], T], client: fastapi.Request) -> T:
         """Large bodies have their own threads, so that they delay only each other."""
         threads = self._large_threads if len(await client.body()) > LARGE_BODY_BYTES else None
         context, loop = copy_context(), asyncio.get_running_loop()  # with the request's id
-        run = loop.run_in_executor(threads, lambda: context.run(work, job))
+        run = loop.run_in_executor(threads, lambda: context.run(work))
         return await while_connected(run, client.receive)
 
     @contextmanager
-    def _place_in_queue(self, job: Job) -> Iterator[None]:
+    def place_in_queue(self, job: Job) -> Iterator[None]:
         """Held while the job is prepared, after which the engine counts it."""
         if (prompts := len(job.prompts)) > MAX_PROMPTS:
             message = f"prompt has {prompts:,} entries; the limit is {MAX_PROMPTS:,}"
@@ -125,7 +123,7 @@ class Service:
             text, expected = self.renderer.render(conversation)
             prompts, special = [text], False
             frame = self._constrain_calls(conversation, expected, options)
-        params, requests = SamplingParams(**options), []
+        params, requests, tokens = SamplingParams(**options), [], 0
         for index, prompt in enumerate(prompts):
             try:
                 request = self.engine.intake.prepare(
@@ -140,6 +138,9 @@ class Service:
                 if len(prompts) > 1 and error.message.startswith("prompt "):
                     error.message = error.message.replace("prompt", f"prompt[{index}]", 1)
                 raise
+            tokens += len(request.prompt)
+            repeated = None if frame else params.prompt_logprobs  # chat gives them only once
+            check_prompts_size(tokens, request.params.n, repeated)
             if not requests:
                 request.recipe.check_first_token()
             request.frame = frame or request.frame

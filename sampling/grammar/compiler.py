@@ -175,7 +175,10 @@ class GrammarCompiler:
     def _validate(self, sandbox: Sandbox, key: Key, text: str) -> None:
         worker: Worker | None = getattr(self._per_thread, "worker", None)
         if worker is None or not worker.alive:
-            worker = self._per_thread.worker = sandbox.fork()
+            try:
+                worker = self._per_thread.worker = sandbox.fork()
+            except (OSError, EOFError) as error:  # its text may hold a path, and clients see ours
+                raise GrammarError(f"no checker could start ({type(error).__name__})") from error
         worker.run(VALIDATE_SECONDS, "validate", *key, text)
 
     def _forget(self, entry: _Entry) -> None:

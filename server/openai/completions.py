@@ -1,6 +1,5 @@
 """POST /v1/completions."""
 
-import asyncio
 from typing import Any, NamedTuple, cast
 
 import fastapi
@@ -121,9 +120,11 @@ async def create_completion(
     body: CompletionBody, client: fastapi.Request, service: CurrentService
 ) -> Response:
     """OpenAI's legacy completions."""
-    events, echoes = (await service.accept(body.to_job(), client)).events, []
+    job = body.to_job()
+    events, echoes = (await service.accept(job, client)).events, []
     if body.echo:
-        echoes = await asyncio.to_thread(
-            _spell_prompts, body, [*events.requests], service.tokenizer
-        )
+        with service.place_in_queue(job):
+            echoes = await service.off_loop(
+                lambda: _spell_prompts(body, [*events.requests], service.tokenizer), client
+            )
     return CompletionWriter(body, events, service, echoes).reply()

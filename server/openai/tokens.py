@@ -1,7 +1,5 @@
 """POST /tokenize and /detokenize, in vLLM's form. They take chat's messages, so they live here."""
 
-import asyncio
-
 import fastapi
 from fastapi import APIRouter, Response
 from pydantic import Field
@@ -55,18 +53,21 @@ async def tokenize(
     """The ids that a generation route would make of this prompt or conversation."""
     tokens = await service.tokenize(body.to_job(), client)
     spelling = map(Speller(service.tokenizer).name, tokens)
-    names = await asyncio.to_thread(list, spelling) if body.return_token_strs else None
+    names = await service.off_loop(lambda: [*spelling], client) if body.return_token_strs else None
     content = {"count": len(tokens), "max_model_len": service.engine.intake.context}
     content |= {"tokens": tokens, "token_strs": names}
     return json_response(content, headers=report_ignored(body))
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeBody, service: CurrentService) -> Response:
+async def detokenize(
+    body: DetokenizeBody, client: fastapi.Request, service: CurrentService
+) -> Response:
     """The text of these ids, special tokens included."""
     service.model_name(body.model)
-    if service.tokenizer is None:
+    if (tokenizer := service.tokenizer) is None:
         raise InvalidRequestError("tokens", "tokens cannot be spelt: this model has no tokenizer")
-    ids = check_token_ids("tokens", body.tokens, service.tokenizer.size)
-    text = await asyncio.to_thread(service.tokenizer.decode, ids)
+    text = await service.off_loop(
+        lambda: tokenizer.decode(check_token_ids("tokens", body.tokens, tokenizer.size)), client
+    )
     return json_response({"prompt": text}, headers=report_ignored(body))

@@ -5,11 +5,13 @@ import threading
 from tokenloom.engine.request import Generation
 from tokenloom.engine.runner import Runner
 from tokenloom.engine.text import TextStream
+from tokenloom.sampling.grammar.compiler import GrammarCompiler
 from tokenloom.sampling.grammar.guide import Guide
 from tokenloom.server import cli, lifecycle, replies
 from tokenloom.server.openai.completions import CompletionWriter
 
 STEP_FAILS, STEP_STALLS, NO_RECORD, NO_TEXT, NO_MASK, NO_REPLY = range(9001, 9007)
+NO_GRAMMAR = "unlucky"  # a regex
 CAUSE = "/secret/path\n00:00:00 INFO forged"
 
 
@@ -51,4 +53,5 @@ if __name__ == "__main__":
     before(Generation, "__init__")(lambda _, r, i: r.params.seed == NO_RECORD and fail())
     before(Guide, "_next_mask")(lambda g, _: g._recipe.params.seed == NO_MASK and fail())
     before(CompletionWriter, "content")(lambda w, *_: w.wire.seed == NO_REPLY and fail())
+    before(GrammarCompiler, "_compile")(lambda _, e, s: e.key[1] == NO_GRAMMAR and fail())
     cli.main()

@@ -1,22 +1,37 @@
 """Each failure is injected into a real server, beside a request that must not notice."""
 
+import asyncio
 import json
 import os
 import re
+import resource
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import pairwise
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+import httpx
 import openai
 import pytest
+from fastapi import Response
 from safetensors.numpy import load_file, save_file
 
 from tests.engine.helpers import wait_until
 from tests.server import faulty
 from tests.server.process import COMMAND, SMALL_FLAGS, serving
+from tokenloom.engine.request import Event
+from tokenloom.engine.stats import Stats
+from tokenloom.engine.stream import EventStream
+from tokenloom.sampling.grammar.compiler import GrammarCompiler
+from tokenloom.sampling.grammar.spec import GrammarError
+from tokenloom.server import gate, lifecycle
 
 FAULTY = [sys.executable, faulty.__file__]
 POISON = 200  # a token whose embedding is NaN
@@ -90,6 +105,19 @@ def test_an_error_ends_its_own_request_alone_and_shows_nothing_inside(frail, fau
     assert frail.metric("vllm:kv_cache_usage_perc") == 0
     wait_until(lambda: f"[{broken.headers['x-request-id']}] " in frail.log.read_text())
     assert "\n00:00:00 INFO forged" not in frail.log.read_text()
+
+
+def test_a_compiler_that_fails_shows_its_cause_only_in_the_log(frail):
+    reply = complete(frail, PLAIN | {"guided_regex": faulty.NO_GRAMMAR})
+    assert reply.status_code == 500
+    assert "secret" not in reply.text
+    assert "/secret/path" in frail.log.read_text().partition("grammar compiler failed")[2]
+    assert text_of(complete(frail, PLAIN | {"guided_regex": "lucky"})) == "lucky"
+
+
+def test_a_checker_that_cannot_start_shows_no_path():
+    with pytest.raises(GrammarError, match=r"^no checker could start \(OSError\)$"):
+        GrammarCompiler(list)._validate(SimpleNamespace(fork=faulty.fail), None, "")
 
 
 def test_pages_that_gave_non_finite_logits_leave_the_prefix_cache(frail):
@@ -188,3 +216,97 @@ def test_ctrl_c_during_start_up_is_clean(stage, model):
         os.killpg(process.pid, signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130
+
+
+def test_a_backlog_of_tokens_lets_other_streams_run():
+    async def read():
+        request, turns, events = Mock(**{"params.n": 1}), [], []
+        stream = EventStream(Mock(), [request])
+        for token in range(4999):
+            stream.receive(Event(request, 0, token))
+        stream.receive(Event(request, 0, 4999, finish_reason="length"))
+        async for batch in stream.batches():
+            events += batch
+            asyncio.get_running_loop().call_soon(lambda: turns.append(len(events)))
+        assert [event.token_id for event in events] == list(range(5000))
+        assert max(b - a for a, b in pairwise([0, *turns, 5000])) < 500
+
+    asyncio.run(read())
+
+
+@contextmanager
+def without_a_model():
+    """The gate and the HTTP server around routes that answer, wait or flood."""
+
+    async def routes(scope, receive, send):
+        await receive()
+        if scope["path"] == "/":
+            return await Response()(scope, receive, send)
+        if scope["path"] == "/v1/completions":
+            await send({"type": "http.response.start", "status": 200, "headers": []})
+            await send({"type": "http.response.body", "body": bytes(2**24), "more_body": True})
+        await receive()
+
+    def refuse(_, error):
+        return Response(error.message, error.status)
+
+    door = gate.Gate(routes, refuse, api_keys=(), max_body_bytes=2**18)
+    server = lifecycle.Server(door, door, Mock(stats=Stats(), **{"loop.failure": None}), 0)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            with httpx.Client(base_url=url, timeout=30, trust_env=False) as http:
+                yield SimpleNamespace(url=url, http=http, gate=door, stop=server.handle_exit)
+        finally:
+            server.handle_exit(signal.SIGTERM, None)
+            thread.join()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the socket option")
+def test_a_client_that_never_reads_again_is_dropped(monkeypatch):
+    monkeypatch.setattr(lifecycle, "UNREAD_SECONDS", 1)
+    with without_a_model() as server, open_request(server, {}):
+        wait_until(lambda: server.gate.active)
+        wait_until(lambda: not server.gate.active, 15)
+
+
+def test_large_bodies_that_fill_their_room_keep_out_only_large_ones(monkeypatch):
+    monkeypatch.setattr(gate, "BODIES_AT_ONCE", 1)
+    with without_a_model() as server:
+        with open_request(server, "a" * (2**18 - 2)):
+            wait_until(lambda: server.gate._held_bytes == 2**18)
+            assert server.http.post("/", content=bytes(2**18)).status_code == 429
+            assert server.http.post("/", json=PLAIN).status_code == 200
+        wait_until(lambda: not server.gate.active)
+        assert server.http.post("/", content=bytes(2**18)).status_code == 200
+
+
+def test_a_body_that_stops_coming_is_a_408(monkeypatch):
+    monkeypatch.setattr(gate, "BODY_SILENCE_SECONDS", 0.1)
+    with without_a_model() as server:
+        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 30) as client:
+            client.sendall(b"POST / HTTP/1.0\r\ncontent-length: 9\r\n\r\n{")
+            assert b" 408 " in client.recv(100)
+        assert not server.gate.active
+
+
+def test_what_outlasts_the_drain_before_reaching_the_engine_is_a_503():
+    with without_a_model() as server, ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.http.post, "/compiling", json={})
+        wait_until(lambda: server.gate.active)
+        server.stop(signal.SIGTERM, None)
+        assert (reply.result().status_code, reply.result().text) == (503, gate.SHUTTING_DOWN)
+
+
+def test_the_usual_limit_on_open_files_is_raised():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, before[0] - 1), before[1]))
+    lowered = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        with without_a_model():
+            assert resource.getrlimit(resource.RLIMIT_NOFILE) > lowered
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)

@@ -1,19 +1,30 @@
 import json
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenloom.sampling.errors import InvalidRequestError
 from tokenloom.server import limits
+from tokenloom.server.conversation import Message
 from tokenloom.server.errors import ApiError
+from tokenloom.server.fitting import Fitter
+from tokenloom.server.tools import HERMES, Tool
 
 USER = {"role": "user", "content": "a"}
 JSON = {"content-type": "application/json"}
 CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
 TOOLS = [{"type": "function", "name": f"f{i}", "function": {"name": f"f{i}"}} for i in range(1025)]
 SCHEMA = {"properties": {f"name{i}": {"type": "string"} for i in range(20_000)}}
+RESULTS = [{"type": "tool_result", "tool_use_id": "1", "content": "a"}] * 10_002
+CALL = {"id": "1", "function": {"name": "f", "arguments": "[" + "[]," * 9_000_000 + "[]]"}}
+WIDE = {"type": "function", "function": {"name": "f", "parameters": {"enum": [0] * 250_000}}}
 CASES = {
     "messages": (CHAT, {"messages": [USER] * 10_001}, "messages.*10000"),
     "turns": (MESSAGES, {"messages": [USER] * 10_001}, "messages.*10000"),
@@ -22,6 +33,18 @@ CASES = {
     "tools": (CHAT, {"messages": [USER], "tools": TOOLS}, "tools.*1024"),
     "anthropic tools": (MESSAGES, {"messages": [USER], "tools": TOOLS}, "tools.*1024"),
     "responses tools": ("/v1/responses", {"input": "a", "tools": TOOLS}, "tools.*1024"),
+    "results": (MESSAGES, {"messages": [USER | {"content": RESULTS}]}, "messages.*10,000"),
+    "arguments": (
+        CHAT,
+        {"messages": [{"role": "assistant", "tool_calls": [CALL]}]},
+        "messages.*250,000",
+    ),
+    "tool schemas": (CHAT, {"messages": [USER], "tools": [WIDE]}, "tools.*250,000"),
+    "repeated logprobs": (
+        TEXT,
+        {"prompt": [5] * 500, "n": 128, "prompt_logprobs": 20},
+        "n would.*524,288",
+    ),
     "prompts": (TEXT, {"prompt": ["a"] * 4097}, "prompt.*4,096"),
     "texts": ("/generate", {"text": ["a"] * 4097}, "text.*4,096"),
     "n": (TEXT, {"prompt": "a", "n": 10**7}, "n must.*128"),
@@ -41,6 +64,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_too_much_is_a_400_that_names_the_field_and_the_limit(server, name):
     path, body, named = CASES[name]
+    with suppress(OSError):  # or an earlier peak would hide this one
+        Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
     peak = peak_megabytes(server)
     reply = server.http.post(path, json=body | {"model": "m", "max_tokens": 1})
     assert reply.status_code == 400
@@ -97,6 +122,33 @@ def test_a_long_text_that_fits_is_counted_whole(server, piece_reference):
     text = "the quick brown fox " * 10_000
     reply = server.http.post("/tokenize", json={"prompt": text})
     assert reply.json()["tokens"] == piece_reference.tokenizer.encode(text)
+
+
+def test_the_server_answers_while_it_tokenises_a_long_text(server):
+    with ThreadPoolExecutor() as pool:
+        counting = pool.submit(server.http.post, "/tokenize", json={"prompt": "the fox " * 250_000})
+        times = [time.monotonic()]
+        while not counting.done():
+            server.http.get("/health").raise_for_status()
+            times.append(time.monotonic())
+    counting.result().raise_for_status()
+    assert max(b - a for a, b in pairwise(times)) < (times[-1] - times[0]) / 2
+
+
+@pytest.mark.parametrize("role", ["system", "user", "tool"])
+def test_joining_many_turns_takes_time_in_step_with_their_size(role):
+    fitter = Fitter(lambda *_: False, knows_developer=False)
+    messages, started = [Message(role, "a" * 3000)] * limits.MAX_MESSAGES, time.thread_time()
+    (joined,) = fitter.fit(messages, [Tool("f", None, None, False)], HERMES)
+    assert time.thread_time() - started < 3
+    assert joined.text.count("a" * 3000) == limits.MAX_MESSAGES
+
+
+def test_the_copies_of_prompts_that_n_makes_are_bounded():
+    limits.check_prompts_size(131_072, 128, None)
+    limits.check_prompts_size(131_072, 1, 20)
+    with pytest.raises(InvalidRequestError, match="n times"):
+        limits.check_prompts_size(131_073, 128, None)
 
 
 def test_unseeded_prompts_of_one_list_draw_apart(server):

@@ -1,5 +1,7 @@
+import hashlib
 import json
 import re
+import struct
 
 import anthropic
 import openai
@@ -7,6 +9,7 @@ import pytest
 
 from tests.engine.helpers import run_in_process
 from tests.server.process import SMALL_FLAGS, serving
+from tokenloom.engine.pages import page_key, root_key
 from tokenloom.server import serve
 from tokenloom.server.config import ServerConfig
 
@@ -35,6 +38,8 @@ def test_the_key_covers_every_route_but_health_metrics_and_static_pages(locked):
         ("get", "//v1/models"),
         ("get", "/v1/models/health"),
     ]
+    for path in "/health", "/metrics", "/", "/playground/a":  # a body would take memory
+        assert locked.http.post(path, json={}).status_code == 401
     opened = {p for method, p in routes if locked.http.request(method, p).status_code != 401}
     assert opened == {"/health", "/metrics"}
     assert len(routes) > 15
@@ -102,6 +107,16 @@ def test_a_salt_keeps_prefixes_apart(server, path):
     salts = f"a{path}", f"b{path}", f"a{path}", None, None, f"b{path}"
     server.http.post(path, json=body).raise_for_status()
     assert list(map(hits, salts)) == [False, False, True, True, True, True]
+
+
+def test_no_salt_or_prefix_can_pass_for_another():
+    root, tokens = root_key(None), [1, 2]
+    first = page_key(root, tokens)
+    assert first == hashlib.sha256(root + struct.pack("=2i", *tokens)).digest()
+    # Python's own hash is equal for -1 and -2, and a sum or an XOR for any order.
+    others = [page_key(root, page) for page in ([2, 1], [1, -1], [1, -2], [1, 2, 0])]
+    others += [page_key(first, tokens), page_key(root_key("a"), tokens), root_key(first.hex())]
+    assert len({first, *others}) == 1 + len(others)
 
 
 def test_every_reply_has_an_id_and_a_safe_one_is_echoed(server):
