@@ -1,42 +1,55 @@
-#!/usr/bin/env python3
-"""Alternate one load between a running tokenloom server and llama.cpp; print the ratio.
+"""Output tokens a second over HTTP, beside llama.cpp doing the same work on the same weights.
 
-A shared machine's speed drifts, so only figures from the same round are compared. Arguments not
-named here (--clients, --prompt, --output, --sampling) go to both sides.
+Run from the repository's root: python -m benchmarks.side_by_side F32.gguf Q8_0.gguf
 """
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-HERE = Path(__file__).parent
+from benchmarks.rounds import alternate, server, throughput
+from tokenloom.server.load import SAMPLING, Load
+
+FLOAT32 = {
+    "16 clients": Load(),
+    "16 clients, every option": Load(sampling="everything"),
+    "1 client": Load(clients=1),
+    "2 clients, 1,024 in and 64 out": Load(clients=2, prompt=1024, output=64),
+}
+INT8 = {"16 clients, int8 and Q8_0": Load()}
 
 
-def tokens_per_second(python: str, script: str, *arguments: str) -> float:
-    run = subprocess.run([python, HERE / script, *arguments], capture_output=True, text=True)
+def peer_throughput(python: str, weights: str, load: Load) -> float:
+    sizes = [f"--{name}={getattr(load, name)}" for name in ("clients", "prompt", "output")]
+    script = Path(__file__).with_name("llama_cpp_rate.py")
+    command = [python, script, weights, json.dumps(SAMPLING[load.sampling]), *sizes]
+    run = subprocess.run(command, capture_output=True, text=True)
     if run.returncode:
         sys.exit(run.stderr)
     return json.loads(run.stdout)["output_tokens_per_s"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("port", help="of the tokenloom server")
-    parser.add_argument("gguf", help="the same weights, from hf_to_gguf.py")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("f32", help="from hf_to_gguf.py, as is the next")
+    parser.add_argument("q8_0")
     parser.add_argument("--peer-python", default=sys.executable, help="has llama-cpp-python")
-    parser.add_argument("--rounds", type=int, default=5)
-    settings, load = parser.parse_known_args()
-
-    rounds = []
-    for _ in range(settings.rounds):
-        ours = tokens_per_second(sys.executable, "load.py", settings.port, *load)
-        peer = tokens_per_second(settings.peer_python, "llama_cpp_rate.py", settings.gguf, *load)
-        rounds.append({"tokenloom": ours, "llama.cpp": peer, "ratio": round(ours / peer, 2)})
-        print(json.dumps(rounds[-1]), flush=True)
-    print("median:", {name: statistics.median(r[name] for r in rounds) for name in rounds[0]})
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+    for flag, weights, loads in (
+        ("--dtype=float32", given.f32, FLOAT32),
+        ("--quantization=int8", given.q8_0, INT8),
+    ):
+        with server(flag) as remote:
+            for title, load in loads.items():
+                sides = {
+                    "llama.cpp": partial(peer_throughput, given.peer_python, weights, load),
+                    "tokenloom": partial(throughput, remote, load),
+                }
+                alternate(title, sides, given.rounds)
 
 
 if __name__ == "__main__":

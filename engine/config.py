@@ -30,6 +30,7 @@ class EngineConfig:
     kv_cache_tokens: int | None = None
     enable_prefix_caching: bool = True
     step_timeout: int = 300
+    profile_dir: str | None = None
     chat_template: str | None = None
     logprobs_mode: LogprobsMode | None = None
     generation_config: str = "auto"
@@ -43,7 +44,7 @@ class EngineConfig:
             for name, most in _SIZES.items():
                 if (size := getattr(self, name)) is not None:
                     object.__setattr__(self, name, check_integer(name, size, 1, most))
-            for name in "revision", "architecture", "chat_template", "generation_config":
+            for name in _TEXTS:
                 if (text := getattr(self, name)) is not None:
                     object.__setattr__(self, name, _path_or_text(name, text))
             check_boolean("enable_prefix_caching", self.enable_prefix_caching)
@@ -71,6 +72,7 @@ _CHOICES = {
     "attention_backend": ("auto", "xla", "tpu", "gpu"),
     "load_format": ("auto", "safetensors", "dummy"),
 }
+_TEXTS = "revision", "architecture", "chat_template", "generation_config", "profile_dir"
 _SIZES = {
     "block_size": 1024,
     "kv_cache_tokens": math.inf,

@@ -30,6 +30,7 @@ from .source import ModelSource
 from .stats import Stats
 from .stepper import Stepper
 from .tokenizer import Tokenizer
+from .trace import Trace
 from .weights.assemble import load_weights
 from .weights.dummy import dummy_reader
 
@@ -52,7 +53,7 @@ class Engine:
 
 def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     """Raises `StartupError`. Cheap checks come before downloads, and those before compilation."""
-    hosts = hosts or Hosts()
+    hosts, trace = hosts or Hosts(), Trace(config.profile_dir)
     logger.info("Opening %s", config.model)
     source = ModelSource(config)
     defaults = read_defaults(config, source.folder)
@@ -75,7 +76,7 @@ def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     scheduler = Scheduler(runner.limits, stats, prefix_caching=config.enable_prefix_caching)
     grammars = GrammarCompiler(lambda: _text_pieces(vocabulary, tokenizer))
     intake = Intake(vocabulary, tokenizer, runner.limits.context, defaults, grammars)
-    loop = EngineLoop(Stepper(scheduler, runner, tokenizer), config.step_timeout)
+    loop = EngineLoop(Stepper(scheduler, runner, tokenizer, trace), config.step_timeout)
     hosts.on_loss = loop.fail
     return Engine(intake, loop, stats, runner.limits)
 

@@ -20,6 +20,7 @@ from .request import Event, Generation, Request, Sink
 from .runner import Runner
 from .scheduler import Chunk, Scheduler
 from .tokenizer import Tokenizer
+from .trace import Trace
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +51,12 @@ def _explained(error: Exception) -> Exception:
 class Stepper:
     """Not thread-safe: `EngineLoop` calls it from its one thread."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, tokenizer: Tokenizer | None, trace: Trace) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.tokenizer = tokenizer
         self.stats = scheduler.stats
+        self._trace = trace
         self._live: dict[Request, list[Generation]] = {}
         self._in_flight = InFlight()
         self._masks = MaskFiller(runner.limits.slots)
@@ -87,6 +89,7 @@ class Stepper:
         for generation in step.admitted:
             self.runner.admit(generation)
         if step.chunks:
+            self._trace.before_step()
             self.runner.forward(step.chunks)
         self._settle(self._in_flight)
         self._finish_validated()
@@ -97,6 +100,7 @@ class Stepper:
 
     def close(self) -> None:
         self._masks.close()
+        self._trace.close()
 
     def _flush(self, deliver: Sink) -> None:
         self.scheduler.update_gauges()

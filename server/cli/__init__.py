@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ..logs import log_to_stderr
+from .bench import add_bench_flags
 from .flags import add_chat_flags, add_engine_flags, add_serve_flags, add_source_flags
 
 INTERRUPTED = 130
@@ -70,6 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
     planning.add_argument("--json", action="store_true", help="print the figures as JSON")
     add_serve_flags(plan)
 
+    add_bench_flags(command("bench", "measure a server, the engine or the sampler"))
     command("doctor", "check the kernels, the sampler and the sharding on this machine")
     return parser
 

@@ -74,6 +74,9 @@ def add_engine_flags(parser: Parser) -> None:
         metavar="SECONDS",
         help="a step that takes longer counts as a stalled device (default: 300)",
     )
+    devices.add_argument(
+        "--profile-dir", metavar="DIR", help="write a JAX profiler trace of the first 100 steps"
+    )
 
     sampling = parser.add_argument_group("sampling")
     sampling.add_argument(

@@ -1,0 +1,38 @@
+"""What the comparisons share. A shared machine's speed drifts, so sides take turns."""
+
+import json
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.server.process import serving
+from tokenloom.server.load import Load, run_load
+from tokenloom.server.remote import Remote
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@contextmanager
+def server(*flags: str) -> Iterator[Remote]:
+    with tempfile.TemporaryDirectory() as folder, serving(MODEL, Path(folder), *flags) as running:
+        yield Remote(running.url, None)
+
+
+def throughput(remote: Remote, load: Load) -> float:
+    return run_load(remote, remote.first_model(), load)["output_tokens_per_s"]
+
+
+def alternate(title: str, sides: Mapping[str, Callable[[], float]], rounds: int) -> None:
+    """Print a JSON line for each side after the first, with its ratio to that one in each round."""
+    figures: dict[str, list[float]] = {name: [] for name in sides}
+    for turn in range(rounds):
+        for name in reversed(list(sides)) if turn % 2 else sides:
+            figures[name].append(round(sides[name](), 3))
+    base, *others = sides
+    for name in others:
+        ratios = [round(a / b, 2) for a, b in zip(figures[name], figures[base], strict=True)]
+        medians = {side: statistics.median(figures[side]) for side in (base, name)}
+        record = {"title": title, "medians": medians, "ratios": ratios}
+        print(json.dumps(record | {"ratio": statistics.median(ratios)}), flush=True)
