@@ -16,12 +16,14 @@ TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRA)
 
-.PHONY: serve test lint install test-device compile-h100
+.PHONY: serve test lint install test-device compile-tpu compile-h100
 
 serve: $(INSTALLED)
 	$(BIN)/tokenloom serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)-dev
+	@$(MAKE) --no-print-directory $(VENV)/tpu-compiler || \
+		echo 'WARNING: libtpu could not be installed, so NOTHING IS COMPILED FOR A TPU in this run' >&2
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)-dev
@@ -36,6 +38,10 @@ install: $(INSTALLED)
 test-device:
 	$(PYTHON) -m pip install --no-deps --no-build-isolation -e .
 	$(PYTHON) -m pytest --noconftest tests/device $(ARGS)
+
+# As in `make test`, but it fails where the compiler cannot be installed. Needs no TPU.
+compile-tpu: $(VENV)/tpu-compiler
+	$(BIN)/pytest tests/engine/test_plan.py $(ARGS)
 
 # Needs Python 3.12 or later, and no GPU.
 compile-h100: compile-h100-0.11.2 compile-h100-0.12.1
@@ -55,6 +61,10 @@ $(VENV)/created:
 
 $(INSTALLED): pyproject.toml | $(VENV)/created
 	$(BIN)/pip install -e '.[$(EXTRA)]'
+	touch $@
+
+$(VENV)/tpu-compiler: $(INSTALLED)-dev
+	$(BIN)/pip install --quiet 'jax[tpu]>=0.10.2'
 	touch $@
 
 $(INSTALLED)-dev: pyproject.toml | $(VENV)/created

@@ -51,7 +51,9 @@ def _explained(error: Exception) -> Exception:
 class Stepper:
     """Not thread-safe: `EngineLoop` calls it from its one thread."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, tokenizer: Tokenizer | None, trace: Trace) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, tokenizer: Tokenizer | None, trace: Trace
+    ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.tokenizer = tokenizer

@@ -75,15 +75,16 @@ def _bisect(
     rows' are, the vocabulary is not read at all.
     """
 
-    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        within = gaps <= lax.bitcast_convert_type(middle, jnp.float32)[:, None]
+    def narrow(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, high, probe = search
+        within = gaps <= lax.bitcast_convert_type(probe, jnp.float32)[:, None]
         enough = jnp.where(within, weights, 0.0).sum(axis=-1) >= target
-        return jnp.where(enough, low, jnp.minimum(middle + 1, high)), jnp.where(
-            enough, middle, high
-        )
+        low = jnp.where(enough, low, jnp.minimum(probe + 1, high))
+        high = jnp.where(enough, probe, high)
+        return low, high, low + (high - low) // 2
 
-    bits = (lax.bitcast_convert_type(low, jnp.int32), lax.bitcast_convert_type(high, jnp.int32))
-    _, cutoff = lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), halve, bits)
+    low, high = (lax.bitcast_convert_type(bound, jnp.int32) for bound in (low, high))
+    # Where another filter has set `high`, it is usually the answer, and one probe proves that.
+    start = low, high, jnp.maximum(low, high - 1)
+    _, cutoff, _ = lax.while_loop(lambda search: (search[0] < search[1]).any(), narrow, start)
     return lax.bitcast_convert_type(cutoff, jnp.float32)

@@ -30,7 +30,9 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def sorting_sample(logits: Array, state: SamplerState, grammar: Array) -> tuple[Sampled, SamplerState]:
+def sorting_sample(
+    logits: Array, state: SamplerState, grammar: Array
+) -> tuple[Sampled, SamplerState]:
     """The usual way: sort each row, cut it, and draw with noise for the whole vocabulary."""
     rows, raw = state.rows, pad_vocab(logits)
     grammar = jnp.pad(grammar, ((0, 0), (0, bitmask.word_count(raw.shape[1]) - grammar.shape[1])))
@@ -74,4 +76,9 @@ def bench_sampler(
     for name, options in _OPTIONS.items():
         yield {"options": name, "ms": milliseconds(ours, options)}
     fast, slow = (milliseconds(step, everything) for step in (ours, sorting))
-    yield {"options": "everything", "ms": fast, "sorting_ms": slow, "times_faster": round(slow / fast, 1)}
+    yield {
+        "options": "everything",
+        "ms": fast,
+        "sorting_ms": slow,
+        "times_faster": round(slow / fast, 1),
+    }

@@ -26,7 +26,11 @@ Options = Mapping[str, Any]
 
 
 def bench_engine(
-    config: EngineConfig, rows: Sequence[int], context: int, steps: int, sampling: Mapping[str, Options]
+    config: EngineConfig,
+    rows: Sequence[int],
+    context: int,
+    steps: int,
+    sampling: Mapping[str, Options],
 ) -> Iterator[dict[str, Any]]:
     """One record for the device, one for prefill, and one for each batch size and `sampling`."""
     device = find_devices()[0]
@@ -44,12 +48,16 @@ def bench_engine(
         }
         count = max(3, 4 * blueprint.limits.step_tokens // context)
         started = time.perf_counter()
-        _run(engine, _requests(engine, count, context, {"temperature": 0, "max_tokens": 1}), count, 0)
+        _run(
+            engine, _requests(engine, count, context, {"temperature": 0, "max_tokens": 1}), count, 0
+        )
         speed = count * context / (time.perf_counter() - started)
         yield {
             "prefill_context": context,
             "tokens_per_s": round(speed),
-            "share_of_matmul_rate": round(speed * _operations_per_token(blueprint) / rate / devices, 2),
+            "share_of_matmul_rate": round(
+                speed * _operations_per_token(blueprint) / rate / devices, 2
+            ),
         }
         for size in rows:
             for name, options in sampling.items():
@@ -71,7 +79,9 @@ def _operations_per_token(blueprint: Blueprint) -> float:
     """In the layers' matrices. Attention is left out, so the share of the rate errs low."""
     arch = blueprint.arch
     chosen = arch.mixture.chosen / arch.mixture.experts if arch.mixture else 1
-    matrices = (spec.shape for kind in arch.layers for spec in specs(arch, kind).values() if spec.is_large)
+    matrices = (
+        spec.shape for kind in arch.layers for spec in specs(arch, kind).values() if spec.is_large
+    )
     return 2 * sum(math.prod(shape) * (chosen if len(shape) == 3 else 1) for shape in matrices)
 
 

@@ -7,7 +7,7 @@ from ..fields import report_ignored
 from ..replies import json_response
 from ..service import CurrentService
 from .body import CountBody, MessagesBody
-from .writer import MessagesWriter, error_body
+from .writer import MessagesWriter
 
 PREFIX = "/v1/messages"
 router = APIRouter(prefix=PREFIX)

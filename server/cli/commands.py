@@ -6,22 +6,13 @@ import os
 import signal
 from contextlib import ExitStack, closing
 from dataclasses import fields
-from typing import Any, TypeVar
 
 from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
+from .bench import run_bench
+from .settings import Settings, pick
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-Settings = dict[str, Any]
-Config = TypeVar("Config")
-
-
-def _pick(kind: type[Config], settings: Settings) -> Config:
-    names = [field.name for field in fields(kind)]  # pyright: ignore[reportArgumentType]
-    if "model" in names and "model" not in settings:
-        raise StartupError("name a MODEL, or a --config that has one")
-    return kind(**{name: settings[name] for name in names if name in settings})
 
 
 def serve(settings: Settings) -> None:
@@ -29,9 +20,7 @@ def serve(settings: Settings) -> None:
     from ..config import ServerConfig
     from ..serve import serve
 
-    serve(
-        _pick(EngineConfig, settings), _pick(ServerConfig, settings), _pick(SliceConfig, settings)
-    )
+    serve(pick(EngineConfig, settings), pick(ServerConfig, settings), pick(SliceConfig, settings))
 
 
 def chat(settings: Settings) -> None:
@@ -39,7 +28,7 @@ def chat(settings: Settings) -> None:
     from ..remote import Remote
     from ..terminal import converse
 
-    flags = _pick(ServerConfig, settings)
+    flags = pick(ServerConfig, settings)
     options = {name: settings[name] for name in ("temperature", "max_tokens") if name in settings}
     with ExitStack() as stack:
         if "url" in settings:
@@ -52,7 +41,7 @@ def chat(settings: Settings) -> None:
             from ...engine import startup
             from ..in_process import LocalRoutes
 
-            config = _pick(EngineConfig, {"model": CHAT_MODEL, "max_num_seqs": 1} | settings)
+            config = pick(EngineConfig, {"model": CHAT_MODEL, "max_num_seqs": 1} | settings)
             logging.getLogger(__name__).info("Loading %s; a first run compiles it", config.model)
             stack.callback(startup.logger.setLevel, startup.logger.level)
             startup.logger.setLevel(logging.WARNING)  # its defaults and sizes are for operators
@@ -70,7 +59,7 @@ def batch(settings: Settings) -> None:
         os._exit(128 + number)  # the output survives a kill, so there is nothing to tidy
 
     signal.signal(signal.SIGINT, interrupt)
-    config, flags = _pick(EngineConfig, settings), _pick(ServerConfig, settings)
+    config, flags = pick(EngineConfig, settings), pick(ServerConfig, settings)
     run_batch(config, flags, settings["input_file"], settings["output_file"])
 
 
@@ -78,7 +67,7 @@ def convert(settings: Settings) -> None:
     from ...engine.convert import convert
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # so that it can tidy up
-    convert(_pick(EngineConfig, settings), settings["out"], overwrite=settings["overwrite"])
+    convert(pick(EngineConfig, settings), settings["out"], overwrite=settings["overwrite"])
 
 
 def plan(settings: Settings) -> None:
@@ -86,10 +75,14 @@ def plan(settings: Settings) -> None:
 
     if (target := settings.get("target", settings.get("slice"))) is None:
         raise StartupError("name a --target, or a --config that has a slice")
-    report = make_plan(_pick(EngineConfig, settings | {"load_format": "dummy"}), target)
+    report = make_plan(pick(EngineConfig, settings | {"load_format": "dummy"}), target)
     print(json.dumps(report.as_dict(), indent=2) if settings["json"] else report.as_text())
     if report.problem:
         raise StartupError(report.problem)
+
+
+def bench(settings: Settings) -> None:
+    run_bench(settings)
 
 
 def doctor(settings: Settings) -> None:

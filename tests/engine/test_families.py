@@ -49,7 +49,9 @@ def test_half_precision_files_are_read_exactly(dtype, byte_model, tmp_path, one_
         check_against_transformers(llm, Reference(model), random_prompts(0, [50]))
 
 
-def test_tied_embeddings_may_be_stored_as_the_head(byte_model, byte_reference, tmp_path, one_bucket):
+def test_tied_embeddings_may_be_stored_as_the_head(
+    byte_model, byte_reference, tmp_path, one_bucket
+):
     model = shutil.copytree(byte_model, tmp_path / "model")
     tensors = load_file(byte_model / "model.safetensors")
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")

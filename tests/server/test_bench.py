@@ -38,7 +38,14 @@ def test_bench_serve_reports_what_the_server_counted(server, bench, flag):
     names = "vllm:prompt_tokens_total", "vllm:generation_tokens_total"
     before = np.array([server.metric(name) for name in names])
     (report,) = bench(
-        "serve", "--url", server.url, "--clients=3", "--prompt=9", "--output=20", "--vocab=250", flag
+        "serve",
+        "--url",
+        server.url,
+        "--clients=3",
+        "--prompt=9",
+        "--output=20",
+        "--vocab=250",
+        flag,
     )
     assert ([server.metric(name) for name in names] - before).tolist() == [6 * 9, 6 * 20]
     assert report["requests"] == 6
@@ -53,7 +60,9 @@ def test_bench_serve_passes_on_a_refusal(server, bench):
 
 
 def test_bench_engine_needs_no_server_or_grammar_library(byte_model):
-    hide = "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'xgrammar', 'orbax', 'torch']))"
+    hide = (
+        "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'xgrammar', 'orbax', 'torch']))"
+    )
     start = "import runpy; runpy.run_module('tokenloom.server', run_name='__main__')"
     load = "--rows 1 3 --context 20 --steps 4 --sampling greedy everything --load-format dummy"
     command = [sys.executable, "-c", f"{hide}; {start}", "bench", "engine", byte_model]
