@@ -40,6 +40,8 @@ def time_steps(llm: LLM, options: dict[str, Any]) -> dict[str, float]:
         if stepper.stats.running == ROWS:
             marks.append((time.thread_time() - dispatch, dispatch))
 
+    if "logit_bias" in options:  # at ids that the tiny model has
+        options = options | {"logit_bias": dict.fromkeys(range(100, 132), -2)}
     prompts = [random.choices(range(10, 250), k=random.randint(4, 20)) for _ in range(ROWS)]
     with patch.object(Executor, "run", timed_run), patch.object(Stepper, "step", timed_step):
         llm.generate(prompts, SamplingParams(**options, max_tokens=200, ignore_eos=True))

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,9 +45,10 @@ def bucket_for(size: int, buckets: Sequence[int]) -> int:
 
 
 def pack_step(chunks: Sequence[Chunk], limits: Limits, bucket: int) -> np.ndarray:
-    ids, positions, token_slots, write_pages = [], [], [], []
+    ids, positions, token_slots, write_pages, sizes = [], [], [], [], []
     page_size = limits.page_size
     for generation, start, size, _ in chunks:
+        sizes.append(size)
         if size == 1:
             ids.append(FROM_DEVICE if generation.in_flight else generation.tokens[start])
             positions.append(start)
@@ -64,18 +66,17 @@ def pack_step(chunks: Sequence[Chunk], limits: Limits, bucket: int) -> np.ndarra
     out.ids[:tokens], out.positions[:tokens] = ids, positions
     out.token_slots[:tokens], out.token_slots[tokens:] = token_slots, limits.spare_slot
     out.write_pages[:tokens], out.write_pages[tokens:] = write_pages, RESERVED_PAGE
-    sizes = [chunk.size for chunk in chunks]
-    out.query_starts[1 : rows + 1], out.query_starts[rows + 1 :] = np.cumsum(sizes), tokens
+    out.query_starts[1 : rows + 1], out.query_starts[rows + 1 :] = [*accumulate(sizes)], tokens
     out.context_lengths[:rows] = out.positions[out.query_starts[1 : rows + 1] - 1] + 1
     out.row_slots[:rows] = out.token_slots[out.query_starts[:rows]]
     out.row_slots[rows:] = limits.spare_slot
-    out.counts[:] = rows, next((row for row, size in enumerate(sizes) if size > 1), rows)
+    longer = (row for row, size in enumerate(sizes) if size > 1)
+    out.counts[:] = rows, rows if tokens == rows else next(longer)
     return packed
 
 
 def pack_pairs(pairs: Sequence[tuple[int, int]], bucket: int, padding: int) -> np.ndarray:
     """[bucket, 2]: a token's index in the step, and its slot or the token that follows it."""
     packed = np.full((bucket, 2), (0, padding), np.int32)
-    if pairs:
-        packed[: len(pairs)] = pairs
+    packed.flat[: 2 * len(pairs)] = [*chain.from_iterable(pairs)]  # NumPy is slow to read tuples
     return packed

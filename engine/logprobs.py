@@ -20,22 +20,24 @@ class ScoreReader:
 
     def __init__(self, scores: Scores) -> None:
         self._scores = scores
+        self._lists: dict[int, list[Any]] = {}  # of all rows, by the number of alternatives
 
     @cached_property
     def _on_host(self) -> list[Any]:
         return [np.asarray(array) for array in self._scores]
 
     def entry(self, row: int, token: int, alternatives: int) -> TokenLogprob:
-        logprobs, top_ids, top_logprobs = self._on_host
-        if math.isnan(logprob := float(logprobs[row])):
+        if (lists := self._lists.get(alternatives)) is None:
+            logprobs, *top = self._on_host
+            lists = [logprobs.tolist(), *(array[:, :alternatives].tolist() for array in top)]
+            self._lists[alternatives] = lists
+        logprob, ids, values = lists[0][row], lists[1][row], lists[2][row]
+        if math.isnan(logprob):
             raise ValueError("the logprob is NaN")
-        top = zip(
-            top_ids[row, :alternatives].tolist(),
-            top_logprobs[row, :alternatives].tolist(),
-            strict=True,
-        )
-        # A token that could not have been drawn is no alternative.
-        return TokenLogprob(token, logprob, {i: value for i, value in top if value > -math.inf})
+        top = dict(zip(ids, values, strict=True))
+        if values and not values[-1] > -math.inf:  # a token that could not be drawn is left out
+            top = {i: value for i, value in top.items() if value > -math.inf}
+        return TokenLogprob(token, logprob, top)
 
 
 def report_failure(stats: Stats, error: Exception) -> None:

@@ -30,6 +30,7 @@ Leaves = list[Array]
 
 _IN_PIECES = ("weights", "caches", "grammar")  # every other argument is whole on every device
 _DONATED = ("caches", "page_table", "state")
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # where the processor has them
 
 
 class Shared(NamedTuple):
@@ -156,5 +157,6 @@ class Programs:
             on_each_device,
             in_shardings=pinned[0],
             out_shardings=pinned[1],
+            compiler_options=_CPU_OPTIONS if self._mesh.devices[0].platform == "cpu" else None,
             donate_argnums=[index for index, name in enumerate(names) if name in _DONATED],
         )

@@ -73,6 +73,7 @@ class Generation:
         self.detector = (
             RepetitionDetector(**detection) if detection.get("max_pattern_size") else None
         )
+        self.ends_by_token_or_length = not (self.guide or params.stop or self.detector)
         self.tokens = list(request.prompt)  # the prompt, then the output
         # Scoring alone draws one token too, and discards it.
         self.max_length = len(request.prompt) + max(1, request.max_tokens)
@@ -88,7 +89,7 @@ class Generation:
         self.admissions = 0
         self.missed_draw = False  # its mask came too late for the last step it took part in
         self.finished = False
-        self.logprobs_failed = False
+        self.top_logprobs = params.top_logprobs  # None too once they have failed
         self.last_token_time: float | None = None
 
     @property

@@ -66,11 +66,12 @@ class Scheduler:
 
     def schedule(self) -> Step:
         step, budget = Step(), self.limits.step_tokens
-        preemptions = self.stats.preemptions
+        preemptions, page_size = self.stats.preemptions, self.limits.page_size
         for generation in self.running:  # preemption shortens the list from its end
             length = len(generation.tokens) + generation.in_flight
-            wants_token = length < generation.max_length and not generation.paused
-            if wants_token and self._make_room(generation, length):
+            if length >= generation.max_length or (generation.missed_draw and generation.paused):
+                continue
+            if len(generation.pages) * page_size >= length or self._make_room(generation, length):
                 budget -= self._add_chunk(step, generation, length, budget)
         # A victim's last token may still be in flight, and its slot cannot be rebuilt without it.
         if self.stats.preemptions == preemptions:
@@ -86,11 +87,12 @@ class Scheduler:
 
     def _add_chunk(self, step: Step, generation: Generation, length: int, budget: int) -> int:
         start = generation.computed
-        size = min(length - start, budget)
+        size = length - start if length - start < budget else budget
         assert size > 0
-        generation.computed += size
-        step.chunks.append(Chunk(generation, start, size, generation.computed == length))
-        self._publish(generation)
+        generation.computed = end = start + size
+        step.chunks.append(Chunk(generation, start, size, end == length))
+        if end // self.limits.page_size > generation.published:
+            self._publish(generation)
         return size
 
     def _make_room(self, generation: Generation, length: int) -> bool:

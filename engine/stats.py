@@ -17,9 +17,9 @@ class Histogram:
     counts: list[int] = field(default_factory=lambda: [0] * (len(SECONDS) + 1))
     total: float = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(SECONDS, seconds)] += 1
-        self.total += seconds
+    def observe(self, seconds: float, times: int = 1) -> None:
+        self.counts[bisect_left(SECONDS, seconds)] += times
+        self.total += seconds * times
 
 
 @dataclass
@@ -42,3 +42,11 @@ class Stats:
     inter_token_latency: Histogram = field(default_factory=Histogram)
     request_latency: Histogram = field(default_factory=Histogram)
     queue_time: Histogram = field(default_factory=Histogram)
+
+    def count_first_token(self, seconds: float) -> None:
+        self.generation_tokens += 1
+        self.time_to_first_token.observe(seconds)
+
+    def count_later_tokens(self, seconds: float, count: int) -> None:
+        self.generation_tokens += count
+        self.inter_token_latency.observe(seconds, count)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -110,8 +111,9 @@ class Stepper:
         deliver(events)
 
     def _draw(self, chunks: list[Chunk], deliver: Sink) -> InFlight:
-        drawing = (chunk.generation for chunk in chunks if chunk.draws)
-        if guides := [each.guide for each in drawing if each.guide and not each.finished]:
+        if guides := [
+            each.guide for each, _, _, draws in chunks if each.guide and draws and not each.finished
+        ]:
             self._flush(deliver)  # the text need not wait for the masks
             self._masks.fill(guides, self.runner.forward_is_done)
         flight, pairs, masks, end = InFlight(), [], {}, 0
@@ -167,30 +169,44 @@ class Stepper:
         if flight.sampled is None:
             return
         tokens, scores = flight.sampled.tokens.tolist(), ScoreReader(Scores(*flight.sampled[1:]))
-        now = time.monotonic()
+        now, earlier = time.monotonic(), []  # when each row had its last token
         for row, generation in enumerate(flight.rows):
             generation.in_flight = 0
             if generation.finished:
                 continue
-            if tokens[row] == Failure.NON_FINITE_LOGITS:
-                self.scheduler.distrust(generation)
-            event = self._accept(generation, tokens[row])
+            try:
+                event = accept_token(generation, tokens[row], self.tokenizer)
+            except Exception as error:
+                event = self._failure(generation, error)
             if event.token_id is not None:
-                self._count_token(generation, now)
-                alternatives = generation.request.params.top_logprobs
-                if alternatives is not None and not generation.logprobs_failed:
+                if generation.last_token_time is None:
+                    self.stats.count_first_token(now - generation.request.arrived)
+                else:
+                    earlier.append(generation.last_token_time)
+                generation.last_token_time = now
+                if generation.top_logprobs is not None:
                     try:
-                        event.logprob = scores.entry(row, event.token_id, alternatives)
+                        event.logprob = scores.entry(row, event.token_id, generation.top_logprobs)
                     except Exception as error:
-                        generation.logprobs_failed = True
+                        generation.top_logprobs = None
                         report_failure(self.stats, error)
-            guide = generation.guide
-            if event.finish_reason == "stop" and guide and guide.grammar.validate:
-                verdict = guide.grammar.validate(guide.text(generation.text.length))
-                self._validating[generation] = event, verdict
-                self.scheduler.release(generation)
+            if event.finish_reason is None:
+                self._outbox.append(event)
             else:
-                self._send(generation, event)
+                if tokens[row] == Failure.NON_FINITE_LOGITS:
+                    self.scheduler.distrust(generation)
+                self._finish(generation, event)
+        for then, count in Counter(earlier).items():
+            self.stats.count_later_tokens(now - then, count)
+
+    def _finish(self, generation: Generation, event: Event) -> None:
+        guide = generation.guide
+        if event.finish_reason == "stop" and guide and guide.grammar.validate:
+            verdict = guide.grammar.validate(guide.text(generation.text.length))
+            self._validating[generation] = event, verdict
+            self.scheduler.release(generation)
+        else:
+            self._send(generation, event)
 
     def _finish_validated(self) -> None:
         for generation, (event, verdict) in list(self._validating.items()):
@@ -206,12 +222,6 @@ class Stepper:
         if event.finish_reason:
             self.stats.request_latency.observe(time.monotonic() - generation.request.arrived)
             self._release(generation, event.finish_reason)
-
-    def _accept(self, generation: Generation, token: int) -> Event:
-        try:
-            return accept_token(generation, token, self.tokenizer)
-        except Exception as error:
-            return self._failure(generation, error)
 
     def _failure(self, generation: Generation, error: Exception) -> Event:
         """Whatever goes wrong with one generation's token ends that generation alone."""
@@ -236,14 +246,6 @@ class Stepper:
         if request.prompt_logprobs is not None:
             request.prompt_logprobs = None
             report_failure(self.stats, error)
-
-    def _count_token(self, generation: Generation, now: float) -> None:
-        self.stats.generation_tokens += 1
-        if generation.last_token_time is None:
-            self.stats.time_to_first_token.observe(now - generation.request.arrived)
-        else:
-            self.stats.inter_token_latency.observe(now - generation.last_token_time)
-        generation.last_token_time = now
 
     def _release(self, generation: Generation, reason: str) -> None:
         if self._validating.pop(generation, None) is None:  # else it gave up its slot already

@@ -3,8 +3,6 @@
 import codecs
 from collections.abc import Callable, Iterator
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 class TextStream:
     """Holds back half a character, and any ending that may grow into a stop string.
@@ -23,13 +21,15 @@ class TextStream:
         self._may_end_at = may_end_at
         self._stops = stops
         self._include_stop = include_stop
-        self._decoder = _Utf8Decoder("replace")
+        self._undecoded = b""  # the start of a character
         self._held = ""
         self.length = 0  # characters decoded, whether sent or held, less any cut by a stop
 
     def add(self, piece: bytes, *, may_stop: bool = True) -> tuple[str, str | None]:
         """The text to send now, and the stop string that ends it, if one was just completed."""
-        new = self._decoder.decode(piece)
+        piece = self._undecoded + piece
+        new, used = codecs.utf_8_decode(piece, "replace", False)
+        self._undecoded = piece[used:]
         self.length += len(new)
         if not self._stops or not new:
             return new, None

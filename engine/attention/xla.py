@@ -65,13 +65,22 @@ class XlaAttention:
         window: int | None,
         cap: float | None,
     ) -> tuple[Float[Array, "tokens heads size"], Array]:
-        batch = plan.batch
-        cache = self._write(cache, keys, values, batch)
-        out = jnp.zeros(queries.shape, jnp.float32)
-        for tiles, block in (plan.decode, self.decode_keys), (plan.prefill, self.prefill_keys):
-            attend = partial(self._attend_group, cache, batch.page_table, block, window, cap)
-            out = self._attend_tiles(out, queries, tiles, attend)
+        cache = self._write(cache, keys, values, plan.batch)
+        out = self._attend_decodes(queries, cache, plan, window, cap)
+        if len(queries) > 1:  # a lone token is always a decode
+            table, block = plan.batch.page_table, self.prefill_keys
+            attend = partial(self._attend_group, cache, table, block, window, cap)
+            out = self._attend_tiles(out, queries, plan.prefill, attend)
         return out.astype(queries.dtype), cache
+
+    def _attend_decodes(
+        self, queries: Array, cache: Array, plan: Plan, window: int | None, cap: float | None
+    ) -> Float[Array, "tokens heads size"]:
+        """In float32, with zeros for the other tokens."""
+        table, block = plan.batch.page_table, self.decode_keys
+        attend = partial(self._attend_group, cache, table, block, window, cap)
+        out = jnp.zeros(queries.shape, jnp.float32)
+        return self._attend_tiles(out, queries, plan.decode, attend)
 
     def _write(self, cache: Array, keys: Array, values: Array, batch: Ragged) -> Array:
         keys, values = (

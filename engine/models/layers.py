@@ -16,6 +16,7 @@ from ...sampling.shapes import Array, Float
 from ..mesh import max_over_devices, sum_over_devices
 from .architecture import Architecture
 from .int8 import quantise_tokens
+from .vnni import has_vnni, unsigned_dot
 
 Tensors = Mapping[str, Array]
 
@@ -52,8 +53,8 @@ def _dot_on_cpu(x: Array, weight: Array) -> Array:
         # The barrier stops XLA from folding the transpose back into the product.
         return lax.optimization_barrier(dot(weight, x)).T
     if x.shape[0] == 1:  # a single narrow row takes a far slower path than two
-        return dot(jnp.tile(x, (2, 1)), weight)[:1]
-    return dot(x, weight)
+        return _dot_on_cpu(jnp.tile(x, (2, 1)), weight)[:1]
+    return (unsigned_dot if x.dtype == jnp.uint8 else dot)(x, weight)
 
 
 def joined(tensors: Tensors, names: tuple[str, ...], part: str, dtype: str, axis: int = 0) -> Array:
@@ -111,6 +112,8 @@ class Linear(nnx.Module):
         steps, offset, scale = (
             quantise_tokens(x, max_over_devices) if self.split_inputs else quantise_tokens(x)
         )
+        if has_vnni():  # the same sums, exactly
+            steps, offset = (steps.astype(jnp.int32) + 128).astype(jnp.uint8), offset - 128
         y = _dot_on_cpu(steps, self.weight[...]) + offset * self.sums[...]
         return (sum_over_devices(y) if self.split_inputs else y) * scale
 

@@ -8,6 +8,7 @@ from ..replies import json_response
 from ..service import CurrentService
 from .body import CountBody, MessagesBody
 from .writer import MessagesWriter
+from .writer import error_body as error_body
 
 PREFIX = "/v1/messages"
 router = APIRouter(prefix=PREFIX)

@@ -10,6 +10,7 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as tpu
 
 from tokenloom.engine.attention.check import Case, disagreement, run_case, tolerance
 from tokenloom.engine.attention.choice import backend_named
+from tokenloom.engine.attention.cpu import CpuAttention
 from tokenloom.engine.attention.tpu import TpuAttention
 from tokenloom.engine.attention.xla import XlaAttention
 from tokenloom.engine.doctor.attention import plain_attention
@@ -28,6 +29,14 @@ needs_triton = pytest.mark.skipif(PLATFORM == "tpu", reason="needs a GPU or the 
 @each_case
 def test_the_xla_backend_is_plain_attention(case):
     backend = XlaAttention(16, decode_rows=2, decode_keys=32, prefill_queries=16, prefill_keys=48)
+    np.testing.assert_allclose(run_case(backend, case), plain_attention(case), atol=tolerance(case))
+
+
+@pytest.mark.skipif(PLATFORM != "cpu", reason="its layout suits only a CPU")
+@pytest.mark.parametrize("page_size", [16, 12])
+@each_case
+def test_the_cpu_backend_is_plain_attention_despite_nan_in_unused_pages(case, page_size):
+    backend = CpuAttention(page_size, decode_keys=32, decode_blocks=3, prefill_keys=48)
     np.testing.assert_allclose(run_case(backend, case), plain_attention(case), atol=tolerance(case))
 
 

@@ -7,8 +7,10 @@ from tests.conftest import SMALL
 from tests.engine.helpers import greedy, random_prompts
 from tests.reference import Reference
 from tokenloom.engine import LLM, blueprint
+from tokenloom.engine.models import layers
 from tokenloom.engine.models.int8 import quantise_rows, quantise_tokens
 from tokenloom.engine.models.layers import Numerics
+from tokenloom.engine.models.vnni import unsigned_dot
 
 
 def with_rounded_weights(model):
@@ -47,6 +49,30 @@ def test_weights_stay_int8_and_logprobs_stay_close(family_model, one_bucket):
         e.logprob - r[e.token_id] for e, r in zip(result.prompt_logprobs[1:], rows, strict=False)
     ]
     assert 1e-4 < np.abs(errors).mean() < 0.1
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU rounds activations")
+@pytest.mark.parametrize("rows", [2, 16, 256])
+def test_the_unsigned_product_is_exact_at_the_extremes(rows):
+    rng = np.random.default_rng(0)
+    a = rng.choice(np.uint8([0, 1, 128, 255]), (rows, 1536))
+    b = rng.choice(np.int8([-127, -1, 0, 127]), (576, 1536))
+    a[0], b[0], b[1] = 255, 127, -127
+    np.testing.assert_array_equal(jax.jit(unsigned_dot)(a, b), a.astype(int) @ b.astype(int).T)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU rounds activations")
+def test_processors_with_and_without_vnni_agree(monkeypatch):
+    rng = np.random.default_rng(0)
+    weight, scale = quantise_rows(rng.normal(size=(48, 64)))
+    tensors, x = {"w.weight": weight, "w.scale": scale}, np.float32(rng.normal(1, 2, (5, 64)))
+    results = []
+    for present in False, True:
+        monkeypatch.setattr(layers, "has_vnni", lambda present=present: present)
+        linear = layers.Linear(tensors, Numerics("float32", "cpu", True), "w")
+        results.append(jax.jit(lambda x, linear=linear: linear(x))(x))
+    np.testing.assert_array_equal(*results)
+    np.testing.assert_allclose(results[0], x @ (weight * scale[:, None]).T, atol=0.5)
 
 
 def test_a_row_that_is_not_finite_stays_so():

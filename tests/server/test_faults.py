@@ -227,7 +227,7 @@ def test_a_backlog_of_tokens_lets_other_streams_run():
         stream.receive(Event(request, 0, 4999, finish_reason="length"))
         async for batch in stream.batches():
             events += batch
-            asyncio.get_running_loop().call_soon(lambda: turns.append(len(events)))
+            asyncio.get_running_loop().call_soon(lambda seen: turns.append(len(seen)), events)
         assert [event.token_id for event in events] == list(range(5000))
         assert max(b - a for a, b in pairwise([0, *turns, 5000])) < 500
 
