@@ -16,7 +16,7 @@ TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRA)
 
-.PHONY: serve test lint install test-device compile-tpu compile-h100
+.PHONY: serve test lint install test-device compile-tpu compile-h100 bench-gpu
 
 serve: $(INSTALLED)
 	$(BIN)/tokenloom serve $(MODEL) $(ARGS)
@@ -38,6 +38,17 @@ install: $(INSTALLED)
 test-device:
 	$(PYTHON) -m pip install --no-deps --no-build-isolation -e .
 	$(PYTHON) -m pytest --noconftest tests/device $(ARGS)
+
+# For the same host. The baseline comes last, since it alone needs torch.
+GPU_LOAD = --rows 1 64 --context 1024
+GPU_ENGINE = XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 $(PYTHON) -m tokenloom.server bench engine \
+	--config $(CONFIG) --load-format dummy $(GPU_LOAD)
+bench-gpu: CONFIG ?= v6e-1-llama-3.1-8b
+bench-gpu:
+	$(PYTHON) -m pip install --no-deps --no-build-isolation -e .
+	$(GPU_ENGINE) --sampling greedy everything
+	$(GPU_ENGINE) --attention-backend xla
+	$(PYTHON) -m benchmarks.transformers_rate $(CONFIG) $(GPU_LOAD)
 
 # As in `make test`, but it fails where the compiler cannot be installed. Needs no TPU.
 compile-tpu: $(VENV)/tpu-compiler

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .config import Limits
+from .limits import Limits
 from .pages import RESERVED_PAGE
 from .scheduler import Chunk
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from .attention.choice import Choice, choose_backend
+from .attention.choice import ChooseBackend, choose_backend
 from .attention.interface import Backend
-from .config import EngineConfig, Limits
+from .config import EngineConfig
+from .limits import Limits
 from .mesh import PIECES, heads_per_device
 from .models.architecture import Architecture
 from .models.layers import Numerics
@@ -43,7 +44,7 @@ def draw_up(
     source: ModelSource,
     mesh: Mesh,
     free: int,
-    choose: Choice = choose_backend,
+    choose: ChooseBackend = choose_backend,
 ) -> Blueprint:
     """`free` is the memory of one device. Raises `StartupError` if the model cannot fit."""
     arch, platform = source.arch, mesh.devices[0].platform

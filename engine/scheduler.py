@@ -5,7 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .config import Limits
+from .limits import Limits
 from .pages import PagePool, page_key, root_key
 from .request import Generation
 from .stats import Stats

@@ -2,8 +2,9 @@
 
 import logging
 
-from .config import EngineConfig, Limits
+from .config import EngineConfig
 from .errors import StartupError
+from .limits import Limits
 from .models.architecture import Architecture
 
 logger = logging.getLogger(__name__)

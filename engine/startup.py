@@ -13,13 +13,14 @@ from ..sampling.grammar.compiler import GrammarCompiler
 from ..sampling.rows import Vocabulary
 from .attention.choice import choose_backend
 from .blueprint import Blueprint, draw_up
-from .config import EngineConfig, Limits
+from .config import EngineConfig
 from .defaults import read_defaults
 from .device import free_memory, persist_compilations
 from .errors import StartupError, first_line
 from .executor import Command, Executor
 from .hosts import Hosts
 from .intake import Intake
+from .limits import Limits
 from .loop import EngineLoop
 from .mesh import choose_mesh
 from .models.architecture import Architecture

@@ -14,12 +14,12 @@ from ..engine.errors import GenerationError
 from ..engine.startup import Engine
 from ..sampling.errors import InvalidRequestError
 from . import anthropic, native, openai, playground
-from .chat import Renderer
 from .config import ServerConfig
 from .errors import ApiError, error_body, to_api_error
 from .gate import Gate
 from .metrics import create_registry
 from .openapi import describe_replies
+from .rendering import Renderer
 from .replies import json_response
 from .service import Service
 

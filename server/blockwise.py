@@ -6,10 +6,10 @@ from typing import Any
 
 from ..engine.request import Event
 from .errors import ApiError
-from .fields import WireModel, report_ignored
 from .replies import Reply, to_json
 from .service import Accepted, Service
 from .turn import Change, Turn
+from .wire import WireModel, report_ignored
 
 Frames = Iterable[dict[str, Any]]  # each has its event's name under "type"
 

@@ -14,7 +14,8 @@ from starlette.types import ASGIApp
 
 from ..engine.config import EngineConfig
 from ..engine.errors import StartupError, first_line
-from ..engine.hosts import Hosts, SliceConfig, die, join
+from ..engine.hosts import Hosts, die
+from ..engine.joining import SliceConfig, join
 from ..engine.startup import follow, start_engine
 from .app import create_app
 from .config import ServerConfig

@@ -19,11 +19,11 @@ from ..engine.stream import EventStream
 from ..sampling.errors import InvalidRequestError, check_integer
 from ..sampling.grammar.spec import Frame, check_structured_outputs
 from ..sampling.params import MAX_CHOICES, SamplingParams
-from .chat import Renderer
 from .conversation import Conversation
 from .errors import ApiError
 from .limits import LARGE_BODY_BYTES, MAX_COUNTED_TOKENS, MAX_PROMPTS, check_prompts_size
 from .parsing import Expectation
+from .rendering import Renderer
 from .replies import while_connected
 
 Prompt = str | list[int] | Conversation

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ..sampling.errors import InvalidRequestError
-from .fields import WireModel
+from .wire import WireModel
 
 Schema = dict[str, Any] | str | bool
 

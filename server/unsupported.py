@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import Any
 
 from ..sampling.errors import InvalidRequestError
-from .fields import WireModel
+from .wire import WireModel
 
 # Each with the values that change nothing. A route that declares one takes it as usual.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {

@@ -17,7 +17,7 @@ from .xla import XlaAttention
 
 logger = logging.getLogger(__name__)
 
-Choice = Callable[[str, int, Architecture, Numerics, Mesh], Backend]
+ChooseBackend = Callable[[str, int, Architecture, Numerics, Mesh], Backend]
 
 
 def backend_named(name: str, page_size: int, platform: str) -> Backend:

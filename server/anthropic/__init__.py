@@ -3,9 +3,9 @@
 import fastapi
 from fastapi import APIRouter, Response
 
-from ..fields import report_ignored
 from ..replies import json_response
 from ..service import CurrentService
+from ..wire import report_ignored
 from .body import CountBody, MessagesBody
 from .writer import MessagesWriter
 from .writer import error_body as error_body

@@ -8,11 +8,13 @@ from pydantic import Field
 
 from ...sampling.errors import InvalidRequestError
 from ..conversation import Call, Conversation, Message, effort_variables, join_assistant_turns
-from ..fields import DrawFields, TextPart, WireModel, join_text, required, text_of
+from ..fields import DrawFields
 from ..limits import MAX_MESSAGES, MAX_TOOLS
+from ..parts import TextPart, join_text, text_of
 from ..service import Job
 from ..tools import Tool, ToolUse
 from ..unsupported import SHAPING_A_PROMPT, refuse_unsupported
+from ..wire import WireModel, required
 
 # Coding agents send it first, changed on each request, so it would defeat the prefix cache.
 BILLING_HEADER = "x-anthropic-billing-header"

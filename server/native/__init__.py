@@ -3,9 +3,9 @@
 import fastapi
 from fastapi import APIRouter, Response
 
-from ..fields import report_ignored
 from ..replies import Reply
 from ..service import CurrentService
+from ..wire import report_ignored
 from .body import GenerateBody
 from .writer import GenerateWriter
 

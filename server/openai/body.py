@@ -5,9 +5,10 @@ from typing import Any
 from pydantic import Field
 
 from ...sampling.errors import InvalidRequestError
-from ..fields import SamplingFields, WireModel
+from ..fields import SamplingFields
 from ..structured import StructuredFields
 from ..unsupported import refuse_unsupported
+from ..wire import WireModel
 
 
 class StreamOptions(WireModel):

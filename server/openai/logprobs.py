@@ -12,7 +12,7 @@ from ..replies import LOGPROB_FLOOR as FLOOR
 
 
 @dataclass(frozen=True)
-class Speller:
+class TokenNames:
     tokenizer: Tokenizer | None
 
     def piece(self, token: int) -> bytes:
@@ -28,7 +28,7 @@ class Speller:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def chat_logprobs(events: Sequence[Event], speller: Speller) -> dict[str, Any]:
+def chat_logprobs(events: Sequence[Event], speller: TokenNames) -> dict[str, Any]:
     def entry(token: int, logprob: float, piece: bytes) -> dict[str, Any]:
         return {"token": speller.name(token), "logprob": max(logprob, FLOOR), "bytes": list(piece)}
 
@@ -45,7 +45,7 @@ def chat_logprobs(events: Sequence[Event], speller: Speller) -> dict[str, Any]:
 
 
 def legacy_logprobs(
-    tokens: Sequence[tuple[int, TokenLogprob | None, int]], alternatives: int, speller: Speller
+    tokens: Sequence[tuple[int, TokenLogprob | None, int]], alternatives: int, speller: TokenNames
 ) -> dict[str, Any]:
     """From each token's id, its logprobs (a prompt's first token has none) and its text offset."""
 
@@ -64,7 +64,7 @@ def legacy_logprobs(
 
 
 def prompt_logprobs(
-    prompt: Sequence[TokenLogprob | None], alternatives: int, speller: Speller
+    prompt: Sequence[TokenLogprob | None], alternatives: int, speller: TokenNames
 ) -> list[dict[str, Any] | None]:
     def entries(scored: TokenLogprob) -> dict[str, Any]:
         ranks = {token: rank for rank, token in enumerate(scored.top, 1)}

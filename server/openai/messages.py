@@ -6,9 +6,10 @@ from pydantic import Field
 
 from ...sampling.errors import InvalidRequestError
 from ..conversation import Call, Conversation, Message, effort_variables
-from ..fields import TextPart, WireModel, join_text, required
 from ..limits import MAX_TOOLS
+from ..parts import TextPart, join_text
 from ..tools import Tool, ToolUse
+from ..wire import WireModel, required
 
 
 class CalledFunction(WireModel):

@@ -5,12 +5,12 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from ...sampling.errors import InvalidRequestError, check_token_ids
-from ..fields import WireModel, report_ignored
 from ..limits import MAX_COUNTED_TOKENS, MAX_MESSAGES
 from ..replies import json_response
 from ..service import CurrentService, Job
 from ..unsupported import SHAPING_A_PROMPT, refuse_unsupported
-from .logprobs import Speller
+from ..wire import WireModel, report_ignored
+from .logprobs import TokenNames
 from .messages import ChatMessage, ConversationFields
 
 router = APIRouter()
@@ -52,7 +52,7 @@ async def tokenize(
 ) -> Response:
     """The ids that a generation route would make of this prompt or conversation."""
     tokens = await service.tokenize(body.to_job(), client)
-    spelling = map(Speller(service.tokenizer).name, tokens)
+    spelling = map(TokenNames(service.tokenizer).name, tokens)
     names = await service.off_loop(lambda: [*spelling], client) if body.return_token_strs else None
     content = {"count": len(tokens), "max_model_len": service.engine.intake.context}
     content |= {"tokens": tokens, "token_strs": names}

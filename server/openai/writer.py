@@ -11,11 +11,11 @@ from ...engine.logprobs import report_failure
 from ...engine.request import Event, Request
 from ...engine.stream import EventStream
 from ..errors import ApiError, error_body
-from ..fields import report_ignored
 from ..replies import DONE, Reply, data_frame
 from ..service import Service
+from ..wire import report_ignored
 from .body import OpenAIBody
-from .logprobs import Speller, prompt_logprobs
+from .logprobs import TokenNames, prompt_logprobs
 
 
 class OpenAIWriter(ABC):
@@ -28,7 +28,7 @@ class OpenAIWriter(ABC):
 
     def __init__(self, wire: OpenAIBody, events: EventStream, service: Service) -> None:
         self.wire = wire
-        self.speller = Speller(service.tokenizer)
+        self.speller = TokenNames(service.tokenizer)
         self._events = events
         self._stats = service.engine.stats
         self.prompt_index = {request: index for index, request in enumerate(events.requests)}

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tokenloom.engine.config import Limits
+from tokenloom.engine.limits import Limits
 from tokenloom.engine.request import Generation, Request
 from tokenloom.engine.scheduler import Scheduler
 from tokenloom.engine.stats import Stats

@@ -3,8 +3,8 @@
 import pytest
 
 from tokenloom.engine.tokenizer import Tokenizer
-from tokenloom.server.chat import Renderer
 from tokenloom.server.conversation import Call, Conversation, Message
+from tokenloom.server.rendering import Renderer
 from tokenloom.server.tools import Tool, ToolUse
 
 TEMPLATE = (

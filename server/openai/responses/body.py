@@ -8,12 +8,14 @@ from pydantic import Field
 from ....sampling.errors import InvalidRequestError, check_integer
 from ....sampling.params import LogprobsMode
 from ...conversation import Call, Conversation, Message, effort_variables, join_assistant_turns
-from ...fields import DrawFields, TextPart, WireModel, join_text, required
+from ...fields import DrawFields
 from ...limits import MAX_MESSAGES, MAX_TOOLS
+from ...parts import TextPart, join_text
 from ...replies import to_json
 from ...service import Job
 from ...tools import Tool, ToolUse
 from ...unsupported import refuse_unsupported
+from ...wire import WireModel, required
 
 LOGPROBS = "message.output_text.logprobs"
 

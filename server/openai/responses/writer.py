@@ -14,7 +14,7 @@ from ...errors import ApiError, error_body
 from ...replies import to_json
 from ...service import Accepted, Service
 from ...turn import Block, Change
-from ..logprobs import Speller, chat_logprobs
+from ..logprobs import TokenNames, chat_logprobs
 from .body import FunctionTool, ResponsesBody
 from .store import ResponseStore
 
@@ -201,7 +201,7 @@ class ResponsesWriter(BlockWriter):
         if self.request.params.top_logprobs is None:
             return []
         try:
-            entries = chat_logprobs(events, Speller(self.service.tokenizer))["content"]
+            entries = chat_logprobs(events, TokenNames(self.service.tokenizer))["content"]
         except Exception as error:
             report_failure(self.service.engine.stats, error)
             return None
