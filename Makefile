@@ -48,6 +48,7 @@ bench-gpu:
 	$(PYTHON) -m pip install --no-deps --no-build-isolation -e .
 	$(GPU_ENGINE) --sampling greedy everything
 	$(GPU_ENGINE) --attention-backend xla
+	$(PYTHON) -m tokenloom.server bench sampler --rows 64 --vocab 128256
 	$(PYTHON) -m benchmarks.transformers_rate $(CONFIG) $(GPU_LOAD)
 
 # As in `make test`, but it fails where the compiler cannot be installed. Needs no TPU.

@@ -56,5 +56,8 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as folder,
         LLM(tiny.byte_level(Path(folder)), max_num_seqs=ROWS, kv_cache_tokens=256 * ROWS) as llm,
     ):
-        for name, options in SAMPLING.items():
+        stopping = {
+            "greedy with stop strings": SAMPLING["greedy"] | {"stop": ["\n\nUser:", "</s>"]}
+        }
+        for name, options in (SAMPLING | stopping).items():
             print(json.dumps({"sampling": name} | time_steps(llm, options)), flush=True)

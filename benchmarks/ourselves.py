@@ -1,6 +1,6 @@
 """What each feature costs: the engine against itself, at 16 clients.
 
-Run from the repository's root: python -m benchmarks.ourselves [options prefix sizes start]
+Run from the repository's root: python -m benchmarks.ourselves [options http prefix sizes start]
 """
 
 import argparse
@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest.mock import patch
 
@@ -31,22 +30,29 @@ def random_ids(count: int) -> list[int]:
 def engine_throughput(llm: LLM) -> float:
     """The work of `GREEDY`, with no HTTP."""
     params = SamplingParams(temperature=0, max_tokens=GREEDY.output, ignore_eos=True)
-    prompts = [[random_ids(GREEDY.prompt)] for _ in range(2 * GREEDY.clients)]
+    prompts = [random_ids(GREEDY.prompt) for _ in range(2 * GREEDY.clients)]
     started = time.perf_counter()
-    with ThreadPoolExecutor(GREEDY.clients) as pool:
-        results = [result for (result,) in pool.map(partial(llm.generate, params=params), prompts)]
+    results = llm.generate(prompts, params)
     return sum(len(r.choices[0].token_ids) for r in results) / (time.perf_counter() - started)
 
 
 def options(rounds: int) -> None:
-    with server() as remote, LLM(MODEL) as llm:
+    with server() as remote:
         sides = {
             "greedy": partial(throughput, remote, GREEDY),
             "every option": partial(throughput, remote, Load(sampling="everything")),
             "half under a schema": partial(
                 throughput, remote, Load(sampling="greedy", schema_every=2)
             ),
-            "greedy with no HTTP": partial(engine_throughput, llm),
+        }
+        alternate("tokens a second", sides, rounds)
+
+
+def http(rounds: int) -> None:
+    with server() as remote, LLM(MODEL, max_num_seqs=GREEDY.clients) as llm:
+        sides = {
+            "the engine alone": partial(engine_throughput, llm),
+            "over HTTP": partial(throughput, remote, GREEDY),
         }
         alternate("tokens a second", sides, rounds)
 
@@ -104,7 +110,7 @@ def start(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (options, prefix, sizes, start)}
+    parts = {part.__name__: part for part in (options, http, prefix, sizes, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)

@@ -13,7 +13,7 @@ from typing import Any
 from etils import epath
 
 from .errors import StartupError, first_line
-from .files import TEMPLATES, is_url
+from .files import TEMPLATES, bucket_path, is_url
 from .weights.manifest import MANIFEST, UNFINISHED, WEIGHTS
 
 # Named one by one, so that a user's own JSON file in OUT is not taken for a copy.
@@ -46,9 +46,8 @@ class Destination:
     def __init__(self, out: str, source_root: str, *, overwrite: bool) -> None:
         self._out, self._overwrite = out, overwrite
         with self._explaining():
-            self._target = epath.Path(
-                out if is_url(out) else os.path.realpath(os.path.expanduser(out))
-            )
+            local = os.path.realpath(os.path.expanduser(out))
+            self._target = bucket_path(out) if is_url(out) else epath.Path(local)
             self._check_source(epath.Path(source_root))
             self._check_contents()
             # The old checkpoint stays whole until the new one is, but a bucket cannot rename.

@@ -25,6 +25,16 @@ def is_url(path: str) -> bool:
     return "://" in path
 
 
+def bucket_path(url: str) -> Any:
+    from etils import epath
+
+    try:
+        return epath.Path(url)
+    except KeyError:
+        message = f"{url} is not a kind of URL that is known; give a folder, or gs:// or s3://"
+        raise StartupError(message) from None
+
+
 def _is_small_file(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _SMALL_FILES)
 
@@ -76,12 +86,10 @@ class ModelFiles:
         return Path(folder)
 
     def _copy_small_files(self) -> Path:
-        from etils import epath
-
-        folder = self._scratch()
+        folder, bucket = self._scratch(), bucket_path(self.model)
         try:
             for name in "", TEMPLATES:
-                if (remote := epath.Path(self.model) / name).exists():
+                if (remote := bucket / name).exists():
                     (folder / name).mkdir(exist_ok=True)
                     for file in remote.iterdir():
                         if _is_small_file(file.name) or file.name == UNFINISHED:

@@ -74,7 +74,8 @@ class Generation:
             RepetitionDetector(**detection) if detection.get("max_pattern_size") else None
         )
         self.ends_by_token_or_length = not (self.guide or params.stop or self.detector)
-        self.tokens = list(request.prompt)  # the prompt, then the output
+        # The prompt, then the output. Until it is admitted, this is the request's own list.
+        self.tokens = request.prompt
         # Scoring alone draws one token too, and discards it.
         self.max_length = len(request.prompt) + max(1, request.max_tokens)
         self.in_flight = 0  # 1 while a drawn token is still on the device

@@ -128,6 +128,7 @@ class Scheduler:
         self.running.append(generation)
         generation.admissions += 1
         if generation.admissions == 1:
+            generation.tokens = list(generation.tokens)
             self._count_arrival(generation)
         return True
 

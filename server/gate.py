@@ -122,8 +122,10 @@ class Gate:
             raise ApiError(
                 413, f"the body is over {self._max_body_bytes:,} bytes (--max-body-bytes)"
             )
-        if size > LARGE_BODY_BYTES and self._held_bytes > BODIES_AT_ONCE * self._max_body_bytes:
-            raise ApiError(429, "the server holds too many large requests; try again shortly")
+        # Small bodies have as much room again, which large ones cannot take from them.
+        room = BODIES_AT_ONCE * self._max_body_bytes * (1 if size > LARGE_BODY_BYTES else 2)
+        if self._held_bytes > room:
+            raise ApiError(429, "the server holds too many bytes of requests; try again shortly")
 
 
 def _digest(key: bytes) -> bytes:

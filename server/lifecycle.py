@@ -79,15 +79,18 @@ class Server(uvicorn.Server):
                 logger.info("Draining; running requests have %d seconds", self._drain_seconds)
         if self._deadline is None:
             return False
-        if (
-            self.interrupted
-            or now >= self._deadline
-            or (self._terminated and not self._gate.active)
-        ):
+        if self.interrupted or now >= self._deadline or (self._terminated and not self._busy()):
             self._gate.draining = True
             loop.stop(SHUTTING_DOWN)
             return True
         return False
+
+    def _busy(self) -> bool:
+        """A route has ended once its reply is buffered, which may be long before it is read."""
+        return self._gate.active > 0 or any(
+            connection.transport.get_write_buffer_size()
+            for connection in self.server_state.connections
+        )
 
     def _report(self, now: float) -> None:
         stats, (then, prompt, output) = self._engine.stats, self._reported

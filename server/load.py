@@ -18,7 +18,7 @@ SAMPLING: dict[str, dict[str, Any]] = {  # as fields of `SamplingParams`
     "plain": _FILTERS,
     "everything": {
         **_FILTERS,
-        "top_k": 0,  # top-p over the whole vocabulary is the expensive case
+        "top_k": 0,  # so that top-p and min-p see the whole vocabulary
         "presence_penalty": 0.3,
         "frequency_penalty": 0.3,
         "repetition_penalty": 1.1,

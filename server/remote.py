@@ -3,8 +3,8 @@
 import json
 import urllib.error
 import urllib.request
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
 from http.client import HTTPException
 from typing import Any
 
@@ -21,12 +21,16 @@ class Remote:
             self._headers["authorization"] = f"Bearer {api_key}"
 
     def call(self, path: str, body: bytes | None, on_line: Callable[[bytes], None]) -> None:
+        with closing(self._lines(path, body)) as lines:
+            for line in lines:
+                on_line(line)
+
+    def _lines(self, path: str, body: bytes | None) -> Generator[bytes, None, None]:
         root = self._root
         try:
             request = urllib.request.Request(root + path, body, self._headers)
             with urllib.request.urlopen(request) as reply:
-                for line in reply:
-                    on_line(line)
+                yield from reply
         except urllib.error.HTTPError as error:
             raise StartupError(f"{root} answered {error.code}: {_message(error.read())}") from None
         except (OSError, ValueError, HTTPException) as error:
@@ -49,7 +53,7 @@ def stream_chunk(line: bytes) -> dict[str, Any]:
         chunk = json.loads(data)
     except ValueError:
         raise StartupError("the reply was cut short, or is not JSON") from None
-    if "error" in chunk:
+    if chunk.get("error"):
         raise StartupError(_message(data))
     return chunk
 

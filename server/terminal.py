@@ -87,13 +87,13 @@ class _Reply:
     def show(self, line: bytes) -> None:
         self.done |= line.removeprefix(b"data:").strip() == b"[DONE]"
         try:
-            choices = stream_chunk(line).get("choices", ())
+            choices = stream_chunk(line).get("choices") or ()
         except StartupError as error:  # in process, raising it here would reach the route
             self.error = self.error or error
             return
         for choice in choices:
-            thought = choice["delta"].get("reasoning_content") or ""
-            said = choice["delta"].get("content") or ""
+            delta = choice.get("delta") or {}
+            thought, said = delta.get("reasoning_content") or "", delta.get("content") or ""
             self.text += said
             self.started = True
             self.finish_reason = choice.get("finish_reason") or self.finish_reason

@@ -75,10 +75,12 @@ def bench_sampler(
     ours, sorting = (jax.jit(step, donate_argnums=1) for step in (sample, sorting_sample))
     for name, options in _OPTIONS.items():
         yield {"options": name, "ms": milliseconds(ours, options)}
-    fast, slow = (milliseconds(step, everything) for step in (ours, sorting))
-    yield {
-        "options": "everything",
-        "ms": fast,
-        "sorting_ms": slow,
-        "times_faster": round(slow / fast, 1),
-    }
+    # A min-p that cuts more than top-p would spares top-p its search, so that is timed too.
+    for name, changes in ("everything", {}), ("everything but min_p", {"min_p": 0}):
+        fast, slow = (milliseconds(step, {**everything, **changes}) for step in (ours, sorting))
+        yield {
+            "options": name,
+            "ms": fast,
+            "sorting_ms": slow,
+            "times_faster": round(slow / fast, 1),
+        }

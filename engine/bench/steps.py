@@ -52,13 +52,11 @@ def bench_engine(
             engine, _requests(engine, count, context, {"temperature": 0, "max_tokens": 1}), count, 0
         )
         speed = count * context / (time.perf_counter() - started)
-        yield {
-            "prefill_context": context,
-            "tokens_per_s": round(speed),
-            "share_of_matmul_rate": round(
-                speed * _operations_per_token(blueprint) / rate / devices, 2
-            ),
-        }
+        prefill: dict[str, Any] = {"prefill_context": context, "tokens_per_s": round(speed)}
+        if not (blueprint.numerics.int8 and device.platform == "cpu"):  # it multiplies integers
+            share = speed * _operations_per_token(blueprint) / rate / devices
+            prefill["share_of_matmul_rate"] = round(share, 2)
+        yield prefill
         for size in rows:
             for name, options in sampling.items():
                 step, host, length = _time_decoding(engine, size, context, steps, options)
@@ -70,7 +68,7 @@ def bench_engine(
                     "step_ms": round(1000 * step, 2),
                     "limit_ms": round(1000 * limit, 2),
                     "times_limit": round(step / limit, 2),
-                    "host_ms": round(1000 * host, 2),
+                    "thread_ms": round(1000 * host, 2),
                     "tokens_per_s": round(size / step, 1),
                 }
 

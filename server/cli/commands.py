@@ -36,7 +36,7 @@ def chat(settings: Settings) -> None:
             if given := local & settings.keys():
                 raise StartupError(f"--{min(given).replace('_', '-')} does not apply with --url")
             server = Remote(settings["url"], next(iter(flags.api_key), None))
-            options["model"] = settings.get("model", server.first_model())
+            options["model"] = settings.get("model") or server.first_model()
         else:
             from ...engine import startup
             from ..in_process import LocalRoutes

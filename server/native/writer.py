@@ -25,7 +25,7 @@ class GenerateWriter:
 
     def body(self, events: list[Event]) -> Any:
         choices = [each for group in by_choice(self._requests, events).values() for each in group]
-        results = [self._result(each, each, opens=True) for each in choices]
+        results = [self._result(each, each, scores_prompt=True) for each in choices]
         return results if self._is_list else results[0]
 
     def frames(self, events: list[Event]) -> Iterator[str]:
@@ -34,9 +34,11 @@ class GenerateWriter:
         ).items():
             for new in filter(None, choices):
                 so_far = self._so_far[self._index(request, new[0].choice)]
-                opens = self._wire.is_nested or not so_far
+                nested = self._wire.is_nested
+                # In every chunk, a prompt's logprobs would cost its length times the reply's.
+                scores_prompt = not so_far or (nested and new[-1].finish_reason is not None)
                 so_far += new
-                yield data_frame(self._result(so_far if opens else new, so_far, opens))
+                yield data_frame(self._result(so_far if nested else new, so_far, scores_prompt))
 
     def closing_frames(self) -> list[str]:
         return [DONE]
@@ -47,7 +49,9 @@ class GenerateWriter:
     def _index(self, request: Request, choice: int) -> int:
         return self._prompt_index[request] * request.params.n + choice
 
-    def _result(self, shown: list[Event], so_far: list[Event], opens: bool) -> dict[str, Any]:
+    def _result(
+        self, shown: list[Event], so_far: list[Event], scores_prompt: bool
+    ) -> dict[str, Any]:
         last = shown[-1]
         request, index = last.request, self._index(last.request, last.choice)
         count = len(so_far) - (last.token_id is None)  # only a last event can lack a token
@@ -61,7 +65,7 @@ class GenerateWriter:
         if self._wire.return_logprob:
             scored = [event.logprob for event in shown if event.logprob]
             meta |= self._logprobs("output", scored if has_logprobs(shown) else None, [])
-        if opens and (start := self._wire.scores_prompt_from) is not None:
+        if scores_prompt and (start := self._wire.scores_prompt_from) is not None:
             scored = request.prompt_logprobs
             meta |= self._logprobs("input", scored and scored[start:], request.prompt)
         return {

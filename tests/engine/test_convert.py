@@ -124,6 +124,12 @@ def test_a_bucket_outlives_a_source_that_cannot_be_read(byte_model, out, as_in_a
     assert_refused_untouched("cut short", source, out)
 
 
+def test_an_unknown_kind_of_url_is_refused_by_name(byte_model, tmp_path):
+    for paths in (byte_model, "gcs://a/b"), ("gcs://a/b", tmp_path / "out"):
+        with pytest.raises(SystemExit, match="gcs://a/b is not a kind of URL"):
+            convert(*paths)
+
+
 def test_a_bucket_keeps_nothing_of_the_model_it_held(byte_model, out, as_in_a_bucket):
     (out / "additional_chat_templates").mkdir()
     (out / "additional_chat_templates/tool_use.jinja").write_text("old")

@@ -72,3 +72,13 @@ def test_every_token_reads_its_own_prefix_and_every_page_comes_back(seed):
     assert not live
     assert stats.preemptions
     assert stats.prefix_hits
+
+
+def test_a_choice_copies_its_prompt_only_once_it_runs():
+    scheduler = Scheduler(LIMITS, Stats(), prefix_caching=True)
+    request = Request([1], Recipe(Resolved(), Vocabulary(2, 2)), 1)
+    for choice in range(LIMITS.slots + 2):
+        scheduler.add(Generation(request, choice))
+    scheduler.schedule()
+    assert [g.tokens is request.prompt for g in scheduler.running] == [False] * LIMITS.slots
+    assert [g.tokens is request.prompt for g in scheduler.waiting] == [True] * 2

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -235,13 +235,15 @@ def test_a_backlog_of_tokens_lets_other_streams_run():
 
 
 @contextmanager
-def without_a_model():
+def without_a_model(drain_seconds=0):
     """The gate and the HTTP server around routes that answer, wait or flood."""
 
     async def routes(scope, receive, send):
         await receive()
         if scope["path"] == "/":
             return await Response()(scope, receive, send)
+        if scope["path"] == "/large":
+            return await Response(bytes(2**25))(scope, receive, send)
         if scope["path"] == "/v1/completions":
             await send({"type": "http.response.start", "status": 200, "headers": []})
             await send({"type": "http.response.body", "body": bytes(2**24), "more_body": True})
@@ -251,7 +253,8 @@ def without_a_model():
         return Response(error.message, error.status)
 
     door = gate.Gate(routes, refuse, api_keys=(), max_body_bytes=2**18)
-    server = lifecycle.Server(door, door, Mock(stats=Stats(), **{"loop.failure": None}), 0)
+    engine = Mock(stats=Stats(), **{"loop.failure": None})
+    server = lifecycle.Server(door, door, engine, drain_seconds)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=[[listener]])
@@ -259,7 +262,9 @@ def without_a_model():
         try:
             wait_until(lambda: server.started)
             with httpx.Client(base_url=url, timeout=30, trust_env=False) as http:
-                yield SimpleNamespace(url=url, http=http, gate=door, stop=server.handle_exit)
+                yield SimpleNamespace(
+                    url=url, http=http, gate=door, stop=server.handle_exit, thread=thread
+                )
         finally:
             server.handle_exit(signal.SIGTERM, None)
             thread.join()
@@ -282,6 +287,25 @@ def test_large_bodies_that_fill_their_room_keep_out_only_large_ones(monkeypatch)
             assert server.http.post("/", json=PLAIN).status_code == 200
         wait_until(lambda: not server.gate.active)
         assert server.http.post("/", content=bytes(2**18)).status_code == 200
+
+
+def test_small_bodies_have_a_ceiling_too(monkeypatch):
+    monkeypatch.setattr(gate, "BODIES_AT_ONCE", 1)
+    with without_a_model() as server, ExitStack() as clients:
+        for _ in range(4):
+            clients.enter_context(open_request(server, "a" * (2**17 - 2)))
+        wait_until(lambda: server.gate._held_bytes == 2**19)
+        assert server.http.post("/", json=PLAIN).status_code == 429
+
+
+def test_the_drain_waits_for_a_finished_reply_to_be_read(monkeypatch):
+    monkeypatch.setattr(lifecycle, "FLUSH_SECONDS", 0)
+    with without_a_model(60) as server, server.http.stream("POST", "/large", json={}) as reply:
+        wait_until(lambda: not server.gate.active)
+        server.stop(signal.SIGTERM, None)
+        server.thread.join(2)
+        assert server.thread.is_alive()
+        assert len(reply.read()) == 2**25
 
 
 def test_a_body_that_stops_coming_is_a_408(monkeypatch):

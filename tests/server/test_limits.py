@@ -25,6 +25,7 @@ SCHEMA = {"properties": {f"name{i}": {"type": "string"} for i in range(20_000)}}
 RESULTS = [{"type": "tool_result", "tool_use_id": "1", "content": "a"}] * 10_002
 CALL = {"id": "1", "function": {"name": "f", "arguments": "[" + "[]," * 9_000_000 + "[]]"}}
 WIDE = {"type": "function", "function": {"name": "f", "parameters": {"enum": [0] * 250_000}}}
+DEEP = {"name": "f", "arguments": "[" * 500 + "0," * 200_000 + "0" + "]" * 500}
 CASES = {
     "messages": (CHAT, {"messages": [USER] * 10_001}, "messages.*10000"),
     "turns": (MESSAGES, {"messages": [USER] * 10_001}, "messages.*10000"),
@@ -40,6 +41,16 @@ CASES = {
         "messages.*250,000",
     ),
     "tool schemas": (CHAT, {"messages": [USER], "tools": [WIDE]}, "tools.*250,000"),
+    "deep arguments": (
+        CHAT,
+        {"messages": [{"role": "assistant", "tool_calls": [CALL | {"function": DEEP}]}]},
+        "messages.*4,000,000",
+    ),
+    "template variables": (
+        CHAT,
+        {"messages": [USER], "chat_template_kwargs": {"custom_tools": [0] * 250_001}},
+        "chat_template_kwargs.*250,000",
+    ),
     "repeated logprobs": (
         TEXT,
         {"prompt": [5] * 500, "n": 128, "prompt_logprobs": 20},

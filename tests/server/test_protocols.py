@@ -285,6 +285,17 @@ def test_generate_in_both_forms_gives_the_models_logprobs(server, piece_referenc
     ).tolist()
 
 
+def test_a_nested_stream_scores_its_prompt_in_the_first_and_last_chunks_only(server):
+    body = {"text": "one two", "return_logprob": True, "logprob_start_len": 0}
+    body["sampling_params"] = {"temperature": 0, "max_new_tokens": 300, "ignore_eos": True}
+    first, *between, last = (
+        chunk["meta_info"].get("input_token_logprobs")
+        for chunk in generate(server, stream=True, **body)
+    )
+    assert first == last == generate(server, **body)["meta_info"]["input_token_logprobs"]
+    assert set(between) == {None}
+
+
 def test_generate_streams_what_is_new_in_the_flat_form_and_all_so_far_in_the_nested(server):
     options = {"seed": 1, "max_tokens": 30, "ignore_eos": True}
     whole = generate(server, prompt="a", **options)

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.engine.helpers import run_in_process
-from tests.server.process import SMALL_FLAGS
+from tests.server.process import COMMAND, SMALL_FLAGS
 from tokenloom import engine
 from tokenloom.engine.errors import StartupError
 from tokenloom.server.remote import Remote
@@ -105,6 +105,30 @@ def test_a_stream_that_is_cut_is_an_error(rest, type_in):
     type_in("one", terminal=False)
     with pytest.raises(StartupError, match=r"before the reply ended|cut short"):
         converse(scripted([frame("half"), *rest])[0], {}, None)
+
+
+def test_other_servers_null_or_missing_fields_are_passed_over(type_in, capsys):
+    type_in("one", terminal=False)
+    odd = [{"choices": None, "error": None}, {"choices": [{}]}, {"choices": [{"delta": None}]}]
+    lines = [f"data: {json.dumps(chunk)}\n".encode() for chunk in odd]
+    converse(scripted([*lines, frame("fine", "stop"), DONE])[0], {}, None)
+    assert capsys.readouterr().out == "fine\n"
+
+
+def test_a_named_model_needs_no_list_of_models(server, type_in, monkeypatch, capsys):
+    monkeypatch.delattr(Remote, "first_model")
+    type_in("one", terminal=False)
+    run_in_process("chat", "m", "--url", server.url, "--max-tokens=2")
+    assert capsys.readouterr().out.endswith("\n")
+
+
+def test_a_closed_pipe_ends_it_quietly(server):
+    command = [*COMMAND, "chat", "--url", server.url, "--max-tokens=5"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes) as process:
+        process.stdout.close()
+        assert process.communicate(b"one\n")[1] == b""
+    assert process.returncode == 141
 
 
 def test_ctrl_c_clears_a_line_or_stops_a_reply_and_no_empty_turn_is_kept(type_in, capsys):
