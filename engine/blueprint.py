@@ -45,9 +45,13 @@ def draw_up(
     mesh: Mesh,
     free: int,
     choose: ChooseBackend = choose_backend,
+    platform: str | None = None,
 ) -> Blueprint:
-    """`free` is the memory of one device. Raises `StartupError` if the model cannot fit."""
-    arch, platform = source.arch, mesh.devices[0].platform
+    """`free` is the memory of one device. Raises `StartupError` if the model cannot fit.
+
+    `platform` is for a mesh whose devices only stand in for that kind.
+    """
+    arch, platform = source.arch, str(platform or mesh.devices[0].platform)
     usual = "float32" if platform == "cpu" else "bfloat16"
     numerics = Numerics(source.dtype or usual, platform, int8=source.quantization == "int8")
     shapes = abstract_weights(arch, numerics, mesh)

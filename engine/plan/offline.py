@@ -2,10 +2,10 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered, Traced
 
 from ..attention.choice import backend_named
 from ..batch import pack_pairs, pack_step
@@ -17,12 +17,14 @@ from ..programs import Programs
 from ..source import ModelSource
 from .targets import Target
 
+Program = TypeVar("Program")
 
-class CompiledStep(NamedTuple):
-    begin: Compiled
-    layers: list[Compiled]  # for each run of layers, down the whole stack
-    draw: Compiled
-    score_prompt: Compiled
+
+class Step(NamedTuple, Generic[Program]):
+    begin: Program
+    layers: list[Program]  # for each run of layers, down the whole stack
+    draw: Program
+    score_prompt: Program
 
 
 def blueprint_for(config: EngineConfig, target: Target) -> Blueprint:
@@ -40,28 +42,32 @@ def blueprint_for(config: EngineConfig, target: Target) -> Blueprint:
     )
 
 
-def compile_step(blueprint: Blueprint) -> CompiledStep:
+def trace_step(blueprint: Blueprint) -> Step[Traced]:
     programs, limits, shapes = Programs(blueprint), blueprint.limits, blueprint.shapes
     ends, rows = shapes.ends.leaves, limits.row_buckets[-1]
     state, page_table, last_tokens = jax.eval_shape(lambda: first_state(blueprint))
-    begin = programs.begin.lower(
+    begin = programs.begin.trace(
         ends, pack_step([], limits, limits.step_tokens), page_table, last_tokens
     )
     x, shared, _ = begin.out_info
     grammar = jax.ShapeDtypeStruct((rows, -(-blueprint.arch.vocab_size // 32)), "int32")
-    draw = programs.draw.lower(ends, x, pack_pairs([], rows, 0), grammar, state, last_tokens)
-    score_prompt = programs.score_prompt.lower(ends, x, pack_pairs([], limits.score_rows, 0))
+    draw = programs.draw.trace(ends, x, pack_pairs([], rows, 0), grammar, state, last_tokens)
+    score_prompt = programs.score_prompt.trace(ends, x, pack_pairs([], limits.score_rows, 0))
 
     @functools.cache
-    def lower_layers(program: jax.stages.Wrapped) -> jax.stages.Lowered:
+    def trace_layers(program: jax.stages.Wrapped) -> Traced:
         group = programs.groups[programs.layers.index(program)]
         weights = [shapes.layers[index].leaves for index in group]
-        return program.lower(weights, x, [blueprint.cache] * len(group), shared)
+        return program.trace(weights, x, [blueprint.cache] * len(group), shared)
 
-    layers = [lower_layers(program) for program in programs.layers]
-    distinct = list(dict.fromkeys([draw, *layers, score_prompt, begin]))
+    return Step(begin, [trace_layers(program) for program in programs.layers], draw, score_prompt)
+
+
+def compile_step(blueprint: Blueprint) -> Step[Compiled]:
+    begin, layers, draw, score_prompt = trace_step(blueprint)
+    lowered = {each: each.lower() for each in dict.fromkeys([draw, *layers, score_prompt, begin])}
     with ThreadPoolExecutor() as pool:
-        compiled = dict(zip(distinct, pool.map(jax.stages.Lowered.compile, distinct), strict=True))
-    return CompiledStep(
+        compiled = dict(zip(lowered, pool.map(Lowered.compile, lowered.values()), strict=True))
+    return Step(
         compiled[begin], [compiled[each] for each in layers], compiled[draw], compiled[score_prompt]
     )

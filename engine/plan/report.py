@@ -11,7 +11,7 @@ from ..config import EngineConfig
 from ..errors import StartupError, first_line
 from ..sizing import DoesNotFitError, gigabytes
 from ..traffic import decode_bytes
-from .offline import CompiledStep, blueprint_for, compile_step
+from .offline import Step, blueprint_for, compile_step
 from .targets import Target
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
     return plan
 
 
-def _memory(blueprint: Blueprint, step: CompiledStep, total: int) -> dict[str, int]:
+def _memory(blueprint: Blueprint, step: Step[jax.stages.Compiled], total: int) -> dict[str, int]:
     """Arguments stay in memory, while programs run one at a time and share their scratch space."""
     programs = {step.begin, *step.layers, step.draw, step.score_prompt}
     sizes: dict[Any, Any] = {program: program.memory_analysis() for program in programs}

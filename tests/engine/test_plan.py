@@ -8,6 +8,7 @@ from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,12 @@ def test_a_shipped_config_compiles_to_a_sound_program(name, compiler, monkeypatc
     for variable, value in QUICK.items():
         monkeypatch.setenv(variable, value)
     compiler[name.partition("-")[0]].submit(check_two_layers, name).result()
+
+
+def test_every_shipped_config_lowers_for_its_slice_at_full_depth():
+    command = sys.executable, "-m", "tests.lowered", *shipped_configs()
+    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert run.stdout.split() == list(shipped_configs()), run.stderr
 
 
 @pytest.mark.parametrize("name", shipped_configs())

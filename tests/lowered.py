@@ -1,0 +1,56 @@
+"""What can be checked of a config's TPU programs without libtpu: that JAX lowers them.
+
+That runs Pallas's own checks of the kernel, but not the compiler's. CPU devices stand in for the
+chips, so it runs in a process of its own. By hand: python -m tests.lowered CONFIG...
+"""
+
+import sys
+
+import jax
+from jax._src.pallas.mosaic import tpu_info
+
+from tokenloom.engine.attention.tpu import TpuAttention
+from tokenloom.engine.blueprint import draw_up
+from tokenloom.engine.config import EngineConfig
+from tokenloom.engine.mesh import choose_mesh
+from tokenloom.engine.plan.offline import trace_step
+from tokenloom.engine.plan.targets import Target
+from tokenloom.engine.source import ModelSource
+from tokenloom.server.cli.config_file import read_config
+
+
+def lower_for_tpu(name):
+    settings = read_config(name)
+    target = Target.named(settings.pop("slice"))
+    chip = tpu_info.ChipVersion(target.family.removeprefix("tpu"))
+    tpu_info.registry["cpu"] = lambda: tpu_info.get_tpu_info_for_chip(chip, 1)
+    jax.clear_caches()  # of the last config's chip
+    config = EngineConfig(**settings, load_format="dummy")
+    source, devices = (
+        ModelSource(config),
+        jax.devices()[: target.size // target.chip.cores_per_device],
+    )
+    mesh = choose_mesh(source.arch, devices, config.tensor_parallel_size, target.devices_on_a_host)
+    blueprint = draw_up(
+        config, source, mesh, target.memory, lambda _, size, *__: TpuAttention(size), "tpu"
+    )
+    step = trace_step(blueprint)
+
+    def text(program):
+        return program.lower(lowering_platforms=("tpu",)).as_text()
+
+    for program in step.begin, step.draw, step.score_prompt:
+        assert "stablehlo.sort" not in text(program)
+    for program in set(step.layers):
+        lowered = text(program)
+        assert "tpu_custom_call" in lowered
+        assert ("ragged_dot" in lowered) == bool(source.arch.mixture)
+    assert (mesh.size, blueprint.limits.context) == (len(devices), config.max_model_len)
+    print(name)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 16)
+    for config in sys.argv[1:]:
+        lower_for_tpu(config)
