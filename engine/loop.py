@@ -32,7 +32,8 @@ class EngineLoop:
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
         self._thread.start()
-        threading.Thread(target=self._watch, args=[step_timeout], daemon=True).start()
+        self._watchdog = threading.Thread(target=self._watch, args=[step_timeout], daemon=True)
+        self._watchdog.start()
 
     @property
     def alive(self) -> bool:
@@ -62,9 +63,10 @@ class EngineLoop:
 
     def close(self) -> None:
         self.stop("the engine is closed")
-        if threading.current_thread() is not self._thread:
-            while not self._ended.wait(0.1) and not self.failure:  # a failed one may never end
-                pass
+        if threading.current_thread() not in (self._thread, self._watchdog):
+            self._watchdog.join()  # it ends with the engine's thread, or on a failure
+            if not self.failure:  # a failed one may never end
+                self._thread.join()
 
     def stop(self, reason: str) -> None:
         """Fail all requests, now and later, with `reason`. It does not wait."""

@@ -7,7 +7,7 @@ chips, so it runs in a process of its own. By hand: python -m tests.lowered CONF
 import sys
 
 import jax
-from jax._src.pallas.mosaic import tpu_info
+from jax._src.pallas.mosaic import tpu_info  # noqa: TID251  # nothing public can name the chip
 
 from tokenloom.engine.attention.tpu import TpuAttention
 from tokenloom.engine.blueprint import draw_up

@@ -25,7 +25,7 @@ def each(language, holding=""):
         f"{page.stem}-{index}": code
         for page in PAGES
         for index, code in enumerate(re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text()))
-        if holding in code
+        if re.search(holding, code)
     }
     assert found
     return pytest.mark.parametrize("code", found.values(), ids=found)
@@ -50,7 +50,7 @@ def test_curl_gets_an_answer(code, url):
     assert json.loads(run.stdout)["choices"]
 
 
-@each("sh", "tokenloom ")
+@each("sh", "(?<!generic )tokenloom ")  # that one names a Kubernetes secret
 def test_commands_have_real_flags_and_configs(code):
     commands = re.findall(r"(?m)^(?:\w+=\S+ )?tokenloom ([^#&\n]*)", code.replace("\\\n", ""))
     commands += re.findall(r"='tokenloom (.*)'", code)
@@ -59,7 +59,7 @@ def test_commands_have_real_flags_and_configs(code):
         assert apply_config(vars(build_parser().parse_args(shlex.split(command))))["command"]
 
 
-@each("toml", "[architecture]")
+@each("toml", r"\[architecture]")
 def test_a_config_is_read(code, tmp_path):
     (tmp_path / "mine.toml").write_text(code)
     assert identify(json.loads(read_config(str(tmp_path / "mine.toml"))["architecture"]))

@@ -16,6 +16,7 @@ from tokenloom.engine.request import Request
 from tokenloom.engine.scheduler import Scheduler
 from tokenloom.engine.stats import Stats
 from tokenloom.engine.stepper import Stepper
+from tokenloom.engine.trace import Trace
 from tokenloom.sampling.defaults import Resolved
 from tokenloom.sampling.rows import Recipe, Vocabulary
 from tokenloom.sampling.step import Failure, Sampled
@@ -68,7 +69,7 @@ class Engine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.scheduler = Scheduler(LIMITS, Stats(), prefix_caching=True)
-        self.stepper = Stepper(self.scheduler, Device(), None)
+        self.stepper = Stepper(self.scheduler, Device(), None, Trace(None))
         self.requests, self.cancelled, self.events = [], set(), defaultdict(list)
 
     @rule(

@@ -109,10 +109,8 @@ def test_a_schema_is_obeyed_and_a_refusal_keeps_the_message(page):
     expect(page.locator("#message")).to_have_value("again")
 
 
-def test_an_empty_reply_is_not_sent_back(page):
-    page.select_option("#constraint-kind", "regex")
-    page.fill("#constraint", "a")
-    say(page, "first", "stop", stop='["a"]')
+def test_an_empty_reply_is_not_sent_back(page, piece_reference):
+    say(page, "first", "stop", logit_bias=json.dumps({piece_reference.tokenizer.eos_token_id: 100}))
     with page.expect_request("**/chat/completions") as sent:
         say(page, "second", None)
     assert sent.value.post_data_json["messages"] == [{"role": "user", "content": "second"}]
