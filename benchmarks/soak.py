@@ -20,7 +20,12 @@ from typing import Any
 from tests import tiny
 from tests.server.process import Server, serving
 
-FLAGS = "--max-num-seqs=32", "--max-num-batched-tokens=64", "--kv-cache-tokens=1024"
+FLAGS = (
+    "--max-num-seqs=32",
+    "--max-num-batched-tokens=64",
+    "--kv-cache-tokens=512",
+    "--block-size=4",
+)
 WORDS = " ".join(tiny.CORPUS).split()
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 SCHEMA |= {"additionalProperties": False}
