@@ -11,6 +11,7 @@ import jax
 
 from ..sampling.grammar.compiler import GrammarCompiler
 from ..sampling.rows import Vocabulary
+from .ahead import compile_ahead
 from .attention.choice import choose_backend
 from .blueprint import Blueprint, draw_up
 from .config import EngineConfig
@@ -69,7 +70,6 @@ def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     vocabulary = _vocabulary(source.arch, tokenizer, end_ids)
     with _explaining_memory():
         runner = Runner(start_executor(config, source, hosts), hosts.announce)
-        logger.info("Warming up: compiling every shape, or loading it from an earlier run")
         runner.warm_up()
     _report(runner.executor.blueprint)
 
@@ -112,7 +112,9 @@ def start_executor(config: EngineConfig, source: ModelSource, hosts: Hosts) -> E
         source.quantization or numerics.dtype,
     )
     executor = Executor(blueprint, load_weights(read, arch, numerics, mesh))
-    hosts.least(0)  # a host that loads slowly would make the first collective time out
+    logger.info("Warming up: compiling every shape, or loading it from an earlier run")
+    compile_ahead(blueprint, executor.programs)
+    hosts.least(0)  # a host that starts slowly would make the first collective time out
     return executor
 
 

@@ -1,0 +1,85 @@
+"""Traces and compiles the engine's programs from shapes alone, ahead of their first call."""
+
+import functools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.stages import Traced
+
+from .batch import pack_pairs, pack_step
+from .blueprint import Blueprint
+from .executor import first_state
+from .mesh import PIECES, WHOLE
+from .programs import Programs
+
+MAX_COMPILERS = 8  # each may take a gigabyte or so
+
+
+class Tracer:
+    """The arguments are described just as `Executor` passes them, so its calls find these."""
+
+    def __init__(self, blueprint: Blueprint, programs: Programs) -> None:
+        self._blueprint, self._programs, self._limits = blueprint, programs, blueprint.limits
+        self._ends = blueprint.shapes.ends.leaves
+        self._state, self._page_table, self._last_tokens = jax.tree.map(
+            lambda leaf: self._array(leaf.shape, leaf.dtype),
+            jax.eval_shape(lambda: first_state(blueprint)),
+        )
+        self._hidden = self._array(
+            (self._limits.step_tokens, blueprint.arch.hidden_size), "float32"
+        )
+
+    def forward(self, tokens: int) -> tuple[Traced, list[Traced]]:
+        """`begin`, and a program for each run of layers."""
+        blueprint, programs = self._blueprint, self._programs
+        packed = pack_step([], self._limits, tokens)
+        begin = programs.begin.trace(self._ends, packed, self._page_table, self._last_tokens)
+        x, shared, _ = jax.tree.map(
+            lambda leaf: self._array(leaf.shape, leaf.dtype), begin.out_info
+        )
+
+        @functools.cache
+        def trace_layers(program: jax.stages.Wrapped) -> Traced:
+            group = programs.groups[programs.layers.index(program)]
+            weights = [blueprint.shapes.layers[index].leaves for index in group]
+            return program.trace(weights, x, [blueprint.cache] * len(group), shared)
+
+        return begin, [trace_layers(program) for program in programs.layers]
+
+    def draw(self, rows: int) -> Traced:
+        grammar = self._array((rows, -(-self._blueprint.arch.vocab_size // 32)), "int32", PIECES)
+        pairs, state = pack_pairs([], rows, 0), (self._state, self._last_tokens)
+        return self._programs.draw.trace(self._ends, self._hidden, pairs, grammar, *state)
+
+    def score_prompt(self) -> Traced:
+        pairs = pack_pairs([], self._limits.score_rows, 0)
+        return self._programs.score_prompt.trace(self._ends, self._hidden, pairs)
+
+    def every_bucket(self) -> Iterator[Traced]:
+        for tokens in self._limits.token_buckets:
+            begin, layers = self.forward(tokens)
+            yield from dict.fromkeys([*layers, begin])
+        yield from map(self.draw, self._limits.row_buckets)
+        yield self.score_prompt()
+
+    def _array(self, shape: tuple[int, ...], dtype: Any, split: PartitionSpec = WHOLE) -> Any:
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=NamedSharding(self._blueprint.mesh, split)
+        )
+
+
+def compile_ahead(blueprint: Blueprint, programs: Programs) -> None:
+    """Fills JAX's own caches on several cores, where first calls would compile one at a time."""
+    # A GPU's compiler times candidate kernels on the card, so it works alone.
+    most = 1 if blueprint.numerics.platform == "gpu" else MAX_COMPILERS
+    pool = ThreadPoolExecutor(min(most, os.cpu_count() or 1))
+    try:
+        traced = Tracer(blueprint, programs).every_bucket()
+        for job in [pool.submit(each.lower().compile) for each in traced]:
+            job.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
