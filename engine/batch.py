@@ -66,7 +66,8 @@ def pack_step(chunks: Sequence[Chunk], limits: Limits, bucket: int) -> np.ndarra
     out.ids[:tokens], out.positions[:tokens] = ids, positions
     out.token_slots[:tokens], out.token_slots[tokens:] = token_slots, limits.spare_slot
     out.write_pages[:tokens], out.write_pages[tokens:] = write_pages, RESERVED_PAGE
-    out.query_starts[1 : rows + 1], out.query_starts[rows + 1 :] = [*accumulate(sizes)], tokens
+    ends = np.arange(1, rows + 1) if tokens == rows else [*accumulate(sizes)]
+    out.query_starts[1 : rows + 1], out.query_starts[rows + 1 :] = ends, tokens
     out.context_lengths[:rows] = out.positions[out.query_starts[1 : rows + 1] - 1] + 1
     out.row_slots[:rows] = out.token_slots[out.query_starts[:rows]]
     out.row_slots[rows:] = limits.spare_slot

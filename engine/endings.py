@@ -12,15 +12,14 @@ def accept_token(generation: Generation, token: int, tokenizer: Tokenizer | None
     request, text, guide = generation.request, generation.text, generation.guide
     if (
         generation.ends_by_token_or_length
-        and token >= 0
         and len(generation.tokens) + 1 < generation.max_length
         and tokenizer is not None
-        and token not in tokenizer.special_ids
+        and (piece := tokenizer.ordinary_pieces.get(token)) is not None
         and token not in request.recipe.end_ids
         and token not in request.recipe.stop_ids
     ):  # most tokens: what follows would come to the same, at twice the cost
         generation.tokens.append(token)
-        piece, offset = tokenizer.piece(token), text.length
+        offset = text.length
         return Event(request, generation.choice, token, text.add(piece)[0], piece, offset)
     params, recipe = request.params, request.recipe
     if request.max_tokens == 0:

@@ -71,7 +71,11 @@ class Scheduler:
             length = len(generation.tokens) + generation.in_flight
             if length >= generation.max_length or (generation.missed_draw and generation.paused):
                 continue
-            if len(generation.pages) * page_size >= length or self._make_room(generation, length):
+            if length - generation.computed == 1 and length % page_size > 1:
+                # Most rows: one token in mid-page, so there is no page to find or to publish.
+                generation.computed, budget = length, budget - 1
+                step.chunks.append(tuple.__new__(Chunk, (generation, length - 1, 1, True)))
+            elif len(generation.pages) * page_size >= length or self._make_room(generation, length):
                 budget -= self._add_chunk(step, generation, length, budget)
         # A victim's last token may still be in flight, and its slot cannot be rebuilt without it.
         if self.stats.preemptions == preemptions:

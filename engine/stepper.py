@@ -118,12 +118,13 @@ class Stepper:
             self._masks.fill(guides, self.runner.forward_is_done)
         flight, pairs, masks, end = InFlight(), [], {}, 0
         for chunk in chunks:
-            generation, end = chunk.generation, end + chunk.size
+            generation, _, size, draws = chunk
+            end += size
             if generation.slot is None:  # it ended in the step just read, so this work is surplus
                 continue
             if generation.unscored:
-                flight.pieces += self._score_prompt(chunk, end - chunk.size)
-            if not chunk.draws:
+                flight.pieces += self._score_prompt(chunk, end - size)
+            if not draws:
                 continue
             if generation.guide is not None:
                 if (mask := self._mask_or_withdraw(generation, generation.guide)) is None:

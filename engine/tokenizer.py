@@ -39,6 +39,7 @@ class Tokenizer:
         )
         self.marker_ids = frozenset(i for i, token in added.items() if token.content in MARKERS)
         self._pieces = {i: token.content.encode() for i, token in added.items() if token.special}
+        self.ordinary_pieces: dict[int, bytes] = {}  # those spelt so far that are not special
         self._added = {i: token.content for i, token in added.items()}
         steps = _decoder_steps(backend.backend_tokenizer.decoder)
         self._byte_level, self._byte_fallback = "ByteLevel" in steps, "ByteFallback" in steps
@@ -111,6 +112,8 @@ class Tokenizer:
         """The bytes that a token adds in the middle of a text. They may be part of a character."""
         if (piece := self._pieces.get(token)) is None:
             piece = self._pieces[token] = self._spell(token)
+            if token not in self.special_ids:
+                self.ordinary_pieces[token] = piece
         return piece
 
     def _spell(self, token: int) -> bytes:

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -107,3 +108,20 @@ print(len(result.choices[0].token_ids))
     run = subprocess.run(command, capture_output=True, timeout=300, env=environment)
     assert run.stdout == b"5\n", run.stderr.decode()
     assert list((tmp_path / "tokenloom/jax").glob("jit_draw-*"))
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_what_is_compiled_ahead_is_what_runs(devices, byte_model, one_bucket):
+    compiled = []
+
+    def note(event, duration, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        LLM(byte_model, **SMALL | {"tensor_parallel_size": devices}).close()
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    names = "begin", "layers", "draw", "score_prompt"
+    assert [compiled.count(f"jit({name})") for name in names] == [1] * 4
