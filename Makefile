@@ -76,7 +76,7 @@ $(INSTALLED): pyproject.toml | $(VENV)/created
 	touch $@
 
 $(VENV)/tpu-compiler: $(INSTALLED)-dev
-	$(BIN)/pip install --quiet 'jax[tpu]>=0.10.2'
+	$(BIN)/pip install --quiet -e '.[tpu]'
 	touch $@
 
 $(INSTALLED)-dev: pyproject.toml | $(VENV)/created

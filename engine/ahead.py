@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Traced
+from tqdm import tqdm
 
 from .batch import pack_pairs, pack_step
 from .blueprint import Blueprint
+from .device import free_host_memory
 from .executor import first_state
 from .mesh import PIECES, WHOLE
 from .programs import Programs
 
-MAX_COMPILERS = 8  # each may take a gigabyte or so
+MAX_COMPILERS = 8
+COMPILER_BYTES = 2**30  # a generous allowance for each
 
 
 class Tracer:
@@ -72,14 +76,20 @@ class Tracer:
         )
 
 
+def _compiler_count(platform: str) -> int:
+    if platform == "gpu":  # its compiler times candidate kernels on the card, so it works alone
+        return 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, min(MAX_COMPILERS, cores, free_host_memory() // COMPILER_BYTES))
+
+
 def compile_ahead(blueprint: Blueprint, programs: Programs) -> None:
     """Fills JAX's own caches on several cores, where first calls would compile one at a time."""
-    # A GPU's compiler times candidate kernels on the card, so it works alone.
-    most = 1 if blueprint.numerics.platform == "gpu" else MAX_COMPILERS
-    pool = ThreadPoolExecutor(min(most, os.cpu_count() or 1))
+    pool = ThreadPoolExecutor(_compiler_count(blueprint.numerics.platform), "tokenloom-ahead")
     try:
         traced = Tracer(blueprint, programs).every_bucket()
-        for job in [pool.submit(each.lower().compile) for each in traced]:
+        jobs = [pool.submit(each.lower().compile) for each in traced]
+        for job in tqdm(jobs, desc="Compiling", disable=None, leave=False):
             job.result()
     finally:
         pool.shutdown(cancel_futures=True)

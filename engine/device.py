@@ -54,10 +54,10 @@ def free_memory(devices: Sequence[Any]) -> int:
     if devices[0].platform != "cpu" and devices[0].memory_stats():
         all_stats = (device.memory_stats() for device in devices)
         return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in all_stats)
-    return _free_host_memory() // len(devices)
+    return free_host_memory() // len(devices)
 
 
-def _free_host_memory() -> int:
+def free_host_memory() -> int:
     bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError, ValueError):
         bounds.append(1024 * _read_figure("/proc/meminfo", "MemAvailable:"))

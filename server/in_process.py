@@ -26,11 +26,27 @@ class LocalRoutes:
     def call(self, path: str, body: bytes, on_line: Callable[[bytes], None]) -> None:
         """As `Remote.call`, but a refusal is passed on as a line."""
 
-        def on_part(part: bytes) -> None:
-            for line in part.splitlines():
-                on_line(line)
+        failures: list[Exception] = []
 
-        asyncio.run(self.post(path, body, on_part))
+        async def read() -> None:
+            task = asyncio.current_task()
+            assert task is not None
+
+            def on_part(part: bytes) -> None:
+                try:
+                    for line in part.splitlines():
+                        on_line(line)
+                except Exception as error:  # the caller's own, so the route sees only a hang-up
+                    failures.append(error)
+                    task.cancel()
+
+            await self.post(path, body, on_part)
+
+        try:
+            asyncio.run(read())
+        finally:
+            if failures:
+                raise failures[0] from None
 
     async def post(
         self, path: str, body: bytes, on_part: Callable[[bytes], None]

@@ -71,7 +71,10 @@ def check_conversation_size(conversation: Conversation) -> None:
     variables = [json.dumps(conversation.template_variables)]
     fields = {"messages": arguments, "tools": schemas, "chat_template_kwargs": variables}
     for field, texts in fields.items():
-        if sum(text.count(mark) for text in texts for mark in "[{,") > MAX_TEMPLATE_VALUES:
+        counts = (
+            sum(text.count(mark) for text in texts for mark in each) for each in ("[{,", "]}")
+        )
+        if max(counts) > MAX_TEMPLATE_VALUES:
             message = f"{field} hold JSON of more than {MAX_TEMPLATE_VALUES:,} values"
             raise InvalidRequestError(field, message)
         if sum(map(_levels, texts)) > MAX_TEMPLATE_LEVELS:

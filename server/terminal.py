@@ -1,5 +1,6 @@
 """`tokenloom chat`: a streaming conversation in the terminal."""
 
+import io
 import json
 import re
 import sys
@@ -19,6 +20,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not stee
 
 def converse(call: Call, options: dict[str, Any], system: str | None) -> None:
     """One turn for each line of the input, until it ends."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal may lack a character of the model's
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  # gives `input` editing and history
@@ -66,8 +69,6 @@ def _ask(call: Call, body: dict[str, Any], interactive: bool) -> str:
     finally:
         if reply.started:
             print(flush=True)
-    if reply.error:
-        raise reply.error
     if not reply.done:
         raise StartupError("the connection closed before the reply ended")
     if reply.finish_reason == "length" and "max_tokens" in body:
@@ -82,16 +83,10 @@ class _Reply:
         self.text = ""
         self.started = self.done = False
         self.finish_reason: str | None = None
-        self.error: StartupError | None = None
 
     def show(self, line: bytes) -> None:
         self.done |= line.removeprefix(b"data:").strip() == b"[DONE]"
-        try:
-            choices = stream_chunk(line).get("choices") or ()
-        except StartupError as error:  # in process, raising it here would reach the route
-            self.error = self.error or error
-            return
-        for choice in choices:
+        for choice in stream_chunk(line).get("choices") or ():
             delta = choice.get("delta") or {}
             thought, said = delta.get("reasoning_content") or "", delta.get("content") or ""
             self.text += said

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import jax
 import pytest
@@ -111,17 +112,19 @@ print(len(result.choices[0].token_ids))
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-def test_what_is_compiled_ahead_is_what_runs(devices, byte_model, one_bucket):
+def test_what_is_compiled_ahead_is_what_runs(devices, byte_model):
     compiled = []
 
     def note(event, duration, fun_name="", **_):
         if event.endswith("backend_compile_duration"):
-            compiled.append(fun_name)
+            compiled.append((fun_name, threading.current_thread().name.partition("_")[0]))
 
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
         LLM(byte_model, **SMALL | {"tensor_parallel_size": devices}).close()
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
-    names = "begin", "layers", "draw", "score_prompt"
-    assert [compiled.count(f"jit({name})") for name in names] == [1] * 4
+    for program in "begin", "layers", "draw", "score_prompt":
+        assert {thread for name, thread in compiled if name == f"jit({program})"} == {
+            "tokenloom-ahead"
+        }

@@ -26,6 +26,7 @@ RESULTS = [{"type": "tool_result", "tool_use_id": "1", "content": "a"}] * 10_002
 CALL = {"id": "1", "function": {"name": "f", "arguments": "[" + "[]," * 9_000_000 + "[]]"}}
 WIDE = {"type": "function", "function": {"name": "f", "parameters": {"enum": [0] * 250_000}}}
 DEEP = {"name": "f", "arguments": "[" * 500 + "0," * 200_000 + "0" + "]" * 500}
+UNBALANCED = {"name": "f", "arguments": "[" * 9 + "]" * 30_000_000}
 CASES = {
     "messages": (CHAT, {"messages": [USER] * 10_001}, "messages.*10000"),
     "turns": (MESSAGES, {"messages": [USER] * 10_001}, "messages.*10000"),
@@ -45,6 +46,11 @@ CASES = {
         CHAT,
         {"messages": [{"role": "assistant", "tool_calls": [CALL | {"function": DEEP}]}]},
         "messages.*4,000,000",
+    ),
+    "closing brackets": (
+        CHAT,
+        {"messages": [{"role": "assistant", "tool_calls": [CALL | {"function": UNBALANCED}]}]},
+        "messages.*250,000",
     ),
     "template variables": (
         CHAT,

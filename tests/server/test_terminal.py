@@ -122,12 +122,21 @@ def test_a_named_model_needs_no_list_of_models(server, type_in, monkeypatch, cap
     assert capsys.readouterr().out.endswith("\n")
 
 
-def test_a_closed_pipe_ends_it_quietly(server):
-    command = [*COMMAND, "chat", "--url", server.url, "--max-tokens=5"]
+def test_a_character_that_the_terminal_lacks_is_replaced(type_in, monkeypatch):
+    type_in("one", terminal=False)
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    converse(scripted([frame("café", "stop"), DONE])[0], {}, None)
+    assert out.buffer.getvalue() == b"caf?\n"
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_closed_pipe_ends_it_quietly(remote, server, piece_model):
+    where = ["--url", server.url] if remote else [piece_model, *SMALL_FLAGS]
+    command = [*COMMAND, "chat", *where, "--max-tokens=5"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, **pipes) as process:
         process.stdout.close()
-        assert process.communicate(b"one\n")[1] == b""
+        assert not re.search(b"Traceback|[Ee]rror", process.communicate(b"one\n")[1])
     assert process.returncode == 141
 
 
