@@ -20,6 +20,7 @@ class TextStream:
         """A stop string counts only if `may_end_at` accepts the length it would leave."""
         self._may_end_at = may_end_at
         self._stops = stops
+        self._openers = frozenset(stop[0] for stop in stops)
         self._include_stop = include_stop
         self._undecoded = b""  # the start of a character
         self._held = ""
@@ -31,7 +32,7 @@ class TextStream:
         new, used = codecs.utf_8_decode(piece, "replace", False)
         self._undecoded = piece[used:]
         self.length += len(new)
-        if not self._stops or not new:
+        if not self._stops or not new or (not self._held and self._openers.isdisjoint(new)):
             return new, None
         seen, text = len(self._held), self._held + new
         if may_stop and (found := min(self._new_stops(text, seen), default=None)):
