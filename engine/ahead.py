@@ -1,5 +1,6 @@
 """Traces and compiles the engine's programs from shapes alone, ahead of their first call."""
 
+import ctypes
 import functools
 import os
 import sys
@@ -93,3 +94,5 @@ def compile_ahead(blueprint: Blueprint, programs: Programs) -> None:
             job.result()
     finally:
         pool.shutdown(cancel_futures=True)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc would keep what those threads freed, where no other thread can use it

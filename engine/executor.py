@@ -51,11 +51,11 @@ class Executor:
     Those arrays must be fresh, since JAX may read them after the call.
     """
 
-    def __init__(self, blueprint: Blueprint, weights: Weights) -> None:
+    def __init__(self, blueprint: Blueprint, programs: Programs, weights: Weights) -> None:
         self.blueprint = blueprint
-        self.programs = Programs(blueprint)
+        self._programs = programs
         self._end_weights = weights.ends.leaves
-        self._weights = [[weights.layers[i].leaves for i in g] for g in self.programs.groups]
+        self._weights = [[weights.layers[i].leaves for i in g] for g in self._programs.groups]
         cache = blueprint.cache
         zeros = jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
         self.caches = [[zeros() for _ in group] for group in self._weights]
@@ -73,13 +73,13 @@ class Executor:
         return self._commands[command](*arrays)
 
     def _admit(self, packed: np.ndarray) -> None:
-        self._page_table, self._state = self.programs.admit(packed, self._page_table, self._state)
+        self._page_table, self._state = self._programs.admit(packed, self._page_table, self._state)
 
     def _recount(self, packed: np.ndarray) -> None:
-        self._state = self.programs.recount(packed, self._state)
+        self._state = self._programs.recount(packed, self._state)
 
     def _forward(self, packed: np.ndarray) -> None:
-        programs = self.programs
+        programs = self._programs
         x, shared, self._page_table = programs.begin(
             self._end_weights, packed, self._page_table, self._last_tokens
         )
@@ -90,13 +90,13 @@ class Executor:
     def _draw(self, pairs: np.ndarray, masks: Int[np.ndarray, "n 1+words"]) -> Sampled:
         rows = len(pairs)
         grammar = self._bitmask(masks, rows) if len(masks) else self._no_grammar[rows]
-        sampled, self._state, self._last_tokens = self.programs.draw(
+        sampled, self._state, self._last_tokens = self._programs.draw(
             self._end_weights, self.hidden, pairs, grammar, self._state, self._last_tokens
         )
         return sampled
 
     def _score(self, pairs: np.ndarray) -> Scores:
-        return self.programs.score_prompt(self._end_weights, self.hidden, pairs)
+        return self._programs.score_prompt(self._end_weights, self.hidden, pairs)
 
     def _bitmask(self, masks: Int[np.ndarray, "n 1+words"], rows: int) -> jax.Array:
         """Each mask starts with its row. Built anew from all ones, so none outlives its request."""

@@ -25,6 +25,7 @@ from .limits import Limits
 from .loop import EngineLoop
 from .mesh import choose_mesh
 from .models.architecture import Architecture
+from .programs import Programs
 from .runner import Runner
 from .scheduler import Scheduler
 from .sizing import gigabytes
@@ -105,15 +106,17 @@ def start_executor(config: EngineConfig, source: ModelSource, hosts: Hosts) -> E
 
     dummy = config.load_format == "dummy"
     read = dummy_reader(arch, numerics.dtype, mesh) if dummy else source.reader()
+    # First, so that the compilers' memory does not come on top of the weights and the cache.
+    logger.info("Warming up: compiling every shape, or loading it from an earlier run")
+    compile_ahead(blueprint, programs := Programs(blueprint))
+    hosts.least(0)
     logger.info(
         "Loading %s of %s in %s",
         gigabytes(blueprint.shapes.bytes_per_device * mesh.size),
         "random weights" if dummy else "weights",
         source.quantization or numerics.dtype,
     )
-    executor = Executor(blueprint, load_weights(read, arch, numerics, mesh))
-    logger.info("Warming up: compiling every shape, or loading it from an earlier run")
-    compile_ahead(blueprint, executor.programs)
+    executor = Executor(blueprint, programs, load_weights(read, arch, numerics, mesh))
     hosts.least(0)  # a host that starts slowly would make the first collective time out
     return executor
 
