@@ -58,9 +58,11 @@ def join(config: SliceConfig) -> Hosts:
             raise StartupError(f"cannot join the other hosts: {first_line(error)}") from None
         logger.warning("Found no slice, so this host runs alone: %s", first_line(error))
         return Hosts()
-    find_devices()
+    platform = find_devices()[0].platform
     if jax.process_count() == 1:
         return Hosts()
+    if platform == "cpu":  # under jax 0.12.1, collectives fail or hang once a host uses its cache
+        jax.config.update("jax_enable_compilation_cache", False)
     try:
         return _connect(config)
     except OSError as error:
