@@ -63,7 +63,7 @@ def test_ctrl_c_ends_running_streams_with_an_error_and_no_traceback(piece_model,
 
 def test_start_up_reports_its_progress(server):
     log = server.log.read_text()
-    places = [log.index(word) for word in ("Loading", "Warming up", "Device", "KV cache", "http")]
+    places = [log.index(word) for word in ("Warming up", "Loading", "Device", "KV cache", "http")]
     assert places == sorted(places)
 
 
