@@ -61,7 +61,7 @@ def join(config: SliceConfig) -> Hosts:
     platform = find_devices()[0].platform
     if jax.process_count() == 1:
         return Hosts()
-    if platform == "cpu":  # under jax 0.12.1, collectives fail or hang once a host uses its cache
+    if platform == "cpu":  # a program from one host's cache has failed in a collective (jax 0.12.1)
         jax.config.update("jax_enable_compilation_cache", False)
     try:
         return _connect(config)
