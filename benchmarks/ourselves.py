@@ -14,6 +14,8 @@ import time
 from functools import partial
 from unittest.mock import patch
 
+from huggingface_hub.constants import HF_HOME
+
 from benchmarks.rounds import MODEL, alternate, server, throughput
 from tokenloom.engine import LLM
 from tokenloom.sampling import SamplingParams
@@ -41,6 +43,7 @@ def options(rounds: int) -> None:
         sides = {
             "greedy": partial(throughput, remote, GREEDY),
             "every option": partial(throughput, remote, Load(sampling="everything")),
+            "top-p must search": partial(throughput, remote, Load(sampling="wide")),
             "half under a schema": partial(
                 throughput, remote, Load(sampling="greedy", schema_every=2)
             ),
@@ -95,7 +98,7 @@ def start(rounds: int) -> None:
 
     def starting(cache: str) -> float:
         started = time.perf_counter()
-        with patch.dict(os.environ, JAX_COMPILATION_CACHE_DIR=cache), server():
+        with patch.dict(os.environ, XDG_CACHE_HOME=cache, HF_HOME=HF_HOME), server():
             return time.perf_counter() - started
 
     with tempfile.TemporaryDirectory() as root:

@@ -15,8 +15,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @contextmanager
-def server(*flags: str) -> Iterator[Remote]:
-    with tempfile.TemporaryDirectory() as folder, serving(MODEL, Path(folder), *flags) as running:
+def server(*flags: str, model: str = MODEL) -> Iterator[Remote]:
+    with tempfile.TemporaryDirectory() as folder, serving(model, Path(folder), *flags) as running:
         yield Remote(running.url, None)
 
 
@@ -24,12 +24,18 @@ def throughput(remote: Remote, load: Load) -> float:
     return run_load(remote, remote.first_model(), load)["output_tokens_per_s"]
 
 
-def alternate(title: str, sides: Mapping[str, Callable[[], float]], rounds: int) -> None:
-    """Print a JSON line for each side after the first, with its ratio to that one in each round."""
+def take_turns(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each side's figure in each round. Every other round runs in the opposite order."""
     figures: dict[str, list[float]] = {name: [] for name in sides}
     for turn in range(rounds):
         for name in reversed(list(sides)) if turn % 2 else sides:
             figures[name].append(round(sides[name](), 3))
+    return figures
+
+
+def alternate(title: str, sides: Mapping[str, Callable[[], float]], rounds: int) -> None:
+    """Print a JSON line for each side after the first, with its ratio to that one in each round."""
+    figures = take_turns(sides, rounds)
     base, *others = sides
     for name in others:
         ratios = [round(a / b, 2) for a, b in zip(figures[name], figures[base], strict=True)]

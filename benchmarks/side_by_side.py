@@ -1,55 +1,81 @@
-"""Output tokens a second over HTTP, beside llama.cpp doing the same work on the same weights.
+"""Output tokens a second over HTTP, beside llama.cpp and OpenVINO GenAI doing the same work.
 
-Run from the repository's root: python -m benchmarks.side_by_side F32.gguf Q8_0.gguf
+Run from the repository's root: python -m benchmarks.side_by_side MODEL FOLDER
+The peers' copies of the model are written to FOLDER, unless they are there already.
 """
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks.rounds import alternate, server, throughput
+from benchmarks.rounds import server, take_turns, throughput
 from tokenloom.server.load import SAMPLING, Load
 
-FLOAT32 = {
+HERE = Path(__file__).parent
+LOADS = {
     "16 clients": Load(),
-    "16 clients, every option": Load(sampling="everything"),
     "1 client": Load(clients=1),
     "2 clients, 1,024 in and 64 out": Load(clients=2, prompt=1024, output=64),
 }
-INT8 = {"16 clients, int8 and Q8_0": Load()}
+INT8_LOADS = {"int8, 16 clients": Load(), "int8, 1 client": Load(clients=1)}
+# Our flags, llama.cpp's format, OpenVINO's format and precision, and the loads.
+FORMATS = (
+    ((), "f16", "fp16", "f32", LOADS),
+    (("--quantization=int8",), "q8_0", "int8", "default", INT8_LOADS),
+)
 
 
-def peer_throughput(python: str, weights: str, load: Load) -> float:
+def run(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def peer_throughput(command: list[object], load: Load) -> float:
     sizes = [f"--{name}={getattr(load, name)}" for name in ("clients", "prompt", "output")]
-    script = Path(__file__).with_name("llama_cpp_rate.py")
-    command = [python, script, weights, json.dumps(SAMPLING[load.sampling]), *sizes]
-    run = subprocess.run(command, capture_output=True, text=True)
-    if run.returncode:
-        sys.exit(run.stderr)
-    return json.loads(run.stdout)["output_tokens_per_s"]
+    return json.loads(run(*command, *sizes))["output_tokens_per_s"]
+
+
+def summary(figures: dict[str, list[float]]) -> dict[str, object]:
+    """Each round's ratio is against the peer that has the higher median."""
+    medians = {side: statistics.median(each) for side, each in figures.items()}
+    fastest = max(medians.keys() - {"tokenloom"}, key=medians.__getitem__)
+    ratios = [round(a / b, 2) for a, b in zip(figures["tokenloom"], figures[fastest], strict=True)]
+    ratio = statistics.median(ratios)
+    return {"medians": medians, "fastest_peer": fastest, "ratios": ratios, "ratio": ratio}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("f32", help="from hf_to_gguf.py, as is the next")
-    parser.add_argument("q8_0")
-    parser.add_argument("--peer-python", default=sys.executable, help="has llama-cpp-python")
+    parser.add_argument("model")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--peer-python", default=sys.executable, help="has the peers installed")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
-    for flag, weights, loads in (
-        ("--dtype=float32", given.f32, FLOAT32),
-        ("--quantization=int8", given.q8_0, INT8),
-    ):
-        with server(flag) as remote:
+    python, model = Path(given.peer_python), given.model
+    (folder := given.folder / Path(model).name).mkdir(parents=True, exist_ok=True)
+    for flags, gguf_format, export_format, precision, loads in FORMATS:
+        if not (gguf := folder / f"{gguf_format}.gguf").exists():
+            run(python, HERE / "hf_to_gguf.py", model, gguf_format, gguf)
+        if not (export := folder / export_format).exists():
+            options = "--task=text-generation-with-past", f"--weight-format={export_format}"
+            run(python.parent / "optimum-cli", "export", "openvino", "-m", model, *options, export)
+        llama_cpp = [python, HERE / "llama_cpp_rate.py", gguf, json.dumps(SAMPLING["plain"])]
+        openvino = [python, HERE / "openvino_rate.py", export, f"--precision={precision}"]
+        with server(*flags, model=model) as remote:
             for title, load in loads.items():
                 sides = {
-                    "llama.cpp": partial(peer_throughput, given.peer_python, weights, load),
+                    "llama.cpp": partial(peer_throughput, llama_cpp, load),
                     "tokenloom": partial(throughput, remote, load),
+                    "OpenVINO GenAI": partial(peer_throughput, openvino, load),
                 }
-                alternate(title, sides, given.rounds)
+                record = summary(take_turns(sides, given.rounds))
+                print(json.dumps({"model": model, "title": title} | record), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,6 @@
 
 import ctypes
 import functools
-import os
-import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,7 +14,7 @@ from tqdm import tqdm
 from ..sampling.bitmask import grammar_word_count
 from .batch import pack_pairs, pack_step
 from .blueprint import Blueprint
-from .device import free_host_memory
+from .device import free_host_memory, usable_cores
 from .executor import first_state
 from .mesh import PIECES, WHOLE
 from .programs import Programs
@@ -82,8 +80,7 @@ class Tracer:
 def _compiler_count(platform: str) -> int:
     if platform == "gpu":  # its compiler times candidate kernels on the card, so it works alone
         return 1
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, min(MAX_COMPILERS, cores, free_host_memory() // COMPILER_BYTES))
+    return max(1, min(MAX_COMPILERS, usable_cores(), free_host_memory() // COMPILER_BYTES))
 
 
 def compile_each(traced: Iterable[Traced], platform: str) -> list[Compiled]:

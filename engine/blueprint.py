@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from .attention.choice import ChooseBackend, choose_backend
+from .attention.choice import ChooseBackend, backend_named, choose_backend
 from .attention.interface import Backend
 from .config import EngineConfig
 from .limits import Limits
 from .mesh import PIECES, heads_per_device
 from .models.architecture import Architecture
 from .models.layers import Numerics
-from .sizing import choose_limits, choose_page_size, float32_fits
+from .sizing import choose_limits, choose_page_size, float32_fits, warn_of_cuts
 from .source import ModelSource
 from .weights.assemble import Weights, abstract_weights
 
@@ -52,27 +52,44 @@ def draw_up(
     `platform` is for a mesh whose devices only stand in for that kind.
     """
     arch, platform = source.arch, str(platform or mesh.devices[0].platform)
-    usual = "float32" if platform == "cpu" else "bfloat16"
-    numerics = Numerics(source.dtype or usual, platform, int8=source.quantization == "int8")
-    shapes = abstract_weights(arch, numerics, mesh)
-    if not source.dtype and platform == "cpu" and not float32_fits(shapes.bytes_per_device, free):
-        numerics = replace(numerics, dtype="bfloat16")
-        shapes = abstract_weights(arch, numerics, mesh)
     page_size = choose_page_size(config, arch, platform)
-    backend = choose(config.attention_backend, page_size, arch, numerics, mesh)
-    if arch.mixture and backend.name == "gpu":
-        numerics = replace(numerics, expert_kernel=True)
+
+    def laid_out(numerics: Numerics, backend: Backend) -> Blueprint:
         shapes = abstract_weights(arch, numerics, mesh)
-    limits = choose_limits(
-        config,
-        arch,
-        platform,
-        devices=mesh.size,
-        weight_bytes=shapes.bytes_per_device,
-        page_bytes=_bytes(_cache(backend, 1, arch, numerics, mesh)) * len(arch.layers),
-        free=free,
-    )
-    return Blueprint(arch, mesh, numerics, shapes, backend, limits)
+        limits = choose_limits(
+            config,
+            arch,
+            platform,
+            native=numerics.native,
+            devices=mesh.size,
+            weight_bytes=shapes.bytes_per_device,
+            page_bytes=_bytes(_cache(backend, 1, arch, numerics, mesh)) * len(arch.layers),
+            free=free,
+        )
+        return Blueprint(arch, mesh, numerics, shapes, backend, limits)
+
+    def numerics_for(backend: Backend) -> Numerics:
+        """The `dtype` that was asked for, or else the most exact that suits the device."""
+        numerics = replace(
+            Numerics(source.dtype or "bfloat16", platform, int8=source.quantization == "int8"),
+            native=backend.name == "cpu",
+            expert_kernel=backend.name == "gpu" and arch.mixture is not None,
+        )
+        if source.dtype or platform != "cpu":
+            return numerics
+        exact = replace(numerics, dtype="float32")
+        if numerics.native and not numerics.int8:
+            laid_out(numerics, backend)  # what cannot fit at all is refused before its download
+            exact = replace(exact, stored_dtype=source.stored_dtype())
+        fits = float32_fits(abstract_weights(arch, exact, mesh).bytes_per_device, free)
+        return exact if fits else numerics
+
+    wanted = backend_named(config.attention_backend, page_size, platform)
+    numerics = numerics_for(wanted)
+    backend = choose(config.attention_backend, page_size, arch, numerics, mesh)
+    blueprint = laid_out(numerics if backend.name == wanted.name else numerics_for(backend), backend)
+    warn_of_cuts(config, arch, blueprint.limits)
+    return blueprint
 
 
 def _cache(

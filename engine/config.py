@@ -69,7 +69,7 @@ class EngineConfig:
 _CHOICES = {
     "dtype": ("auto", "float32", "bfloat16"),
     "quantization": ("int8",),
-    "attention_backend": ("auto", "xla", "tpu", "gpu"),
+    "attention_backend": ("auto", "xla", "cpu", "tpu", "gpu"),
     "load_format": ("auto", "safetensors", "dummy"),
 }
 _TEXTS = "revision", "architecture", "chat_template", "generation_config", "profile_dir"

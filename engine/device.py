@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -67,10 +69,30 @@ def free_host_memory() -> int:
     return min(bounds)
 
 
+def usable_cores() -> int:
+    """Those that this process may run on, within a container's quota of CPU time."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # the quota is "max" if there is none
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
 def _read_figure(path: str, name: str) -> int:
     if not (found := re.search(rf"^{name}\s+(\d+)", Path(path).read_text(), re.MULTILINE)):
         raise ValueError(f"{path} has no {name}")
     return int(found[1])
+
+
+def cache_folder(name: str) -> Path | None:
+    """A folder in the user's cache, or `None` if it cannot be made."""
+    try:
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        (folder := root / "tokenloom" / name).mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:
+        logger.warning("Compiled programs will not be kept: %s", error)
+        return None
+    return folder
 
 
 @functools.cache
@@ -80,11 +102,7 @@ def persist_compilations() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenloom/jax"
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError) as error:
-        logger.warning("Compiled programs will not be kept: %s", error)
+    if (folder := cache_folder("jax")) is None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", COMPILATION_CACHE_BYTES)

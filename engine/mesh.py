@@ -139,4 +139,11 @@ def all_rows(x: Array) -> Array:
 
 def columns_to_rows(x: Array) -> Array:
     """From this device's columns of every row, to every column of its own rows."""
-    return lax.all_to_all(x, AXIS, 0, 1, tiled=True) if lax.axis_size(AXIS) > 1 else x
+    if lax.axis_size(AXIS) == 1:
+        return x
+    return lax.all_to_all(x, AXIS, x.ndim - 2, x.ndim - 1, tiled=True)
+
+
+def all_columns(x: Array) -> Array:
+    """Every device's columns, side by side."""
+    return lax.all_gather(x, AXIS, axis=x.ndim - 1, tiled=True)

@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from ..sampling.blocks import pad_vocab
-from ..sampling.logprobs import Scores, score
+from ..sampling.logprobs import Scores
 from ..sampling.shapes import Array, Int
 from ..sampling.state import SamplerState, count_tokens, write_slot
-from ..sampling.step import Sampled, advance, choose
+from ..sampling.step import XLA_KERNELS, Sampled, advance, choose
 from .attention.interface import Heads, Ragged
 from .batch import FROM_DEVICE, fields
 from .blueprint import Blueprint
+from .kernels.cpu.ops import SAMPLER_KERNELS
 from .mesh import PIECES, WHOLE, all_rows, heads_per_device, own_rows
 from .models.architecture import LayerKind
 from .models.decoder import Ends, Hidden
@@ -38,6 +39,7 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
 class Shared(NamedTuple):
     """What every layer of a step reads."""
 
+    live: Int[Array, ""]  # how many tokens are not padding
     rotations: list[Rotation | None]
     plan: Any
 
@@ -69,6 +71,8 @@ class Programs:
             *heads_per_device(arch, self._mesh.size), arch.head_size, blueprint.numerics.dtype
         )
 
+        kernels = SAMPLER_KERNELS if blueprint.numerics.native else XLA_KERNELS
+
         def begin(
             weights: Leaves, packed: Array, page_table: Array, last_tokens: Array
         ) -> tuple[Hidden, Shared, Array]:
@@ -91,7 +95,8 @@ class Programs:
             )
             rotations = [rotary and rotation_at(step.positions, rotary) for rotary in rotaries]
             x = ends(weights).embed(ids, step.positions)
-            return x, Shared(rotations, backend.plan(batch, heads, windows)), page_table
+            plan = backend.plan(batch, heads, windows)
+            return x, Shared(step.query_starts[-1], rotations, plan), page_table
 
         @functools.partial(jax.jit, static_argnums=0)  # traced once for each kind of layer
         def one_layer(
@@ -99,7 +104,7 @@ class Programs:
         ) -> Any:
             layer = blueprint.shapes.layers[arch.layers.index(kind)].structure.unflatten(weights)
             rotation = shared.rotations[rotaries.index(kind.rotary)]
-            return layer(x, cache, rotation, backend, shared.plan)
+            return layer(x, shared.live, cache, rotation, backend, shared.plan)
 
         @functools.cache
         def layers_of(kinds: tuple[LayerKind, ...]) -> Any:
@@ -125,14 +130,17 @@ class Programs:
             state: SamplerState,
             last_tokens: Array,
         ) -> tuple[Sampled, SamplerState, Array]:
-            logits, slots = ends(weights).logits(hidden[pairs[:, 0]]), pairs[:, 1]
-            sampled = jax.tree.map(all_rows, choose(logits, state, grammar, own_rows(slots)))
+            slots = pairs[:, 1]
+            live = (slots != limits.spare_slot).sum(dtype=jnp.int32)
+            logits = ends(weights).logits(hidden[pairs[:, 0]], live)
+            chosen = choose(logits, state, grammar, own_rows(slots), kernels)
+            sampled = jax.tree.map(all_rows, chosen)
             tokens = sampled.tokens
             return sampled, advance(state, slots, tokens), last_tokens.at[slots].set(tokens)
 
         def score_prompt(weights: Leaves, hidden: Hidden, pairs: Int[Array, "rows 2"]) -> Scores:
-            logits = pad_vocab(ends(weights).logits(hidden[pairs[:, 0]]))
-            return jax.tree.map(all_rows, score(logits, own_rows(pairs[:, 1])))
+            logits = pad_vocab(ends(weights).logits(hidden[pairs[:, 0]], jnp.int32(len(pairs))))
+            return jax.tree.map(all_rows, kernels.score(logits, own_rows(pairs[:, 1])))
 
         def admit(
             packed: Array, page_table: Array, state: SamplerState

@@ -25,7 +25,7 @@ def gigabytes(count: float) -> str:
 
 
 def float32_fits(weight_bytes: int, free: int) -> bool:
-    """A CPU multiplies faster in float32, so it takes that wherever there is room."""
+    """A CPU computes in float32 wherever that leaves room for the usual cache."""
     return weight_bytes + CPU_CACHE_BYTES + WORKSPACE_BYTES <= free
 
 
@@ -62,6 +62,7 @@ def choose_limits(
     arch: Architecture,
     platform: str,
     *,
+    native: bool,
     devices: int,
     weight_bytes: int,
     page_bytes: int,
@@ -70,8 +71,6 @@ def choose_limits(
     """All bytes are those of one device."""
     on_cpu, page_size = platform == "cpu", choose_page_size(config, arch, platform)
     step_tokens, slots = _step_tokens_and_slots(config, platform)
-    if slots < (config.max_num_seqs or 0):
-        logger.warning("--max-num-batched-tokens lets only %d requests run at once", slots)
     context = _context(config, arch)
 
     # The counts, and a few copies of this device's share of the logits.
@@ -96,12 +95,10 @@ def choose_limits(
             f"({gigabytes(cache_bytes)}) and workspace ({gigabytes(fixed - weight_bytes)}) do not "
             f"fit in the {gigabytes(free)} free on each {platform.upper()}; {remedy}"
         )
-    if context > pages * page_size:
-        context = pages * page_size
-        logger.warning(
-            "The cache limits the context to %d tokens; raise --kv-cache-tokens for more", context
-        )
+    context = min(context, pages * page_size)
     step_tokens = min(step_tokens, max(slots, pages * page_size))
+    # The CPU kernels skip padding, so they need few buckets.
+    first_buckets = (1, 4, 8, 16, 32, 64, 128, 192, 256) if on_cpu else (16,)
     row_buckets = _buckets((1, 4, 16) if on_cpu else (8,), slots)  # the devices share each out
     return Limits(
         context=context,
@@ -109,12 +106,20 @@ def choose_limits(
         step_tokens=step_tokens,
         page_size=page_size,
         pages=pages,
-        token_buckets=_buckets(
-            (1, 4, 8, 16, 32, 64, 128, 192, 256) if on_cpu else (16,), step_tokens
-        ),
+        token_buckets=_buckets((1, 4, 16, 64) if native else first_buckets, step_tokens),
         row_buckets=tuple(sorted({_round_up(rows, devices) for rows in row_buckets})),
         score_rows=_round_up(min(64 if on_cpu else 256, step_tokens), devices),
     )
+
+
+def warn_of_cuts(config: EngineConfig, arch: Architecture, limits: Limits) -> None:
+    if limits.slots < (config.max_num_seqs or 0):
+        logger.warning("--max-num-batched-tokens lets only %d requests run at once", limits.slots)
+    if limits.context < _context(config, arch):
+        logger.warning(
+            "The cache limits the context to %d tokens; raise --kv-cache-tokens for more",
+            limits.context,
+        )
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -8,7 +8,6 @@ from .config import EngineConfig
 from .errors import StartupError
 from .files import ModelFiles, is_url
 from .models.registry import identify
-from .weights.assemble import Reader
 from .weights.manifest import MANIFEST, UNFINISHED, WEIGHTS, Manifest
 from .weights.orbax import OrbaxReader
 from .weights.safetensors import SafetensorsReader
@@ -64,6 +63,8 @@ class ModelSource:
         stored = self._manifest or Manifest(None, None)
         self.dtype = stored.dtype if config.dtype == "auto" else config.dtype
         self.quantization = config.quantization or stored.quantization
+        self._dummy = config.load_format == "dummy"
+        self._reader: SafetensorsReader | OrbaxReader | None = None
 
     def end_token_ids(self) -> set[int]:
         """Those of config.json and generation_config.json."""
@@ -73,7 +74,16 @@ class ModelSource:
             found |= read_end_tokens(read_json(path), str(path))
         return found
 
-    def reader(self) -> Reader:
+    def stored_dtype(self) -> str:
+        """The narrowest type that holds every matrix exactly. It fetches the weights."""
+        found = {"float32"} if self._dummy else self.reader().matrix_dtypes()
+        return found.pop() if len(found) == 1 else "float32"
+
+    def reader(self) -> SafetensorsReader | OrbaxReader:
+        self._reader = self._reader or self._open()
+        return self._reader
+
+    def _open(self) -> SafetensorsReader | OrbaxReader:
         if self._manifest is None:
             if is_url(self.model):
                 raise StartupError(f"{self.model} has no {MANIFEST}; see `tokenloom convert`")

@@ -21,6 +21,7 @@ from .errors import StartupError, first_line
 from .executor import Command, Executor
 from .hosts import Hosts
 from .intake import Intake
+from .kernels.cpu import build
 from .limits import Limits
 from .loop import EngineLoop
 from .mesh import choose_mesh
@@ -114,7 +115,7 @@ def start_executor(config: EngineConfig, source: ModelSource, hosts: Hosts) -> E
         "Loading %s of %s in %s",
         gigabytes(blueprint.shapes.bytes_per_device * mesh.size),
         "random weights" if dummy else "weights",
-        source.quantization or numerics.dtype,
+        source.quantization or numerics.weight_dtype,
     )
     executor = Executor(blueprint, programs, load_weights(read, arch, numerics, mesh))
     hosts.least(0)  # a host that starts slowly would make the first collective time out
@@ -140,9 +141,12 @@ def _report(blueprint: Blueprint) -> None:
         "Device: %d x %s, with %s",
         *(mesh.size, mesh.devices[0].device_kind, type(blueprint.backend).__name__),
     )
+    if blueprint.numerics.native:
+        logger.info("CPU kernels: %s", build.describe())
     logger.info(
-        "KV cache: %s tokens in %s; context %s tokens; %d requests at once",
+        "KV cache: %s tokens of %s in %s; context %s tokens; %d requests at once",
         f"{limits.pages * limits.page_size:,}",
+        blueprint.numerics.dtype,
         gigabytes(blueprint.cache_bytes_per_device * mesh.size),
         f"{limits.context:,}",
         limits.slots,

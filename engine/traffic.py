@@ -22,6 +22,6 @@ def decode_bytes(blueprint: Blueprint, rows: int, context: int) -> float:
 
 def _bytes(blueprint: Blueprint, kind: LayerKind | None, prefix: str) -> float:
     numerics = blueprint.numerics
-    width = 1 if numerics.int8 else 2 if numerics.dtype == "bfloat16" else 4
+    width = 1 if numerics.int8 else 4 if numerics.weight_dtype == "float32" else 2
     shapes = [s.shape for name, s in specs(blueprint.arch, kind).items() if name.startswith(prefix)]
     return width * sum(map(math.prod, shapes)) / blueprint.mesh.size

@@ -1,5 +1,6 @@
 """The sampling step: one pure function over a batch whose rows may all differ."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -11,10 +12,10 @@ from . import bitmask
 from .blocks import best, pad_vocab
 from .draw import draw
 from .filters import find_cutoff
-from .logprobs import no_scores, score
+from .logprobs import Scores, no_scores, score
 from .masks import advance_bad_words, ban_bad_words, keep_permitted
 from .penalties import add_sparse, has_penalty, penalise
-from .shapes import Array, Float, Int
+from .shapes import Array, Bool, Float, Int
 from .state import Logprobs, Rows, SamplerState
 
 
@@ -32,6 +33,17 @@ class Sampled(NamedTuple):
     logprobs: Float[Array, "rows"]
     top_ids: Int[Array, "rows 20"]  # best first
     top_logprobs: Float[Array, "rows 20"]
+
+
+class SamplerKernels(NamedTuple):
+    """The step's searches and sums over the vocabulary, for which a chip may have its own kernels.
+
+    `XLA_KERNELS` defines what each must do.
+    """
+
+    best: Callable[[Array, Array], tuple[Array, Array, Array]]
+    filter_and_draw: Callable[[Array, Array, Array, Rows], tuple[Array, Array]]
+    score: Callable[[Array, Array], Scores]
 
 
 @jax.jit
@@ -53,7 +65,7 @@ def sample(
     if grammar_bitmask is None:
         words = bitmask.grammar_word_count(logits.shape[1])
         grammar_bitmask = jnp.full((count, words), bitmask.ALL_ONES, jnp.int32)
-    sampled = choose(logits, state, grammar_bitmask, slots)
+    sampled = choose(logits, state, grammar_bitmask, slots, XLA_KERNELS)
     return sampled, advance(state, slots, sampled.tokens)
 
 
@@ -62,6 +74,7 @@ def choose(
     state: SamplerState,
     grammar_bitmask: Int[Array, "rows words"],
     slots: Int[Array, "rows"],
+    kernels: SamplerKernels,
 ) -> Sampled:
     """The half of `sample` that only reads the state, so that devices can divide its rows."""
     missing_words = bitmask.word_count(logits.shape[1]) - grammar_bitmask.shape[1]
@@ -76,14 +89,12 @@ def choose(
     logits = add_sparse(logits, rows.bias_ids, rows.bias_values, rows.bias_size)
     logits = ban_bad_words(logits, rows.bad_words)
 
-    peak, greedy_tokens = best(logits)
-    # -inf is a caller's own mask. NaN and +inf are a broken model, wherever they stand.
-    broken = jnp.where(raw < jnp.inf, 0.0, 1.0).max(axis=-1) > 0
+    peak, greedy_tokens, broken = kernels.best(logits, raw)
     failed = broken | ~jnp.isfinite(peak)
     random = (rows.temperature > 0) & ~failed
     drawn, kept = lax.cond(
         random.any(),
-        lambda: _filter_and_draw(logits, peak, random, rows),
+        lambda: kernels.filter_and_draw(logits, peak, random, rows),
         lambda: (greedy_tokens, logits),
     )
     tokens = jnp.where(random, drawn, greedy_tokens).astype(jnp.int32)
@@ -97,11 +108,19 @@ def choose(
     scores = lax.cond(
         wanted == Logprobs.NONE,
         lambda: no_scores(raw.shape[0]),
-        lambda: score(lax.cond(wanted == Logprobs.RAW, lambda: raw, processed_where_asked), tokens),
+        lambda: kernels.score(lax.cond(wanted == Logprobs.RAW, lambda: raw, processed_where_asked), tokens),
     )
     cause = jnp.where(broken, int(Failure.NON_FINITE_LOGITS), int(Failure.NO_TOKEN_LEFT))
     tokens = jnp.where(failed, cause, tokens).astype(jnp.int32)
     return Sampled(tokens, *scores)
+
+
+def _best(
+    logits: Float[Array, "rows vocab"], raw: Float[Array, "rows vocab"]
+) -> tuple[Float[Array, "rows"], Int[Array, "rows"], Bool[Array, "rows"]]:
+    """The largest logit, its token, and whether the row's raw logits are broken."""
+    # -inf is a caller's own mask. NaN and +inf are a broken model, wherever they stand.
+    return *best(logits), jnp.where(raw < jnp.inf, 0.0, 1.0).max(axis=-1) > 0
 
 
 def _filter_and_draw(
@@ -113,6 +132,9 @@ def _filter_and_draw(
     cutoff = find_cutoff(gaps, top_k, top_p, rows.min_p)
     kept = jnp.where(gaps <= cutoff[:, None], -gaps, -jnp.inf)
     return draw(kept, rows.key, rows.position), kept
+
+
+XLA_KERNELS = SamplerKernels(_best, _filter_and_draw, score)
 
 
 def advance(

@@ -27,6 +27,8 @@ SAMPLING: dict[str, dict[str, Any]] = {  # as fields of `SamplingParams`
         "seed": 7,
     },
 }
+# With no min-p and a flatter distribution, top-p must search the whole vocabulary.
+SAMPLING["wide"] = {**SAMPLING["everything"], "min_p": 0, "temperature": 1.2}
 _PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},

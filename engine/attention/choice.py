@@ -8,15 +8,23 @@ from functools import partial
 from jax.sharding import Mesh
 
 from ..errors import StartupError, first_line
+from ..kernels.cpu import build
 from ..mesh import heads_per_device
+from ..models import native_check
 from ..models.architecture import Architecture
 from ..models.layers import Numerics
 from .check import FEW_TOKENS, MANY_TOKENS, SHORT_WINDOW, Case, disagreement
 from .cpu import CpuAttention
 from .interface import Backend
+from .native import NativeAttention
 from .xla import XlaAttention
 
 logger = logging.getLogger(__name__)
+
+NO_COMPILER = (
+    "No C++ compiler was found, so the slower XLA path serves in place of the CPU kernels; "
+    "install g++ or clang, or name one in CXX"
+)
 
 ChooseBackend = Callable[[str, int, Architecture, Numerics, Mesh], Backend]
 
@@ -32,7 +40,9 @@ def backend_named(name: str, page_size: int, platform: str) -> Backend:
         from .gpu import GpuAttention
 
         return GpuAttention(page_size, interpret=platform == "cpu")
-    if name in ("tpu", "gpu"):
+    if name == "cpu" == platform:
+        return (NativeAttention if build.find_compiler() else CpuAttention)(page_size)
+    if name != "xla":
         raise StartupError(f"--attention-backend {name} cannot run on a {platform.upper()}")
     return (CpuAttention if platform == "cpu" else XlaAttention)(page_size)
 
@@ -45,9 +55,12 @@ def choose_backend(
     mesh: Mesh,
     all_agree: Callable[[bool], bool] = bool,
 ) -> Backend:
-    """The GPU's backend brings the experts' kernel too. `all_agree` asks the other hosts."""
+    """A backend brings its chip's other kernels too. `all_agree` asks the other hosts."""
     backend = backend_named(name, page_size, numerics.platform)
     if backend.name == "xla":
+        if name != "xla":
+            logger.warning(NO_COMPILER)
+            all_agree(False)
         return backend
     case = Case(*heads_per_device(arch, mesh.size), arch.head_size, numerics.dtype)
     # The batch is short, so a short window stands in for the model's.
@@ -66,6 +79,12 @@ def choose_backend(
             ("the experts' product", partial(gpu_experts.disagreement, numerics, *sizes))
             for sizes in ((hidden, 2 * inner), (inner, hidden))
         ]
+    if backend.name == "cpu":
+        checks += [
+            ("a layer", partial(native_check.layer_disagreement, arch, kind, numerics))
+            for kind in {kind.sparse: kind for kind in arch.layers}.values()
+        ]
+        checks.append(("the sampler", native_check.sampler_disagreement))
     faults = (_find_fault(*check) for check in checks)
     if all_agree((fault := next(filter(None, faults), None)) is None):
         return backend
@@ -80,6 +99,8 @@ def choose_backend(
 def _find_fault(kernel: str, measure: Callable[[], float]) -> str | None:
     try:
         error = measure()
+    except StartupError:
+        raise
     except Exception as failure:  # lowering, the compilers and the runtime each have their own
         return f"{kernel} does not compile or run ({first_line(failure)[:300]})"
     return None if error <= 1 else f"{kernel} differs from its reference by {error:.3g} tolerances"

@@ -1,6 +1,8 @@
 """The decoder, as one device runs it over a flat batch. The residual stream is float32."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
@@ -9,74 +11,97 @@ from jax import lax
 from ...sampling.shapes import Array, Float, Int
 from ..attention.interface import Backend
 from ..attention.rules import soft_cap
-from ..mesh import AXIS, columns_to_rows, heads_per_device, sum_over_devices
+from ..mesh import AXIS, columns_to_rows, sum_over_devices
+from . import experts, layers, native
 from .architecture import Architecture, LayerKind
-from .experts import Experts
-from .layers import Linear, Mlp, Norm, Numerics, Tensors, optional
-from .rotary import Rotation, rotate
+from .layers import Numerics, Tensors, optional
+from .rotary import Rotation
 
 Hidden = Float[Array, "tokens hidden"]
+
+
+class Modules(NamedTuple):
+    """The classes that a decoder is built from."""
+
+    linear: type[layers.Linear | native.Linear]
+    norm: type[layers.Norm]
+    split_heads: type[layers.SplitHeads]
+    experts: type[experts.Experts | native.Experts]
+
+    @classmethod
+    def of(cls, numerics: Numerics) -> "Modules":
+        if numerics.native:
+            return cls(native.Linear, native.Norm, native.SplitHeads, native.Experts)
+        return cls(layers.Linear, layers.Norm, layers.SplitHeads, experts.Experts)
+
+
+class Mlp(nnx.Module):
+    def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
+        linear, names = Modules.of(numerics).linear, ("gate", "up") if arch.gated else ("up",)
+        self.up = linear(tensors, numerics, *names, activation=arch.activation)
+        self.down = linear(tensors, numerics, "down", split_inputs=True)
+
+    def __call__(
+        self, x: Hidden, live: Array, *, norm: layers.Norm, residual: Hidden | None = None
+    ) -> Hidden:
+        return self.down(self.up(x, live, norm=norm), live, residual=residual)
 
 
 class Layer(nnx.Module):
     def __init__(
         self, tensors: Tensors, arch: Architecture, kind: LayerKind, numerics: Numerics
     ) -> None:
-        def norm_if(present: bool, name: str) -> Norm | None:
-            return Norm(tensors, arch, name) if present else None
-
-        self.arch, self.kind, self.dtype = arch, kind, numerics.dtype
-        self.attention_norm = Norm(tensors, arch, "attention_norm")
-        self.qkv = Linear(tensors, numerics, "query", "key", "value")
-        self.query_norm = norm_if(arch.qk_norm, "query_norm")
-        self.key_norm = norm_if(arch.qk_norm, "key_norm")
-        self.out = Linear(tensors, numerics, "out", split_inputs=True)
-        self.attention_post_norm = norm_if(arch.post_norms, "attention_post_norm")
-        self.mlp_norm = Norm(tensors, arch, "mlp_norm")
-        self.mlp = (Experts if kind.sparse else Mlp)(tensors, arch, numerics)
-        self.mlp_post_norm = norm_if(arch.post_norms, "mlp_post_norm")
+        modules = Modules.of(numerics)
+        norm = partial(modules.norm, tensors, arch)
+        self.arch, self.kind = arch, kind
+        self.attention_norm = norm("attention_norm")
+        self.qkv = modules.linear(tensors, numerics, "query", "key", "value")
+        self.split_heads = modules.split_heads(tensors, arch, numerics)
+        self.out = modules.linear(tensors, numerics, "out", split_inputs=True)
+        self.attention_post_norm = norm("attention_post_norm") if arch.post_norms else None
+        self.mlp_norm = norm("mlp_norm")
+        self.mlp = (modules.experts if kind.sparse else Mlp)(tensors, arch, numerics)
+        self.mlp_post_norm = norm("mlp_post_norm") if arch.post_norms else None
 
     def __call__(
-        self, x: Hidden, cache: Array, rotation: Rotation | None, backend: Backend, plan: Any
+        self,
+        x: Hidden,
+        live: Array,
+        cache: Array,
+        rotation: Rotation | None,
+        backend: Backend,
+        plan: Any,
     ) -> tuple[Hidden, Array]:
-        arch = self.arch
-        heads, kv_heads = heads_per_device(arch, lax.axis_size(AXIS))
-        qkv = self.qkv(self.attention_norm(x)).reshape(x.shape[0], -1, arch.head_size)
-        q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
-        q, k = _normed(q, self.query_norm), _normed(k, self.key_norm)
-        if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
-        q, k, v = (each.astype(self.dtype) for each in (q * arch.query_scale, k, v))
-        attended, cache = backend.attend(q, k, v, cache, plan, self.kind.window, arch.attention_cap)
-        x = x + _normed(self.out(attended.reshape(x.shape[0], -1)), self.attention_post_norm)
-        return x + _normed(self.mlp(self.mlp_norm(x)), self.mlp_post_norm), cache
+        def add(x: Hidden, branch: Callable[..., Hidden], post_norm: layers.Norm | None) -> Hidden:
+            return branch(residual=x) if post_norm is None else x + post_norm(branch(), live)
 
-
-def _normed(x: Array, norm: Norm | None) -> Array:
-    return x if norm is None else norm(x)
+        q, k, v = self.split_heads(self.qkv(x, live, norm=self.attention_norm), live, rotation)
+        window, cap = self.kind.window, self.arch.attention_cap
+        attended, cache = backend.attend(q, k, v, cache, plan, window, cap)
+        x = add(x, partial(self.out, attended.reshape(len(x), -1), live), self.attention_post_norm)
+        return add(x, partial(self.mlp, x, live, norm=self.mlp_norm), self.mlp_post_norm), cache
 
 
 class Ends(nnx.Module):
     """What lies before and after the layers. A device holds a run of the vocabulary."""
 
     def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
-        self.arch = arch
-        self.embedding = Linear(tensors, numerics, "embedding")
+        self.arch, modules = arch, Modules.of(numerics)
+        self.embedding = modules.linear(tensors, numerics, "embedding")
         self.positions = optional(tensors, ("positions",), "weight")
-        self.norm = Norm(tensors, arch, "norm")
-        self.head = None if arch.tied_embeddings else Linear(tensors, numerics, "head")
+        self.norm = modules.norm(tensors, arch, "norm")
+        self.head = None if arch.tied_embeddings else modules.linear(tensors, numerics, "head")
 
     def embed(self, ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Hidden:
-        table, scale = self.embedding.weight[...], self.embedding.scale
-        owner, row = jnp.divmod(ids, table.shape[0])
-        x = table[row].astype(jnp.float32) * (1 if scale is None else scale[...][row, None])
+        owner, row = jnp.divmod(ids, self.embedding.outputs)
+        x = self.embedding.lookup(row)
         x = sum_over_devices(jnp.where((owner == lax.axis_index(AXIS))[:, None], x, 0))
         x = x * self.arch.embedding_scale
         return x if self.positions is None else x + self.positions[...][positions]
 
-    def logits(self, x: Hidden) -> Float[Array, "own_rows vocab"]:
+    def logits(self, x: Hidden, live: Array) -> Float[Array, "own_rows vocab"]:
         """For this device's share of the rows, so that the devices share the sampling too."""
         head = self.embedding if self.head is None else self.head
         # Rounding this one input to 8 bits costs as much perplexity as rounding all the others.
-        logits = columns_to_rows(head(self.norm(x), fine=True))[:, : self.arch.vocab_size]
-        return soft_cap(logits, self.arch.logit_cap)
+        logits = columns_to_rows(head(x, live, norm=self.norm, fine=True))
+        return soft_cap(logits[:, : self.arch.vocab_size], self.arch.logit_cap)

@@ -9,7 +9,7 @@ from ...sampling.shapes import Array, Float, Int
 from ..dealing import deal, sums_before
 from ..mesh import sum_over_devices
 from .architecture import Architecture
-from .layers import Numerics, Tensors, activate, dot, joined, optional, precision_for
+from .layers import Norm, Numerics, Tensors, activate, add, dot, joined, optional, precision_for
 
 MOST_TILE_ROWS = 128
 MOST_KERNEL_INT8 = 2**31  # weights; Pallas's offsets overflow before it widens them, at 4 GiB
@@ -49,8 +49,10 @@ class Experts(nnx.Module):
         self.up = ExpertMatrices(tensors, numerics, "expert_gate", "expert_up")
         self.down = ExpertMatrices(tensors, numerics, "expert_down")
 
-    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
-        mixture = self.arch.mixture
+    def __call__(
+        self, x: Array, live: Array, *, norm: Norm, residual: Array | None = None
+    ) -> Float[Array, "tokens hidden"]:
+        mixture, x = self.arch.mixture, norm(x, live)
         assert mixture is not None
         shares, chosen = lax.top_k(jax.nn.softmax(dot(x, self.router[...])), mixture.chosen)
         if mixture.normalised:
@@ -62,12 +64,12 @@ class Experts(nnx.Module):
         sizes = (experts == jnp.arange(mixture.experts)[:, None]).sum(axis=1)
         overflows = self.numerics.int8 and self.up.weight[...].size >= MOST_KERNEL_INT8
         if (self.numerics.expert_kernel and not overflows) or self.numerics.platform == "tpu":
-            inner = activate(self.up.ragged(rows, experts, sizes), self.arch)
+            inner = activate(self.up.ragged(rows, experts, sizes), self.arch.activation, gated=True)
             rows = self.down.ragged(inner, experts, sizes)
         else:  # there XLA expands `ragged_dot` into a product of every row with every expert
             rows = self._tile_by_tile(rows, sizes)
         y = (rows[jnp.argsort(order)].reshape(*shares.shape, -1) * shares[..., None]).sum(axis=1)
-        return sum_over_devices(y, self.numerics.dtype)
+        return add(residual, sum_over_devices(y, self.numerics.dtype))
 
     def _tile_by_tile(
         self, rows: Float[Array, "rows hidden"], sizes: Int[Array, "experts"]
@@ -83,7 +85,7 @@ class Experts(nnx.Module):
         def run_tile(tile: Array, out: Array) -> Array:
             expert, start = experts[tile], starts[tile]
             inner = self.up.single(lax.dynamic_slice_in_dim(rows, start, size), expert)
-            y = self.down.single(activate(inner, self.arch), expert)
+            y = self.down.single(activate(inner, self.arch.activation, gated=True), expert)
             return lax.dynamic_update_slice_in_dim(out, y, start, 0)
 
         return lax.fori_loop(0, tiles.sum(), run_tile, jnp.zeros_like(rows))[:count]

@@ -1,6 +1,7 @@
 """The decoder's building blocks, each built from one device's piece of its tensors.
 
-Matrices have the model's dtype, or int8. Sums and norms are float32.
+Matrices have the model's dtype, or int8. Sums and norms are float32. `live` counts the rows of a
+step that are not padding: XLA computes all rows anyway, but the blocks of `native.py` do not.
 """
 
 from collections.abc import Mapping
@@ -12,10 +13,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from ...sampling.shapes import Array, Float
-from ..mesh import max_over_devices, sum_over_devices
+from ...sampling.shapes import Array, Float, Int
+from ..mesh import AXIS, heads_per_device, max_over_devices, sum_over_devices
 from .architecture import Architecture
 from .int8 import quantise_tokens
+from .rotary import Rotation, rotate
 from .vnni import has_vnni, unsigned_dot
 
 Tensors = Mapping[str, Array]
@@ -36,6 +38,12 @@ class Numerics:
     platform: str  # chooses the form of each product
     int8: bool = False
     expert_kernel: bool = False  # `gpu_experts.py`
+    native: bool = False  # the CPU kernels, whose arithmetic is float32 whatever the `dtype`
+    stored_dtype: str | None = None  # of the matrices, where the CPU kernels keep a checkpoint's
+
+    @property
+    def weight_dtype(self) -> str:
+        return self.stored_dtype or self.dtype
 
 
 def precision_for(x: Array) -> lax.Precision | None:
@@ -72,20 +80,46 @@ def optional(
     return nnx.Param(joined(tensors, names, part, "float32", axis))
 
 
-def activate(x: Array, arch: Architecture) -> Array:
-    if not arch.gated:
-        return _ACTIVATIONS[arch.activation](x)
+def activate(x: Array, activation: str, gated: bool) -> Array:
+    if not gated:
+        return _ACTIVATIONS[activation](x)
     gate, up = jnp.split(x, 2, axis=-1)
-    return _ACTIVATIONS[arch.activation](gate) * up
+    return _ACTIVATIONS[activation](gate) * up
+
+
+def add(residual: Array | None, y: Array) -> Array:
+    return y if residual is None else residual + y
+
+
+class Norm(nnx.Module):
+    def __init__(self, tensors: Tensors, arch: Architecture, name: str) -> None:
+        self.eps, self.centred = arch.norm_eps, arch.centred_norms
+        self.weight = nnx.Param(joined(tensors, (name,), "weight", "float32") + arch.norm_offset)
+        self.bias = optional(tensors, (name,), "bias")
+
+    def __call__(self, x: Float[Array, "*rows size"], live: Array) -> Float[Array, "*rows size"]:
+        if self.centred:
+            x = x - x.mean(axis=-1, keepdims=True)
+        x = x * lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps) * self.weight[...]
+        return x if self.bias is None else x + self.bias[...]
 
 
 class Linear(nnx.Module):
-    """One product for all of `names`. With `split_inputs`, devices hold columns and not rows."""
+    """One product for all of `names`. With `split_inputs`, devices hold columns and not rows.
+
+    With an `activation`, two names are a gate and what it multiplies.
+    """
 
     def __init__(
-        self, tensors: Tensors, numerics: Numerics, *names: str, split_inputs: bool = False
+        self,
+        tensors: Tensors,
+        numerics: Numerics,
+        *names: str,
+        split_inputs: bool = False,
+        activation: str | None = None,
     ) -> None:
         self.numerics, self.split_inputs = numerics, split_inputs
+        self.activation, self.gated = activation, len(names) == 2
         self.weight = nnx.Param(joined(tensors, names, "weight", numerics.dtype))
         self.scale = optional(tensors, names, "scale")
         self.bias = optional(tensors, names, "bias")
@@ -93,8 +127,24 @@ class Linear(nnx.Module):
         rounds_tokens = numerics.platform == "cpu" and self.scale is not None
         self.sums = nnx.Param(self.weight[...].sum(1, jnp.int32)) if rounds_tokens else None
 
-    def __call__(self, x: Float[Array, "rows in"], fine: bool = False) -> Float[Array, "rows out"]:
-        """Where inputs are rounded to 8 bits, `fine` gives them 16, at twice the work."""
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    def __call__(
+        self,
+        x: Float[Array, "rows in"],
+        live: Array,
+        *,
+        norm: Norm | None = None,
+        residual: Array | None = None,
+        fine: bool = False,
+    ) -> Float[Array, "rows out"]:
+        """The norm before the product and the residual after it are here for a kernel to fuse.
+
+        Where inputs are rounded to 8 bits, `fine` gives them 16, at twice the work.
+        """
+        x = x if norm is None else norm(x, live)
         if self.sums is not None:
             y = self._in_two_terms(x) if fine else self._in_integers(x)
         else:
@@ -104,7 +154,12 @@ class Linear(nnx.Module):
             if self.split_inputs:
                 y = sum_over_devices(y, dtype)
         y = y if self.scale is None else y * self.scale[...]
-        return y if self.bias is None else y + self.bias[...]
+        y = y if self.bias is None else y + self.bias[...]
+        return add(residual, activate(y, self.activation, self.gated) if self.activation else y)
+
+    def lookup(self, rows: Int[Array, "tokens"]) -> Float[Array, "tokens in"]:
+        found = self.weight[...][rows].astype(jnp.float32)
+        return found if self.scale is None else found * self.scale[...][rows, None]
 
     def _in_integers(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
         """A CPU would widen the whole matrix first, so there each token is quantised too."""
@@ -125,24 +180,23 @@ class Linear(nnx.Module):
         return both[: len(x)] + both[len(x) :]
 
 
-class Norm(nnx.Module):
-    def __init__(self, tensors: Tensors, arch: Architecture, name: str) -> None:
-        self.eps, self.centred = arch.norm_eps, arch.centred_norms
-        self.weight = nnx.Param(joined(tensors, (name,), "weight", "float32") + arch.norm_offset)
-        self.bias = optional(tensors, (name,), "bias")
+class SplitHeads(nnx.Module):
+    """From the fused projection to normed, rotated and scaled queries, keys and values."""
 
-    def __call__(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
-        if self.centred:
-            x = x - x.mean(axis=-1, keepdims=True)
-        x = x * lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps) * self.weight[...]
-        return x if self.bias is None else x + self.bias[...]
-
-
-class Mlp(nnx.Module):
     def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
-        self.arch = arch
-        self.up = Linear(tensors, numerics, *(("gate", "up") if arch.gated else ("up",)))
-        self.down = Linear(tensors, numerics, "down", split_inputs=True)
+        self.arch, self.dtype = arch, numerics.dtype
+        self.query_norm = Norm(tensors, arch, "query_norm") if arch.qk_norm else None
+        self.key_norm = Norm(tensors, arch, "key_norm") if arch.qk_norm else None
 
-    def __call__(self, x: Float[Array, "rows hidden"]) -> Float[Array, "rows hidden"]:
-        return self.down(activate(self.up(x), self.arch))
+    def __call__(
+        self, qkv: Array, live: Array, rotation: Rotation | None
+    ) -> tuple[Array, Array, Array]:
+        """Each is [tokens, heads, size]."""
+        arch = self.arch
+        heads, kv_heads = heads_per_device(arch, lax.axis_size(AXIS))
+        q, k, v = jnp.split(qkv.reshape(len(qkv), -1, arch.head_size), [heads, heads + kv_heads], 1)
+        if self.query_norm is not None and self.key_norm is not None:
+            q, k = self.query_norm(q, live), self.key_norm(k, live)
+        if rotation is not None:
+            q, k = rotate(q, rotation), rotate(k, rotation)
+        return (q * arch.query_scale).astype(self.dtype), k.astype(self.dtype), v.astype(self.dtype)

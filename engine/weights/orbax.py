@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import StartupError, first_line
 from ..models.architecture import Architecture
-from ..models.tensors import Block, Spec, specs
+from ..models.tensors import Block, Spec, blocks, specs
 from .manifest import MANIFEST
 
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -43,13 +43,22 @@ class OrbaxReader:
 
     def __call__(self, block: Block) -> Iterator[tuple[str, np.ndarray]]:
         path, described = self.folder / block.name, specs(self.arch, block.kind, self.int8)
+        self._checked_metadata(block)
+        small = [name for name, spec in described.items() if not spec.is_large]
+        for names in small, *([name] for name in described if name not in small):
+            yield from _restore(path, names).items()
+
+    def matrix_dtypes(self) -> set[str]:
+        metadata = (self._checked_metadata(block) for block in blocks(self.arch))
+        return {str(stored.dtype) for block in metadata for spec, stored in block if spec.is_large}
+
+    def _checked_metadata(self, block: Block) -> list[tuple[Spec, Any]]:
+        path, described = self.folder / block.name, specs(self.arch, block.kind, self.int8)
         with _reading(path) as checkpointer:
             stored = checkpointer.metadata(path).item_metadata.tree
         for name, spec in described.items():
             self._check(path, name, stored.get(name), spec)
-        small = [name for name, spec in described.items() if not spec.is_large]
-        for names in small, *([name] for name in described if name not in small):
-            yield from _restore(path, names).items()
+        return [(spec, stored[name]) for name, spec in described.items()]
 
     def _check(self, path: Any, name: str, stored: Any, spec: Spec) -> None:
         if stored is None:

@@ -18,6 +18,8 @@ from ..models.tensors import Block, Spec, blocks, specs
 
 logger = logging.getLogger(__name__)
 
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
 
 class _Stored(NamedTuple):
     file: Path
@@ -64,6 +66,15 @@ class SafetensorsReader:
         for name, spec in specs(self._arch, block.kind).items():
             yield name, self._gather(self._locate(block, name, spec), spec)
 
+    def matrix_dtypes(self) -> set[str]:
+        return {
+            _DTYPES[self._stored[theirs].dtype]
+            for block in blocks(self._arch)
+            for name, spec in specs(self._arch, block.kind).items()
+            if spec.is_large
+            for theirs in self._locate(block, name, spec).names
+        }
+
     def _gather(self, origin: _Origin, spec: Spec) -> np.ndarray:
         parts = (_read(self._stored[theirs]) for theirs in origin.names)
         if len(spec.shape) == 3:
@@ -97,7 +108,7 @@ class SafetensorsReader:
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         if (stored := self._stored.get(name)) is None:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        if stored.dtype not in ("F32", "F16", "BF16"):
+        if stored.dtype not in _DTYPES:
             raise StartupError(
                 f"the tensor {stored.name} is {stored.dtype}, which is not supported"
             )

@@ -30,7 +30,7 @@ def add_engine_flags(parser: Parser) -> None:
     model.add_argument(
         "--dtype",
         choices=("auto", "float32", "bfloat16"),
-        help="auto is float32 on a CPU with room for it, and bfloat16 elsewhere",
+        help="auto loses nothing of the checkpoint on a CPU with room, and is bfloat16 elsewhere",
     )
     model.add_argument(
         "--load-format",
@@ -65,8 +65,8 @@ def add_engine_flags(parser: Parser) -> None:
     )
     devices.add_argument(
         "--attention-backend",
-        choices=("auto", "xla", "tpu", "gpu"),
-        help="(default: auto, the platform's kernel, or xla on a CPU)",
+        choices=("auto", "xla", "cpu", "tpu", "gpu"),
+        help="xla uses no kernel of ours (default: auto, the platform's kernels)",
     )
     devices.add_argument(
         "--step-timeout",

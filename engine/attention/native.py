@@ -1,0 +1,42 @@
+"""Attention by the native CPU kernel, kernels/cpu/attention.h."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ...sampling.shapes import Array, Float
+from ..kernels.cpu import ops
+from .interface import Heads, Ragged, Windows
+
+
+@dataclass(frozen=True)
+class NativeAttention:
+    name: ClassVar[str] = "cpu"
+    page_size: int
+
+    def cache_shape(
+        self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
+    ) -> jax.ShapeDtypeStruct:
+        # The cache is stored as bits, so that XLA never converts it. Heads fill whole vectors.
+        bits = jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
+        width = head_size + -head_size % ops.LANES
+        return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, width), bits)
+
+    def plan(self, batch: Ragged, heads: Heads, windows: Windows) -> Ragged:
+        return batch
+
+    def attend(
+        self,
+        queries: Float[Array, "tokens heads size"],
+        keys: Float[Array, "tokens kv_heads size"],
+        values: Float[Array, "tokens kv_heads size"],
+        cache: Array,
+        plan: Ragged,
+        window: int | None,
+        cap: float | None,
+    ) -> tuple[Float[Array, "tokens heads size"], Array]:
+        q, k, v = (each.astype(jnp.float32) for each in (queries, keys, values))
+        return ops.attend((q, k, v), cache, plan, window, cap)

@@ -1,0 +1,112 @@
+"""Compiles the kernels on first use, keeps the library in the user's cache, and loads it.
+
+Building here, and not at install, keeps the wheel pure. It also fits the library to this processor
+and to the installed jaxlib's headers, and costs an accelerator's host nothing.
+"""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+
+from ...device import cache_folder, usable_cores
+from ...errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent
+FLAGS = (
+    *("-std=c++17", "-O3", "-DNDEBUG", "-fno-math-errno", "-Wfatal-errors"),
+    *("-shared", "-fPIC", "-pthread", "-fvisibility=hidden"),
+    "-ffp-contract=off",  # the source alone says where a multiply and an add are fused
+    "-fwrapv",  # integer sums may wrap on their way to a result that fits
+)
+MAX_THREADS = 1024
+
+
+class BuildError(Exception):
+    pass
+
+
+def find_compiler() -> list[str] | None:
+    """The command in `CXX`, or else the first of the usual ones that is on the PATH."""
+    named = shlex.split(os.environ.get("CXX", ""))
+    commands = [named] if named else [["c++"], ["g++"], ["clang++"]]
+    return next((command for command in commands if shutil.which(command[0])), None)
+
+
+def thread_count() -> int:
+    if not (given := os.environ.get("TOKENLOOM_CPU_THREADS")):
+        return usable_cores()
+    if not given.isdecimal() or not 1 <= int(given) <= MAX_THREADS:
+        raise StartupError(f"TOKENLOOM_CPU_THREADS must be 1 to {MAX_THREADS:,}, got {given!r}")
+    return int(given)
+
+
+def build(command: list[str], library: Path) -> None:
+    """`command` is a compiler, `FLAGS`, and the flags that choose its target."""
+    source = SOURCES / "bindings.cc"
+    _run([*command, "-isystem", jax.ffi.include_dir(), str(source), "-o", str(library)])
+
+
+def _run(command: list[str]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", input="")
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"it exited with {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[0])
+        raise BuildError(f"{command[0]} failed: {cause.removeprefix(f'{SOURCES}/')}")
+    return done.stdout
+
+
+def _library_name(command: list[str]) -> str:
+    """The compiler's macros name its version and the processor's features.
+
+    So machines that share a cache folder never load each other's library by mistake.
+    """
+    macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", "-"]).splitlines())
+    files = sorted(file for file in SOURCES.iterdir() if file.suffix in (".h", ".cc"))
+    inputs = command, macros, jaxlib.__version__, [file.read_bytes() for file in files]
+    return f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.so"
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """Raises `BuildError`."""
+    if (compiler := find_compiler()) is None:
+        raise BuildError("no C++ compiler was found")
+    target = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    command = [*compiler, *FLAGS, target, *shlex.split(os.environ.get("TOKENLOOM_CXXFLAGS", ""))]
+    name, folder = _library_name(command), cache_folder("kernels")
+    if folder and (folder / name).is_file():
+        library = ctypes.CDLL(str(folder / name))
+    else:
+        logger.info("Compiling the CPU kernels")
+        # The file gets its name only when it is whole, since other processes may be starting too.
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            build(command, built := Path(scratch) / name)
+            library = ctypes.CDLL(str(built.replace(folder / name) if folder else built))
+    library.tokenloom_instruction_set.restype = ctypes.c_char_p
+    library.tokenloom_set_threads(thread_count())
+    return library
+
+
+@functools.cache
+def ffi_target(kernel: str) -> str:
+    """Registers a handler of `bindings.cc` with XLA, and returns its name there."""
+    name = f"tokenloom_{kernel}"
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(load()[name]), platform="cpu")
+    return name
+
+
+def describe() -> str:
+    return f"{load().tokenloom_instruction_set().decode()} on {thread_count()} threads"

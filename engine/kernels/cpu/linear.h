@@ -1,0 +1,167 @@
+// y = residual + activate(norm(x) W + bias), for one matrix or for each row's own expert.
+//
+// W is [experts][panels][lines], in a format of `formats.h`. In a gated matrix, the first half
+// of the panels are the gates of the second half.
+#pragma once
+
+#include <vector>
+
+#include "formats.h"
+#include "rowwise.h"
+#include "tile.h"
+
+namespace tokenloom {
+
+struct Linear {
+  const float* x;  // [rows / copies][inputs]
+  int64_t rows, inputs, outputs;
+  int64_t copies;          // this many rows in a run read the same row of `x`
+  const int32_t* experts;  // [rows], or null
+  Norm norm;
+  const char* weight;
+  int64_t expert_count, panels, lines;
+  // These three are [experts][panels][16], or null.
+  const float *scale, *bias;
+  const int32_t* weight_sums;  // of the int8 weights, for the activations' zero point
+  Activation activation;
+  bool gated;
+  const float* residual;  // [rows][outputs], or null
+  float* y;               // [rows][outputs]
+  float* packed;          // scratch: [rows][lines * terms]
+};
+
+template <class Format>
+class Product {
+ public:
+  explicit Product(const Linear& job)
+      : job_(job), words_(job.lines * Format::kTerms), order_(job.rows), scales_(job.rows) {
+    // A counting sort, which puts the rows of each expert side by side.
+    auto expert_of = [&](int64_t row) { return job.experts ? job.experts[row] : 0; };
+    std::vector<int64_t> starts(job.expert_count + 1);
+    for (int64_t row = 0; row < job.rows; ++row) ++starts[expert_of(row) + 1];
+    for (int64_t expert = 0; expert < job.expert_count; ++expert) {
+      add_blocks(expert, starts[expert], starts[expert + 1]);
+      starts[expert + 1] += starts[expert];
+    }
+    for (int64_t row = 0; row < job.rows; ++row) order_[starts[expert_of(row)]++] = row;
+  }
+
+  void run() {
+    parallel_for(tiles_.size(), [&](int64_t tile) { pack(tiles_[tile]); });
+    // A few rows wait on memory alone, which is a third faster in four streams than in two.
+    auto is_short = [](Rows tile) { return tile.count <= kShortRows; };
+    if (std::all_of(tiles_.begin(), tiles_.end(), is_short)) multiply<4, kShortRows>();
+    else multiply<2, kTileRows>();
+  }
+
+ private:
+  using Sum = typename Format::Sum;
+  static constexpr int kTileRows = kRegisters == 1 ? 12 : 6;
+  static constexpr int kBlockTiles = 8;  // few enough that their packed rows stay in the L2 cache
+
+  static constexpr int kShortRows = kAccumulators / 4;
+
+  struct Rows { int64_t first, count; };  // in `order_`
+  struct Block { int64_t expert, first_tile, tiles; };
+
+  void add_blocks(int64_t expert, int64_t start, int64_t rows) {
+    const int64_t before = tiles_.size();
+    for_each_run(rows, kTileRows, [&](int64_t first, int64_t count) { tiles_.push_back({start + first, count}); });
+    for_each_run(tiles_.size() - before, kBlockTiles, [&](int64_t first, int64_t count) {
+      blocks_.push_back({expert, before + first, count});
+    });
+  }
+
+  void pack(Rows tile) {
+    const int64_t padded = job_.lines * Format::kDepth;
+    float *row = thread_scratch(padded), *packed = job_.packed + tile.first * words_;
+    std::fill(row + job_.inputs, row + padded, 0.0f);
+    for (int r = 0; r < tile.count; ++r) {
+      job_.norm(job_.x + order_[tile.first + r] / job_.copies * job_.inputs, row, job_.inputs);
+      scales_[tile.first + r] = Format::pack(row, padded, [&](int64_t word, Ints words) {
+        words.store(packed_vector(packed, tile.count, r, word));
+      });
+    }
+  }
+
+  // An item of work is a block of rows by `Streams` panels, spread evenly over the matrix. A thread
+  // takes neighbouring items, so it reads that many long runs of memory.
+  template <int Streams, int MostRows>
+  void multiply() const {
+    const int64_t gap = job_.panels / Streams, panel_bytes = job_.lines * Format::kLineBytes;
+    parallel_for(blocks_.size() * gap, [&](int64_t item) {
+      const Block block = blocks_[item / gap];
+      const int64_t panel = item % gap, first_panel = block.expert * job_.panels;
+      const char* weights = job_.weight + (first_panel + panel) * panel_bytes;
+      // Each of several tiles prefetches its share of the next panel, so that reading overlaps the
+      // arithmetic. A lone tile prefetches a little way ahead.
+      const int64_t stride = ceil_div(Format::kLineBytes, block.tiles);
+      for (int64_t t = 0; t < block.tiles; ++t) {
+        const Rows tile = tiles_[block.first_tile + t];
+        const int64_t ahead = block.tiles == 1 ? 2048 / Streams : panel_bytes + t * stride * job_.lines;
+        Sum sums[MostRows][Streams];
+        with_constant<MostRows>(tile.count, [&](auto rows) {
+          constexpr int kRows = decltype(rows)::value, kWidth = tile_width(kRows, Streams);
+          for (int v = 0; v < Streams; v += kWidth) {
+            accumulate<kRows, kWidth, Streams>(job_.packed + tile.first * words_, weights + v * gap * panel_bytes,
+                                               job_.lines, gap * panel_bytes, ahead, stride, &sums[0][v]);
+          }
+        });
+        for (int r = 0; r < tile.count; ++r) finish(sums[r], tile.first + r, first_panel, panel, gap);
+      }
+    });
+  }
+
+  // `out` is [Rows][Streams]. With each line, the prefetch moves `stride` bytes on.
+  template <int Rows, int Width, int Streams>
+  INNER_LOOP static void accumulate(const float* x, const char* line, int64_t lines, int64_t gap,
+                                    int64_t ahead, int64_t stride, Sum* out) {
+    Tile<Format, Rows, Width> tile;
+    for (const char* end = line + lines * Format::kLineBytes; line < end; x += (Rows - 1) * kLanes) {
+      _Pragma("GCC unroll 1") for (const float* stop = x + kLanes; x < stop;) {
+        UNROLLED for (int v = 0; v < Width; ++v) prefetch<Streams == 4 ? 1 : 2>(line, v * gap + ahead);
+        UNROLLED for (int term = 0; term < Format::kTerms; ++term) {
+          tile.add(x++, kLanes, [&](int v) { return Format::column(line + v * gap, term); });
+        }
+        line += Format::kLineBytes, ahead += stride - Format::kLineBytes;
+      }
+    }
+    tile.each([&](Sum sum, int r, int v) { sum.store(out + r * Streams + v); });
+  }
+
+  // From one row's sums to its outputs. `index` is the row's place in `order_`.
+  template <int Streams>
+  INNER_LOOP void finish(const Sum (&sums)[Streams], int64_t index, int64_t first_panel, int64_t panel, int64_t gap) const {
+    auto value = [&](int v) {
+      const int64_t column = (first_panel + panel + v * gap) * kLanes;
+      Floats y;
+      if constexpr (std::is_same_v<Sum, Ints>) {
+        const Ints correction = Ints::load(job_.weight_sums + column) * scales_[index].zero_point;
+        y = to_floats(Ints::load(sums + v) + correction) * scales_[index].scale;
+      } else {
+        y = Floats::load(sums + v);
+      }
+      if (job_.scale) y = y * Floats::load(job_.scale + column);
+      if (job_.bias) y = y + Floats::load(job_.bias + column);
+      return y;
+    };
+    for (int v = 0; v < (job_.gated ? Streams / 2 : Streams); ++v) {
+      const int64_t column = (panel + v * gap) * kLanes, count = job_.outputs - column;
+      if (count <= 0) return;
+      const int64_t at = order_[index] * job_.outputs + column;
+      Floats y = activate(value(v), job_.activation);
+      if (job_.gated) y = y * value(v + Streams / 2);
+      if (job_.residual) y = Floats::load(job_.residual + at, count) + y;
+      y.store(job_.y + at, count);
+    }
+  }
+
+  const Linear& job_;
+  const int64_t words_;  // in a packed row
+  std::vector<int32_t> order_;
+  std::vector<RowScale> scales_;
+  std::vector<Rows> tiles_;
+  std::vector<Block> blocks_;
+};
+
+}  // namespace tokenloom

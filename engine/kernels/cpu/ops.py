@@ -1,0 +1,203 @@
+"""The native kernels as JAX functions. All activations are float32.
+
+`live` counts the leading rows that are not padding. The other rows cost nothing, and come out
+holding anything. A row's result never depends on the other rows or on the number of threads.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from ....sampling.draw import gumbel_noise
+from ....sampling.logprobs import Scores
+from ....sampling.params import MAX_TOP_LOGPROBS
+from ....sampling.shapes import Array, Bool, Float, Int
+from ....sampling.state import Rows
+from ....sampling.step import SamplerKernels
+from .build import ffi_target
+
+LANES = 16
+ACTIVATIONS = None, "silu", "gelu", "gelu_tanh"  # as `Activation` in rowwise.h
+# How many neighbouring inputs of one output lie together: `kDepth` in formats.h.
+DEPTHS = {"float32": 1, "float16": 1, "bfloat16": 2, "int8": 4}
+
+
+class Matrix(NamedTuple):
+    """Weights in the layout of linear.h, from `pack`. A panel is 16 outputs."""
+
+    weight: Float[Array, "*experts panels lines 16 depth"]
+    scale: Float[Array, "*experts columns"] | None
+    bias: Float[Array, "*experts columns"] | None
+    sums: Int[Array, "*experts columns"] | None  # of each output's int8 weights
+
+
+class NormWeights(NamedTuple):
+    """With a bias it is LayerNorm, and without one RMSNorm."""
+
+    weight: Float[Array, "size"] | None = None
+    bias: Float[Array, "size"] | None = None
+    eps: float = 0.0
+
+
+def _call(kernel: str, results: Any, *arrays: Any, aliases: Any = None, **attributes: Any) -> Any:
+    call = jax.ffi.ffi_call(ffi_target(kernel), results, input_output_aliases=aliases)
+    return call(*(np.zeros(0, np.float32) if x is None else x for x in arrays), **attributes)
+
+
+def _floats(*shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _ints(*shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, jnp.int32)
+
+
+def pad_axis(x: Array, axis: int, multiple: int) -> Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = 0, -x.shape[axis] % multiple
+    return jnp.pad(x, widths)
+
+
+def pack(
+    weight: Float[Array, "*experts outputs inputs"],
+    scale: Float[Array, "*experts outputs"] | None = None,
+    bias: Float[Array, "*experts outputs"] | None = None,
+    *,
+    gated: bool = False,
+) -> Matrix:
+    """If it is `gated`, the first half of the outputs are the gates of the second."""
+    axis, depth = weight.ndim - 2, DEPTHS[weight.dtype.name]
+
+    def in_fours_of_panels(x: Array) -> Array:
+        before, after, parts = x.shape[:axis], x.shape[axis + 1 :], 2 if gated else 1
+        padded = pad_axis(x.reshape(*before, parts, -1, *after), axis + 1, 4 * LANES // parts)
+        return padded.reshape(*before, -1, *after)
+
+    sums = weight.sum(axis=-1, dtype=jnp.int32) if weight.dtype == jnp.int8 else None
+    padded = pad_axis(in_fours_of_panels(weight), -1, LANES * depth)
+    panels = padded.reshape(*weight.shape[:axis], -1, LANES, padded.shape[-1] // depth, depth)
+    columns = (None if x is None else in_fours_of_panels(x) for x in (scale, bias, sums))
+    return Matrix(panels.swapaxes(-3, -2), *columns)
+
+
+def lookup(matrix: Matrix, ids: Int[Array, "tokens"], inputs: int) -> Float[Array, "tokens inputs"]:
+    """Rows of the matrix as it was before `pack`, for embeddings."""
+    rows = matrix.weight[ids // LANES, :, ids % LANES].reshape(len(ids), -1)[:, :inputs]
+    rows = rows.astype(jnp.float32)
+    return rows if matrix.scale is None else rows * matrix.scale[ids, None]
+
+
+def linear(
+    x: Float[Array, "rows *choices inputs"],
+    live: Array,
+    matrix: Matrix,
+    outputs: int,
+    *,
+    norm: NormWeights | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: Float[Array, "rows outputs"] | None = None,
+    experts: Int[Array, "rows choices"] | None = None,
+    input_bits: int = 32,
+) -> Float[Array, "rows *choices outputs"]:
+    """`residual + activation(norm(x) @ matrix.T * scale + bias)`.
+
+    With `experts`, each row is multiplied by the matrix of each of its choices. Before int8
+    weights, each row is rounded to `input_bits`: 8, 16, or 32 for no rounding.
+    """
+    rows, norm = x.shape[:1] if experts is None else experts.shape, norm or NormWeights()
+    lines, _, depth = matrix.weight.shape[-3:]
+    y, _ = _call(
+        "linear",
+        (_floats(*rows, outputs), _floats(math.prod(rows), lines * depth)),  # and its scratch
+        *(x, live, experts, norm.weight, norm.bias, *matrix, residual),
+        eps=np.float32(norm.eps),
+        activation=np.int32(ACTIVATIONS.index(activation)),
+        gated=gated,
+        input_bits=np.int32(input_bits),
+    )
+    return y
+
+
+def normalise(x: Float[Array, "rows size"], live: Array, norm: NormWeights) -> Array:
+    eps = np.float32(norm.eps)
+    return _call("norm", _floats(*x.shape), x, live, norm.weight, norm.bias, eps=eps)
+
+
+def split_heads(
+    qkv: Float[Array, "tokens all_heads*size"],
+    live: Array,
+    heads: tuple[int, int],
+    norms: tuple[NormWeights, NormWeights],
+    rotation: tuple[Array, Array] | None,
+    query_scale: float,
+) -> tuple[Array, Array, Array]:
+    """Queries, keys and values as [tokens, heads, size]. `heads` and `norms` are of the first two.
+
+    Queries and keys go through their RMSNorm and the rotation, and then queries are scaled.
+    """
+    counts = *heads, heads[1]
+    return _call(
+        "split_heads",
+        tuple(_floats(len(qkv), count, qkv.shape[1] // sum(counts)) for count in counts),
+        *(qkv, live, norms[0].weight, norms[1].weight, *(rotation or (None, None))),
+        eps=np.float32(norms[0].eps),
+        query_scale=np.float32(query_scale),
+    )
+
+
+def route(
+    logits: Float[Array, "rows experts"], live: Array, choices: int, normalised: bool
+) -> tuple[Float[Array, "rows choices"], Int[Array, "rows choices"]]:
+    """The softmax shares of each row's best experts, and which they are."""
+    results = _floats(len(logits), choices), _ints(len(logits), choices)
+    return _call("route", results, logits, live, normalised=normalised)
+
+
+def mix(
+    outputs: Float[Array, "rows choices size"], shares: Float[Array, "rows choices"], live: Array
+) -> Float[Array, "rows size"]:
+    return _call("mix", _floats(len(outputs), outputs.shape[2]), outputs, shares, live)
+
+
+def attend(
+    qkv: tuple[Array, Array, Array], cache: Array, batch: Any, window: int | None, cap: float | None
+) -> tuple[Float[Array, "tokens heads size"], Array]:
+    """As `Backend.attend`, for a `Ragged` batch. The cache is written in place."""
+    return _call(
+        "attend",
+        (_floats(*qkv[0].shape), ShapeDtypeStruct(cache.shape, cache.dtype)),
+        *(*qkv, cache, batch.positions, batch.write_pages),
+        *(batch.row_count, batch.query_starts, batch.slots, batch.page_table),
+        aliases={3: 1},
+        window=np.int32(min(window or 0, 2**31 - 1)),
+        cap=np.float32(cap or 0),
+    )
+
+
+def _best(logits: Array, raw: Array) -> tuple[Array, Array, Array]:
+    rows = len(logits)
+    return _call("best", (_floats(rows), _ints(rows), ShapeDtypeStruct((rows,), bool)), logits, raw)
+
+
+def _filter_and_draw(
+    logits: Array, peak: Array, random: Bool[Array, "rows"], rows: Rows
+) -> tuple[Array, Array]:
+    return _call(
+        "filter_and_draw",
+        (_ints(len(logits)), _floats(*logits.shape)),
+        *(logits, peak, random, rows.temperature, rows.top_k, rows.top_p, rows.min_p),
+        gumbel_noise(rows.key, rows.position, logits.shape[1]),
+    )
+
+
+def _score(logits: Array, tokens: Array) -> Scores:
+    top = len(logits), MAX_TOP_LOGPROBS
+    return Scores(*_call("score", (_floats(top[0]), _ints(*top), _floats(*top)), logits, tokens))
+
+
+SAMPLER_KERNELS = SamplerKernels(_best, _filter_and_draw, _score)
