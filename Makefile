@@ -29,6 +29,7 @@ test: $(INSTALLED)-dev
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror engine/kernels/cpu/*.h engine/kernels/cpu/*.cc
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
 

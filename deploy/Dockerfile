@@ -7,6 +7,11 @@ ARG EXTRA=cpu
 # xgrammar needs torch, but nothing computes with it, so its CPU build goes in first.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
+# The CPU kernels are compiled at the first start, for the processor that the container finds.
+RUN if [ "$EXTRA" = cpu ]; then \
+        apt-get update && apt-get install --yes --no-install-recommends g++ \
+        && rm -r /var/lib/apt/lists; \
+    fi
 
 COPY pyproject.toml README.md LICENSE /source/
 COPY engine /source/engine

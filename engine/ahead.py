@@ -54,6 +54,13 @@ class Tracer:
 
         return begin, [trace_layers(program) for program in programs.layers]
 
+    def whole_forward(self, tokens: int) -> Traced:
+        blueprint, program = self._blueprint, self._programs.forward
+        assert program is not None
+        layers = [layer.leaves for layer in blueprint.shapes.layers]
+        step = pack_step([], self._limits, tokens), self._page_table, self._last_tokens
+        return program.trace((self._ends, layers), *step, [blueprint.cache] * len(layers))
+
     def draw(self, rows: int) -> Traced:
         words = grammar_word_count(self._blueprint.arch.vocab_size)
         grammar = self._array((rows, words), "int32", PIECES)
@@ -66,8 +73,11 @@ class Tracer:
 
     def every_bucket(self) -> Iterator[Traced]:
         for tokens in self._limits.token_buckets:
-            begin, layers = self.forward(tokens)
-            yield from dict.fromkeys([*layers, begin])
+            if self._programs.forward:
+                yield self.whole_forward(tokens)
+            else:
+                begin, layers = self.forward(tokens)
+                yield from dict.fromkeys([*layers, begin])
         yield from map(self.draw, self._limits.row_buckets)
         yield self.score_prompt()
 

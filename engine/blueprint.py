@@ -81,13 +81,15 @@ def draw_up(
         if numerics.native and not numerics.int8:
             laid_out(numerics, backend)  # what cannot fit at all is refused before its download
             exact = replace(exact, stored_dtype=source.stored_dtype())
-        fits = float32_fits(abstract_weights(arch, exact, mesh).bytes_per_device, free)
-        return exact if fits else numerics
+        weight_bytes = abstract_weights(arch, exact, mesh).bytes_per_device
+        return exact if float32_fits(weight_bytes, free, mesh.size) else numerics
 
     wanted = backend_named(config.attention_backend, page_size, platform)
     numerics = numerics_for(wanted)
     backend = choose(config.attention_backend, page_size, arch, numerics, mesh)
-    blueprint = laid_out(numerics if backend.name == wanted.name else numerics_for(backend), backend)
+    blueprint = laid_out(
+        numerics if backend.name == wanted.name else numerics_for(backend), backend
+    )
     warn_of_cuts(config, arch, blueprint.limits)
     return blueprint
 

@@ -80,6 +80,12 @@ class Executor:
 
     def _forward(self, packed: np.ndarray) -> None:
         programs = self._programs
+        if programs.forward:
+            weights = self._end_weights, self._weights[0]
+            self.hidden, self._page_table, self.caches[0] = programs.forward(
+                weights, packed, self._page_table, self._last_tokens, self.caches[0]
+            )
+            return
         x, shared, self._page_table = programs.begin(
             self._end_weights, packed, self._page_table, self._last_tokens
         )

@@ -106,21 +106,41 @@ class Programs:
             rotation = shared.rotations[rotaries.index(kind.rotary)]
             return layer(x, shared.live, cache, rotation, backend, shared.plan)
 
+        def run_layers(
+            kinds: Sequence[LayerKind],
+            weights: list[Leaves],
+            x: Hidden,
+            caches: list[Array],
+            shared: Shared,
+        ) -> tuple[Hidden, list[Array]]:
+            written = []
+            for kind, leaves, cache in zip(kinds, weights, caches, strict=True):
+                x, cache = one_layer(kind, leaves, x, cache, shared)
+                written.append(cache)
+            return x, written
+
         @functools.cache
         def layers_of(kinds: tuple[LayerKind, ...]) -> Any:
             def layers(
                 weights: list[Leaves], x: Hidden, caches: list[Array], shared: Shared
             ) -> tuple[Hidden, list[Array]]:
-                written = []
-                for kind, leaves, cache in zip(kinds, weights, caches, strict=True):
-                    x, cache = one_layer(kind, leaves, x, cache, shared)
-                    written.append(cache)
-                return x, written
+                return run_layers(kinds, weights, x, caches, shared)
 
             return self._compiled(layers, outputs=(WHOLE, PIECES))
 
         def widen(x: Hidden) -> Hidden:
             return jnp.pad(x, ((0, limits.step_tokens - x.shape[0]), (0, 0)))
+
+        def forward(
+            weights: tuple[Leaves, list[Leaves]],
+            packed: Array,
+            page_table: Array,
+            last_tokens: Array,
+            caches: list[Array],
+        ) -> tuple[Hidden, Array, list[Array]]:
+            x, shared, page_table = begin(weights[0], packed, page_table, last_tokens)
+            x, caches = run_layers(arch.layers, weights[1], x, caches, shared)
+            return widen(x), page_table, caches
 
         def draw(
             weights: Leaves,
@@ -151,7 +171,11 @@ class Programs:
         def recount(packed: Array, state: SamplerState) -> SamplerState:
             return count_tokens(state, packed[0], packed[1:])
 
-        self.groups = group_layers(arch.layers)
+        # Calls to the CPU kernels compile in no time, and there each dispatch takes a core from
+        # them. So `forward` is one program, in place of `begin`, `layers` and `widen`.
+        native = blueprint.numerics.native
+        self.forward = self._compiled(forward, outputs=(WHOLE, WHOLE, PIECES)) if native else None
+        self.groups = [range(len(arch.layers))] if native else group_layers(arch.layers)
         self.layers = [layers_of(tuple(arch.layers[i] for i in group)) for group in self.groups]
         self.begin = self._compiled(begin)
         self.widen = self._compiled(widen)

@@ -24,9 +24,9 @@ def gigabytes(count: float) -> str:
     return f"{count / 1e9:,.2f} GB"
 
 
-def float32_fits(weight_bytes: int, free: int) -> bool:
+def float32_fits(weight_bytes: int, free: int, devices: int) -> bool:
     """A CPU computes in float32 wherever that leaves room for the usual cache."""
-    return weight_bytes + CPU_CACHE_BYTES + WORKSPACE_BYTES <= free
+    return weight_bytes + CPU_CACHE_BYTES // devices + WORKSPACE_BYTES <= free
 
 
 def _step_tokens_and_slots(config: EngineConfig, platform: str) -> tuple[int, int]:

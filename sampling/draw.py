@@ -11,24 +11,20 @@ from .blocks import BLOCK, pick, split
 from .shapes import Array, Float, Int, UInt
 
 
-def gumbel_noise(
-    key: UInt[Array, "rows 2"], position: Int[Array, "rows"], vocab_size: int
-) -> Float[Array, "rows 128+blocks"]:
-    """For the tokens within a block, and then for the blocks."""
-
-    def row_noise(key: Array, position: Array) -> Array:
-        # Named, so that a process-wide choice of generator cannot change a seed's tokens.
-        generator = jax.random.wrap_key_data(key, impl="threefry2x32")
-        shape = (BLOCK + vocab_size // BLOCK,)
-        return jax.random.gumbel(jax.random.fold_in(generator, position), shape, jnp.float32)
-
-    return jax.vmap(row_noise)(key, position)
-
-
 def draw(
     scores: Float[Array, "rows vocab"], key: UInt[Array, "rows 2"], position: Int[Array, "rows"]
 ) -> Int[Array, "rows"]:
     """Draw in proportion to exp(scores), whose maximum is 0. Key and position set the noise."""
-    blocks, noise = split(scores), gumbel_noise(key, position, scores.shape[1])
+    blocks = split(scores)
+
+    def row_noise(key: Array, position: Array) -> Array:
+        # JAX's defaults are spelt out, so that no process-wide setting can change a seed's tokens.
+        generator = jax.random.wrap_key_data(key, impl="threefry2x32")
+        shape = (BLOCK + blocks.shape[1],)
+        with jax.threefry_partitionable(True):
+            generator = jax.random.fold_in(generator, position)
+            return jax.random.gumbel(generator, shape, jnp.float32, mode="low")
+
+    noise = jax.vmap(row_noise)(key, position)
     block = (jnp.log(jnp.exp(blocks).sum(axis=-1)) + noise[:, BLOCK:]).argmax(axis=-1)
     return block * BLOCK + (pick(blocks, block) + noise[:, :BLOCK]).argmax(axis=-1)

@@ -8,15 +8,19 @@ from .shapes import Array, Float, Int
 from .state import BadWords, Rows
 
 
-def keep_permitted(
-    logits: Float[Array, "rows vocab"], grammar: Int[Array, "rows words"], rows: Rows
-) -> Float[Array, "rows vocab"]:
-    """Keep what the grammar and the allowed ids both permit, less stop tokens under min_tokens."""
+def permitted_tokens(grammar: Int[Array, "rows words"], rows: Rows) -> Int[Array, "rows words"]:
+    """What the grammar and the allowed ids both permit, less stop tokens under min_tokens."""
     # A grammar that permits nothing but stop tokens is complete, and outranks min_tokens.
     can_go_on = (grammar & ~rows.stop_mask).any(axis=-1)
     too_early = (rows.position < rows.first_stop_position) & can_go_on
     held_back = jnp.where(too_early[:, None], rows.stop_mask, 0)
-    return jnp.where(bitmask.unpack(grammar & rows.allowed_mask & ~held_back), logits, -jnp.inf)
+    return grammar & rows.allowed_mask & ~held_back
+
+
+def keep_permitted(
+    logits: Float[Array, "rows vocab"], permitted: Int[Array, "rows words"]
+) -> Float[Array, "rows vocab"]:
+    return jnp.where(bitmask.unpack(permitted), logits, -jnp.inf)
 
 
 def ban_bad_words(

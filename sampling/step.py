@@ -13,7 +13,7 @@ from .blocks import best, pad_vocab
 from .draw import draw
 from .filters import find_cutoff
 from .logprobs import Scores, no_scores, score
-from .masks import advance_bad_words, ban_bad_words, keep_permitted
+from .masks import advance_bad_words, ban_bad_words, keep_permitted, permitted_tokens
 from .penalties import add_sparse, has_penalty, penalise
 from .shapes import Array, Bool, Float, Int
 from .state import Logprobs, Rows, SamplerState
@@ -36,11 +36,12 @@ class Sampled(NamedTuple):
 
 
 class SamplerKernels(NamedTuple):
-    """The step's searches and sums over the vocabulary, for which a chip may have its own kernels.
+    """The step's passes over the whole vocabulary, for which a chip may have its own kernels.
 
     `XLA_KERNELS` defines what each must do.
     """
 
+    penalise_and_mask: Callable[[Array, Array, Array, Rows, Array], Array]
     best: Callable[[Array, Array], tuple[Array, Array, Array]]
     filter_and_draw: Callable[[Array, Array, Array, Rows], tuple[Array, Array]]
     score: Callable[[Array, Array], Scores]
@@ -82,37 +83,51 @@ def choose(
     rows: Rows = jax.tree.map(lambda table: table[slots], state.rows)
 
     raw = pad_vocab(logits)
-    logits = lax.cond(
-        has_penalty(rows).any(), lambda: penalise(raw, state.counts[slots], rows), lambda: raw
-    )
-    logits = keep_permitted(logits, grammar, rows)
+    permitted = permitted_tokens(grammar, rows)
+    logits = kernels.penalise_and_mask(raw, state.counts, slots, rows, permitted)
     logits = add_sparse(logits, rows.bias_ids, rows.bias_values, rows.bias_size)
     logits = ban_bad_words(logits, rows.bad_words)
 
     peak, greedy_tokens, broken = kernels.best(logits, raw)
     failed = broken | ~jnp.isfinite(peak)
     random = (rows.temperature > 0) & ~failed
-    drawn, kept = lax.cond(
+    drawn, cutoff = lax.cond(
         random.any(),
         lambda: kernels.filter_and_draw(logits, peak, random, rows),
-        lambda: (greedy_tokens, logits),
+        lambda: (greedy_tokens, peak),
     )
     tokens = jnp.where(random, drawn, greedy_tokens).astype(jnp.int32)
 
     def processed_where_asked() -> Array:
         certain = jnp.where(jnp.arange(raw.shape[1]) == tokens[:, None], 0.0, -jnp.inf)
+        kept = _keep_within(_gaps(logits, peak, random, rows), cutoff)
         processed = jnp.where(random[:, None], kept, certain)
         return jnp.where((rows.logprobs == Logprobs.PROCESSED)[:, None], processed, raw)
 
-    wanted = rows.logprobs.max()
-    scores = lax.cond(
-        wanted == Logprobs.NONE,
-        lambda: no_scores(raw.shape[0]),
-        lambda: kernels.score(lax.cond(wanted == Logprobs.RAW, lambda: raw, processed_where_asked), tokens),
+    scores = lax.switch(
+        rows.logprobs.max(),
+        [
+            lambda: no_scores(raw.shape[0]),
+            lambda: kernels.score(raw, tokens),
+            lambda: kernels.score(processed_where_asked(), tokens),
+        ],
     )
     cause = jnp.where(broken, int(Failure.NON_FINITE_LOGITS), int(Failure.NO_TOKEN_LEFT))
     tokens = jnp.where(failed, cause, tokens).astype(jnp.int32)
     return Sampled(tokens, *scores)
+
+
+def _penalise_and_mask(
+    raw: Float[Array, "rows vocab"],
+    counts: Int[Array, "slots vocab"],
+    slots: Int[Array, "rows"],
+    rows: Rows,
+    permitted: Int[Array, "rows words"],
+) -> Float[Array, "rows vocab"]:
+    penalised = lax.cond(
+        has_penalty(rows).any(), lambda: penalise(raw, counts[slots], rows), lambda: raw
+    )
+    return keep_permitted(penalised, permitted)
 
 
 def _best(
@@ -125,16 +140,24 @@ def _best(
 
 def _filter_and_draw(
     logits: Float[Array, "rows vocab"], peak: Float[Array, "rows"], random: Array, rows: Rows
-) -> tuple[Int[Array, "rows"], Float[Array, "rows vocab"]]:
-    """The draw, and the unnormalised logprobs it was made from. Only `random` rows count."""
-    gaps = (peak[:, None] - logits) / jnp.where(random, rows.temperature, 1.0)[:, None]
+) -> tuple[Int[Array, "rows"], Float[Array, "rows"]]:
+    """The draw, and the largest gap that the filters kept. Only `random` rows count."""
+    gaps = _gaps(logits, peak, random, rows)
     top_k, top_p = jnp.where(random, rows.top_k, 0), jnp.where(random, rows.top_p, 1.0)
     cutoff = find_cutoff(gaps, top_k, top_p, rows.min_p)
-    kept = jnp.where(gaps <= cutoff[:, None], -gaps, -jnp.inf)
-    return draw(kept, rows.key, rows.position), kept
+    return draw(_keep_within(gaps, cutoff), rows.key, rows.position), cutoff
 
 
-XLA_KERNELS = SamplerKernels(_best, _filter_and_draw, score)
+def _gaps(logits: Array, peak: Array, random: Array, rows: Rows) -> Float[Array, "rows vocab"]:
+    return (peak[:, None] - logits) / jnp.where(random, rows.temperature, 1.0)[:, None]
+
+
+def _keep_within(gaps: Array, cutoff: Float[Array, "rows"]) -> Float[Array, "rows vocab"]:
+    """The unnormalised logprobs that a token is drawn from."""
+    return jnp.where(gaps <= cutoff[:, None], -gaps, -jnp.inf)
+
+
+XLA_KERNELS = SamplerKernels(_penalise_and_mask, _best, _filter_and_draw, score)
 
 
 def advance(

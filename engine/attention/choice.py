@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from jax.sharding import Mesh
 
@@ -62,19 +62,38 @@ def choose_backend(
             logger.warning(NO_COMPILER)
             all_agree(False)
         return backend
-    case = Case(*heads_per_device(arch, mesh.size), arch.head_size, numerics.dtype)
+    if backend.name == "cpu":
+        build.thread_count()  # a bad setting is the user's to mend, and no fault of a kernel
+    find = find_cpu_fault if backend.name == "cpu" else _first_fault
+    fault = find(backend, arch, numerics, mesh.size)
+    if all_agree(fault is None):
+        return backend
+    logger.error(
+        "A KERNEL FAILED ITS CHECK: %s. Falling back to the XLA backend, which is "
+        "slower. Please report this, with the output of `tokenloom doctor`.",
+        fault or "it failed on another host",
+    )
+    return backend_named("xla", page_size, numerics.platform)
+
+
+def _first_fault(
+    backend: Backend, arch: Architecture, numerics: Numerics, devices: int
+) -> str | None:
+    case = Case(*heads_per_device(arch, devices), arch.head_size, numerics.dtype)
     # The batch is short, so a short window stands in for the model's.
     windows = {kind.window and min(kind.window, SHORT_WINDOW) for kind in arch.layers}
+    # The CPU's kernel has one kind of launch.
+    batches = (MANY_TOKENS,) if backend.name == "cpu" else (FEW_TOKENS, MANY_TOKENS)
     cases = (
         replace(case, window=window, cap=arch.attention_cap, rows=rows)
         for window in windows
-        for rows in (FEW_TOKENS, MANY_TOKENS)
+        for rows in batches
     )
     checks = [("attention", partial(disagreement, backend, case)) for case in cases]
     if arch.mixture and backend.name == "gpu":
         from ..models import gpu_experts
 
-        hidden, inner = arch.hidden_size, -(-arch.mixture.mlp_size // mesh.size)
+        hidden, inner = arch.hidden_size, -(-arch.mixture.mlp_size // devices)
         checks += [
             ("the experts' product", partial(gpu_experts.disagreement, numerics, *sizes))
             for sizes in ((hidden, 2 * inner), (inner, hidden))
@@ -85,22 +104,16 @@ def choose_backend(
             for kind in {kind.sparse: kind for kind in arch.layers}.values()
         ]
         checks.append(("the sampler", native_check.sampler_disagreement))
-    faults = (_find_fault(*check) for check in checks)
-    if all_agree((fault := next(filter(None, faults), None)) is None):
-        return backend
-    logger.error(
-        "A KERNEL FAILED ITS CHECK: %s. Falling back to the XLA backend, which is "
-        "slower. Please report this, with the output of `tokenloom doctor`.",
-        fault or "it failed on another host",
-    )
-    return backend_named("xla", page_size, numerics.platform)
+    return next(filter(None, (_find_fault(*check) for check in checks)), None)
+
+
+# A process loads one build of the CPU kernels, so a second engine need not check it again.
+find_cpu_fault = cache(_first_fault)
 
 
 def _find_fault(kernel: str, measure: Callable[[], float]) -> str | None:
     try:
         error = measure()
-    except StartupError:
-        raise
     except Exception as failure:  # lowering, the compilers and the runtime each have their own
         return f"{kernel} does not compile or run ({first_line(failure)[:300]})"
     return None if error <= 1 else f"{kernel} differs from its reference by {error:.3g} tolerances"

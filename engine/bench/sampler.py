@@ -9,7 +9,7 @@ import numpy as np
 
 from ...sampling import SamplingParams, bitmask, make_state, sample
 from ...sampling.blocks import pad_vocab
-from ...sampling.masks import keep_permitted
+from ...sampling.masks import keep_permitted, permitted_tokens
 from ...sampling.params import MAX_TOP_LOGPROBS
 from ...sampling.penalties import add_sparse, penalise
 from ...sampling.shapes import Array
@@ -36,7 +36,7 @@ def sorting_sample(
     """The usual way: sort each row, cut it, and draw with noise for the whole vocabulary."""
     rows, raw = state.rows, pad_vocab(logits)
     grammar = jnp.pad(grammar, ((0, 0), (0, bitmask.word_count(raw.shape[1]) - grammar.shape[1])))
-    scores = keep_permitted(penalise(raw, state.counts, rows), grammar, rows)
+    scores = keep_permitted(penalise(raw, state.counts, rows), permitted_tokens(grammar, rows))
     scores = add_sparse(scores, rows.bias_ids, rows.bias_values, rows.bias_size)
     scores /= rows.temperature[:, None]
     ranked = -jnp.sort(-scores, axis=-1)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ..device import find_devices, free_memory, persist_compilations
 from ..errors import first_line
 from ..sizing import gigabytes
-from . import attention, experts, sampler, sharding
+from . import attention, cpu, experts, sampler, sharding
 
 _PACKAGES = r"tokenloom|jax.*|libtpu|flax|transformers|xgrammar|orbax-checkpoint"
 _VARIABLES = ("JAX_PLATFORMS", "XLA_FLAGS", "XLA_PYTHON_CLIENT_MEM_FRACTION", "LIBTPU_INIT_ARGS")
@@ -25,11 +25,14 @@ def examine(write: Callable[[str], None]) -> int:
     write(f"packages  {', '.join(sorted(p for p in found if re.match(f'({_PACKAGES}) ', p)))}")
     write(f"devices   {len(devices)} x {devices[0].device_kind}")
     write(f"memory    {gigabytes(free_memory(devices))} free on each")
+    if devices[0].platform == "cpu":
+        write(f"kernels   {cpu.describe()}")
     for name in filter(os.environ.get, _VARIABLES):
         write(f"variable  {name}={os.environ[name]}")
     failed = 0
     for name, check in (
         *attention.checks(),
+        *cpu.checks(),
         *experts.checks(),
         *sampler.checks(),
         *sharding.checks(),

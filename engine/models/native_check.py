@@ -32,7 +32,8 @@ FILTERS: list[dict[str, Any]] = [
     {"top_k": 5},
     {"top_k": 300, "top_p": 0.8},
     {"temperature": 2.0, "top_p": 0.9},
-    {"min_p": 0.05},
+    {"min_p": 0.05, "repetition_penalty": 1.5, "allowed_token_ids": range(0, 1000, 3)},
+    {"frequency_penalty": 0.5, "presence_penalty": 1},
 ]
 
 
@@ -84,11 +85,17 @@ def sampler_disagreement() -> float:
     vocab, rows = 1003, len(FILTERS)
     logits = np.random.default_rng(0).normal(0, 3, (rows, vocab)).astype(np.float32)
     common = {"seed": 0, "top_logprobs": 20, "logprobs_mode": "processed_logprobs"}
-    state = make_state([SamplingParams(**each, **common) for each in FILTERS], [[0]] * rows, vocab)
+    state = make_state(
+        [SamplingParams(**each, **common) for each in FILTERS], [range(0, vocab, 2)] * rows, vocab
+    )
+    state = state._replace(
+        counts=np.arange(state.counts.size, dtype=np.int32).reshape(rows, -1) % 5
+    )
     grammar = np.full((rows, grammar_word_count(vocab)), ALL_ONES, np.int32)
+    inputs = logits, state, grammar, np.arange(rows)
     native, plain = (
-        jax.device_get(jax.jit(choose, static_argnums=4)(logits, state, grammar, np.arange(rows), k))
-        for k in (SAMPLER_KERNELS, XLA_KERNELS)
+        jax.device_get(jax.jit(choose, static_argnums=4)(*inputs, kernels))
+        for kernels in (SAMPLER_KERNELS, XLA_KERNELS)
     )
     drawable = np.isfinite(plain.top_logprobs)
     if (native.tokens != plain.tokens).any() or (native.top_ids != plain.top_ids)[drawable].any():

@@ -11,6 +11,7 @@ from tokenloom.engine.attention import choice
 from tokenloom.engine.device import compilation_count
 from tokenloom.engine.doctor import report, sampler
 from tokenloom.engine.doctor.sharding import MODELS
+from tokenloom.engine.kernels.cpu import build
 from tokenloom.sampling import SamplingParams
 
 
@@ -18,7 +19,8 @@ def test_the_doctor_finds_nothing_wrong():
     lines = []
     failed = report.examine(lines.append)
     assert not failed, "\n".join(lines)
-    assert sum(line.startswith("ok") for line in lines) == 7 + 2 * (jax.default_backend() == "gpu")
+    kernels = {"cpu": 5 if build.find_compiler() else 0, "gpu": 2, "tpu": 0}
+    assert sum(line.startswith("ok") for line in lines) == 7 + kernels[jax.default_backend()]
     assert f"jax {jax.__version__}" in lines[1]
 
 
@@ -28,6 +30,7 @@ def test_the_doctor_finds_a_sampler_that_drops_an_option(monkeypatch):
 
     monkeypatch.setattr(sampler, "SamplingParams", forgetful)
     monkeypatch.setattr(report.attention, "checks", list)
+    monkeypatch.setattr(report.cpu, "checks", list)
     monkeypatch.setattr(report.sharding, "checks", lambda: [("broken", lambda: 1 / 0)])
     lines = []
     assert report.examine(lines.append) == 2

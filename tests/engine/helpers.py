@@ -2,8 +2,18 @@ import random
 import time
 from unittest.mock import patch
 
+import jax
+import pytest
+
+from tokenloom.engine.kernels.cpu.build import find_compiler
 from tokenloom.sampling import SamplingParams
 from tokenloom.server import cli
+
+# On a CPU, "auto" is the native kernels, which share almost no code with the XLA path.
+each_path = pytest.mark.parametrize("backend", ["auto", "xla"])
+needs_cpu_kernels = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or not find_compiler(), reason="needs a CPU and a C++ compiler"
+)
 
 
 def run_in_process(*arguments):

@@ -9,7 +9,13 @@ from safetensors.numpy import load_file, save_file
 
 from tests import families
 from tests.conftest import SMALL
-from tests.engine.helpers import greedy, random_prompts
+from tests.engine.helpers import (
+    each_path,
+    greedy,
+    needs_cpu_kernels,
+    random_prompts,
+    run_in_process,
+)
 from tests.reference import Reference, check_entry
 from tests.tiny import CORPUS
 from tokenloom.engine import LLM, StartupError
@@ -35,11 +41,13 @@ def test_every_family_has_a_checkpoint():
 
 
 @pytest.mark.parametrize("family", families.CONFIGS)
-def test_a_family_matches_transformers(family, family_model, one_bucket, caplog):
+@each_path
+def test_a_family_matches_transformers(backend, family, family_model, one_bucket, caplog):
     model = family_model(family)
-    with LLM(model, **SMALL) as llm:
+    with LLM(model, **SMALL, attention_backend=backend) as llm:
         check_against_transformers(llm, Reference(model), random_prompts(0, [1, 8, 30, 200]))
     assert "no use for" not in caplog.text
+    assert "FAILED" not in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -47,6 +55,27 @@ def test_half_precision_files_are_read_exactly(dtype, byte_model, tmp_path, one_
     model = families.save(tmp_path, "mixtral", byte_model, dtype)
     with LLM(model, **SMALL) as llm:
         check_against_transformers(llm, Reference(model), random_prompts(0, [50]))
+
+
+@needs_cpu_kernels
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "mixed"])
+def test_by_default_a_cpu_keeps_weights_as_stored_and_loses_nothing(
+    dtype, byte_model, tmp_path, one_bucket
+):
+    stored = getattr(torch, dtype, torch.bfloat16)
+    model = families.save(tmp_path / "model", "mixtral", byte_model, stored)
+    if dtype == "mixed":  # config.json still says bfloat16
+        shard = max(model.glob("*.safetensors"))
+        save_file({k: v.astype("float32") * 1.001 for k, v in load_file(shard).items()}, shard)
+    run_in_process("convert", model, tmp_path / "converted")
+    for folder in model, tmp_path / "converted":
+        with LLM(folder, **SMALL | {"dtype": "auto"}) as llm:
+            (result,) = llm.generate(random_prompts(0, [50]), greedy())
+            executor = llm._engine.loop.stepper.runner.executor
+        Reference(model).check_greedy(result, tolerance=1e-4)
+        matrices = {leaf.dtype.name for leaf in executor._end_weights if leaf.ndim > 1}
+        assert matrices == {dtype.replace("mixed", "float32")}
+        assert executor.caches[0][0].dtype.itemsize == 4
 
 
 def test_tied_embeddings_may_be_stored_as_the_head(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.conftest import SMALL
-from tests.engine.helpers import greedy, random_prompts
+from tests.engine.helpers import each_path, greedy, random_prompts
 from tests.reference import Reference
 from tokenloom.engine import LLM, blueprint
 from tokenloom.engine.models import layers
@@ -37,9 +37,10 @@ def test_the_accelerators_forms_are_exact_for_the_rounded_weights(
             with_rounded_weights(model).check_greedy(result)
 
 
-def test_weights_stay_int8_and_logprobs_stay_close(family_model, one_bucket):
+@each_path
+def test_weights_stay_int8_and_logprobs_stay_close(backend, family_model, one_bucket):
     model = family_model("qwen2")
-    with LLM(model, **SMALL, quantization="int8") as llm:
+    with LLM(model, **SMALL, quantization="int8", attention_backend=backend) as llm:
         (result,) = llm.generate(random_prompts(0, [100]), greedy(0, prompt_logprobs=0))
         executor = llm._engine.loop.stepper.runner.executor
         held = jax.tree.leaves([executor._weights, executor._end_weights])
@@ -70,7 +71,7 @@ def test_processors_with_and_without_vnni_agree(monkeypatch):
     for present in False, True:
         monkeypatch.setattr(layers, "has_vnni", lambda present=present: present)
         linear = layers.Linear(tensors, Numerics("float32", "cpu", True), "w")
-        results.append(jax.jit(lambda x, linear=linear: linear(x))(x))
+        results.append(jax.jit(lambda x, linear=linear: linear(x, None))(x))
     np.testing.assert_array_equal(*results)
     np.testing.assert_allclose(results[0], x @ (weight * scale[:, None]).T, atol=0.5)
 

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from tests.conftest import SMALL
-from tests.engine.helpers import greedy, random_prompts, tokens_of
+from tests.engine.helpers import each_path, greedy, random_prompts, tokens_of
 from tests.reference import Reference
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.device import compilation_count
@@ -53,18 +53,22 @@ def test_options_give_one_devices_tokens_and_logprobs_with_no_compilation(device
     ("family", "devices"),
     [("gpt2", 8), ("qwen3_moe", 8), ("mixtral", 2), ("gemma2", 4), ("gemma3", 2)],
 )
-def test_a_family_matches_transformers(family, devices, family_model, one_bucket):
+@each_path
+def test_a_family_matches_transformers(backend, family, devices, family_model, one_bucket):
     """With Llama and Qwen2 in the other tests, these hold every kind of tensor and layer."""
     reference = Reference(family_model(family))
-    with spread(family_model(family), devices) as llm:
+    with spread(family_model(family), devices, attention_backend=backend) as llm:
         for result in llm.generate(random_prompts(0, [1, 50]), greedy()):
             reference.check_greedy(result)
 
 
-def test_int8_gives_one_devices_tokens(family_model, one_bucket):
+@each_path
+def test_int8_gives_one_devices_tokens(backend, family_model, one_bucket):
     results = []
     for devices in 1, 4:
-        with spread(family_model("qwen2"), devices, quantization="int8") as llm:
+        with spread(
+            family_model("qwen2"), devices, quantization="int8", attention_backend=backend
+        ) as llm:
             results.append(llm.generate(random_prompts(0, [1, 50]), greedy()))
     assert tokens_of(results[1]) == tokens_of(results[0])
     assert logprobs_of(results[1]) == pytest.approx(logprobs_of(results[0]), abs=1e-3)

@@ -1,10 +1,11 @@
 """The decoder, the cache and the scheduler together give what transformers gives."""
 
+import jax
 import numpy as np
 import pytest
 
 from tests.conftest import REAL_MODEL, SMALL
-from tests.engine.helpers import greedy, random_prompts
+from tests.engine.helpers import each_path, greedy, random_prompts
 from tests.reference import check_entry, processed_logprobs
 from tokenloom.engine import LLM
 from tokenloom.engine.attention import choice
@@ -64,13 +65,14 @@ def test_options_apply_at_every_step_of_a_generation(pair):
 
 def test_the_accelerators_attention_layout(piece_model, piece_reference, monkeypatch, one_bucket):
     monkeypatch.setattr(choice, "CpuAttention", XlaAttention)
-    with LLM(piece_model, **SMALL) as llm:
+    with LLM(piece_model, **SMALL, attention_backend="xla") as llm:
         for result in llm.generate(random_prompts(5, LENGTHS), greedy()):
             piece_reference.check_greedy(result)
 
 
-def test_bfloat16_stays_close_to_float32(byte_model, byte_reference, one_bucket):
-    with LLM(byte_model, **SMALL | {"dtype": "bfloat16"}) as llm:
+@each_path
+def test_bfloat16_stays_close_to_float32(backend, byte_model, byte_reference, one_bucket):
+    with LLM(byte_model, **SMALL | {"dtype": "bfloat16"}, attention_backend=backend) as llm:
         results = llm.generate(random_prompts(4, LENGTHS), greedy())
     errors = []
     for result in results:
@@ -83,13 +85,16 @@ def test_bfloat16_stays_close_to_float32(byte_model, byte_reference, one_bucket)
 
 
 @pytest.mark.real_model
-def test_real_weights_alone_and_in_a_crowd(real_reference):
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+def test_real_weights_alone_and_in_a_crowd(dtype, real_reference):
+    if dtype == "auto" and jax.default_backend() != "cpu":
+        pytest.skip("only a CPU computes in float32 by default")
     story = "The lighthouse keeper counted 412 ships that winter, and wrote each name in a book. "
     questions = ["Hi", "What is the capital of France?", story * 3 + "Go on.", story * 16 + "Why?"]
     prompts = [real_reference.chat_ids([{"role": "user", "content": q}]) for q in questions]
     settings = {"max_num_seqs": 4, "max_num_batched_tokens": 128, "kv_cache_tokens": 2048}
     settings |= {"tensor_parallel_size": 1}
-    with LLM(REAL_MODEL, dtype="float32", enable_prefix_caching=False, **settings) as llm:
+    with LLM(REAL_MODEL, dtype=dtype, enable_prefix_caching=False, **settings) as llm:
         alone = [llm.generate([prompt], greedy(20))[0] for prompt in prompts]
         crowd = llm.generate(prompts + prompts[::-1], greedy(20))
     assert len(prompts[-1]) > 2 * 128

@@ -10,8 +10,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.conftest import SMALL
+from tests.engine.helpers import each_path
 from tests.tiny import edit_json
 from tokenloom.engine import LLM, StartupError
+from tokenloom.engine.kernels.cpu import build
 from tokenloom.engine.models.registry import identify
 
 
@@ -109,10 +111,13 @@ print(len(result.choices[0].token_ids))
     run = subprocess.run(command, capture_output=True, timeout=300, env=environment)
     assert run.stdout == b"5\n", run.stderr.decode()
     assert list((tmp_path / "tokenloom/jax").glob("jit_draw-*"))
+    native = jax.default_backend() == "cpu" and build.find_compiler() is not None
+    assert len(list(tmp_path.glob("tokenloom/kernels/*.so"))) == native
 
 
+@each_path
 @pytest.mark.parametrize("devices", [1, 2])
-def test_what_is_compiled_ahead_is_what_runs(devices, byte_model):
+def test_what_is_compiled_ahead_is_what_runs(backend, devices, byte_model):
     compiled = []
 
     def note(event, duration, fun_name="", **_):
@@ -121,10 +126,12 @@ def test_what_is_compiled_ahead_is_what_runs(devices, byte_model):
 
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
-        LLM(byte_model, **SMALL | {"tensor_parallel_size": devices}).close()
+        settings = SMALL | {"tensor_parallel_size": devices, "attention_backend": backend}
+        with LLM(byte_model, **settings) as llm:
+            native = llm._engine.loop.stepper.runner.executor.blueprint.numerics.native
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
-    for program in "begin", "layers", "draw", "score_prompt":
+    for program in *(["forward"] if native else ["begin", "layers"]), "draw", "score_prompt":
         assert {thread for name, thread in compiled if name == f"jit({program})"} == {
             "tokenloom-ahead"
         }

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.engine.helpers import needs_cpu_kernels
+from tokenloom.engine.attention import check
 from tokenloom.engine.attention.check import Case, run_case
 from tokenloom.engine.attention.native import NativeAttention
 from tokenloom.engine.doctor.attention import plain_attention
@@ -17,9 +19,7 @@ from tokenloom.sampling import SamplingParams, make_state
 from tokenloom.sampling.blocks import pad_vocab
 from tokenloom.sampling.draw import draw
 
-pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or not build.find_compiler(), reason="needs a CPU and a compiler"
-)
+pytestmark = needs_cpu_kernels
 
 # The weights' type, and the bits that activations are rounded to.
 FORMATS = [(dtype, 32) for dtype in ops.DEPTHS] + [("int8", 16), ("int8", 8)]
@@ -62,7 +62,9 @@ def rounded_to_8_bits(x):
 
 def normed(x, weight, bias, eps):
     x = np.float64(x) if bias is None else x - np.float64(x).mean(-1, keepdims=True)
-    return x / np.sqrt((x**2).mean(-1, keepdims=True) + eps) * weight + (0 if bias is None else bias)
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + eps) * weight + (
+        0 if bias is None else bias
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("outputs", "gated", "activation", "input_bits"))
@@ -75,7 +77,9 @@ def linear(x, live, weight, scale, bias=None, *, outputs, gated=False, **options
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 17), (64, 128), (130, 333)])
 def test_a_product_of_any_shape_gives_each_row_the_same_bits(dtype, bits, outputs, inputs):
     x, (stored, scale, exact) = normal(0, 131, inputs) + 0.5, weights(dtype, outputs, inputs)
-    product = functools.partial(linear, weight=stored, scale=scale, outputs=outputs, input_bits=bits)
+    product = functools.partial(
+        linear, weight=stored, scale=scale, outputs=outputs, input_bits=bits
+    )
     whole = np.asarray(product(x, 131))
     expected = (rounded_to_8_bits(x) if bits == 8 else x) @ exact.T
     np.testing.assert_allclose(whole, expected, atol=1e-3 if bits == 16 else 2e-5)
@@ -212,13 +216,32 @@ def test_attention_gives_a_token_the_same_bits_in_any_chunk_and_page(case):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("part", [1, 2], ids=["key", "value"])
 def test_a_token_that_is_not_finite_reaches_only_the_tokens_that_see_it(part, dtype, monkeypatch):
-    from tokenloom.engine.attention import check
-
     case = Case(2, 1, 8, dtype, window=10, rows=((0, 40),))
     expected, inputs = plain_attention(case), check.draw_inputs(case)
     inputs[0][part][20, 0, 3], expected[20:30] = np.nan, np.nan
     monkeypatch.setattr(check, "draw_inputs", lambda case: inputs)
     np.testing.assert_allclose(run_case(NativeAttention(16), case), expected, atol=1e-5)
+
+
+def test_penalties_and_masks():
+    rng, raw, slots = np.random.default_rng(0), normal(0, 3, 384), np.int32([3, 0, 2])
+    counts = rng.choice([0, 0, 1, 5], (4, 384)).astype(np.int32)
+    permitted, prompt = rng.random((3, 384)) < 0.8, rng.choice(384, 100).tolist()
+    params = [
+        SamplingParams(repetition_penalty=1.4, frequency_penalty=0.3, presence_penalty=-0.7),
+        SamplingParams(),
+        SamplingParams(presence_penalty=2),
+    ]
+    rows = make_state(params, [prompt] * 3, 384).rows
+    words = np.packbits(permitted, axis=1, bitorder="little").view(np.int32)
+    found = np.asarray(ops.SAMPLER_KERNELS.penalise_and_mask(raw, counts, slots, rows, words))
+    for row, slot in enumerate(slots):
+        expected = np.where(permitted[row], raw[row], -np.inf)
+        seen, factor = np.union1d(prompt, counts[slot].nonzero()), params[row].repetition_penalty
+        expected[seen] *= (factor or 1.0) ** -np.sign(expected[seen])
+        expected -= (params[row].frequency_penalty or 0) * counts[slot]
+        expected -= (params[row].presence_penalty or 0) * (counts[slot] > 0)
+        np.testing.assert_allclose(found[row], expected, atol=1e-6)
 
 
 def test_the_best_token_and_broken_rows():
@@ -255,12 +278,16 @@ def test_filters_keep_what_a_sort_keeps_and_a_seed_draws_what_xla_draws(vocab):
     logits = np.array(pad_vocab(3 * normal(0, rows, vocab)))
     logits[::3, 1::2] = -np.inf
     peaks, random = logits.max(axis=1), np.ones(rows, bool)
-    tokens, kept = jax.jit(ops.SAMPLER_KERNELS.filter_and_draw)(logits, peaks, random, state)
-    for row, each, found in zip(np.float64(logits), options, np.asarray(kept), strict=True):
+    tokens, cutoffs = jax.jit(ops.SAMPLER_KERNELS.filter_and_draw)(logits, peaks, random, state)
+    gaps = (peaks[:, None] - logits) / np.asarray(state.temperature)[:, None]
+    kept = np.where(gaps <= np.asarray(cutoffs)[:, None], -gaps, -np.inf)
+    for row, each, found in zip(np.float64(logits), options, kept, strict=True):
         scores = (row - row.max()) / each["temperature"]
         order = np.argsort(-scores)[: each["top_k"] or None]
         shares = np.exp(scores[order]) / np.exp(scores[order]).sum()
-        order = order[(shares.cumsum() - shares < each["top_p"]) & (shares >= each["min_p"] * shares[0])]
+        order = order[
+            (shares.cumsum() - shares < each["top_p"]) & (shares >= each["min_p"] * shares[0])
+        ]
         expected = np.zeros_like(scores)
         expected[order] = np.exp(scores[order])
         # Float32 sums place the edge of top-p to about a millionth of the mass, and no closer.

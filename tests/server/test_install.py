@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.server.process import SMALL_FLAGS, serving
+from tokenloom.engine.kernels.cpu import build
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,3 +57,6 @@ def test_an_install_serves(form, piece_model, tmp_path):
             model="m", prompt="a", extra_body={"ignore_eos": True}
         )
         assert reply.usage.completion_tokens == 16
+        log = server.log.read_text()
+    assert "FAILED" not in log
+    assert ("CPU kernels: " in log) == (" x cpu" in log and build.find_compiler() is not None)

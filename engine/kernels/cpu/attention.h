@@ -33,10 +33,10 @@ struct Bfloat16Cache {
 
 // The fields from `positions` on are those of `Ragged` in attention/interface.py.
 struct Attention {
-  const float* queries;         // [tokens][heads][size], scaled
-  const float *keys, *values;   // [tokens][kv_heads][size]
-  float* out;                   // [tokens][heads][size]
-  void* cache;                  // [pages][kv_heads][2 * page_size * width]
+  const float* queries;        // [tokens][heads][size], scaled
+  const float *keys, *values;  // [tokens][kv_heads][size]
+  float* out;                  // [tokens][heads][size]
+  void* cache;                 // [pages][kv_heads][2 * page_size * width]
   int64_t heads, kv_heads, size, page_size;
   int64_t window;  // 0 for none
   float cap;       // 0 for none
@@ -57,7 +57,8 @@ class PagedAttention {
   // All writes come first, since a row may read pages that another row writes in the same step.
   void run() {
     const int64_t tokens = job_.query_starts[job_.row_count];
-    parallel_for(tokens * job_.kv_heads, [&](int64_t item) { write(item / job_.kv_heads, item % job_.kv_heads); });
+    parallel_for(tokens * job_.kv_heads,
+                 [&](int64_t item) { write(item / job_.kv_heads, item % job_.kv_heads); });
     for (int64_t row = 0; row < job_.row_count; ++row) add_items(row);
     const std::unique_ptr<float[]> partials(new float[partial_floats_]);
     std::vector<std::atomic<int64_t>> finished(items_.size());
@@ -73,7 +74,8 @@ class PagedAttention {
       float* states = partials.get() + item.partials;
       attend(item, states + item.split * floats, scratch);
       if (++finished[index - item.split] < item.splits) return;
-      for (int64_t split = 1; split < item.splits; ++split) merge(states, states + split * floats, item.queries);
+      for (int64_t split = 1; split < item.splits; ++split)
+        merge(states, states + split * floats, item.queries);
       finish(item, states);
     });
   }
@@ -94,16 +96,22 @@ class PagedAttention {
   // One head of a page is a run of strips, each of `strip_` tokens: their keys, transposed to
   // [width][strip], and then their values as [strip][width].
   Element* strip_at(int64_t page, int64_t kv_head, int64_t offset) const {
-    return static_cast<Element*>(job_.cache) + ((page * job_.kv_heads + kv_head) * job_.page_size + offset) * 2 * width_;
+    return static_cast<Element*>(job_.cache) +
+           ((page * job_.kv_heads + kv_head) * job_.page_size + offset) * 2 * width_;
   }
-  int64_t token_of(int64_t row, int64_t query) const { return job_.query_starts[row] + query / group_; }
-  int64_t position_of(int64_t row, int64_t query) const { return job_.positions[token_of(row, query)]; }
+  int64_t token_of(int64_t row, int64_t query) const {
+    return job_.query_starts[row] + query / group_;
+  }
+  int64_t position_of(int64_t row, int64_t query) const {
+    return job_.positions[token_of(row, query)];
+  }
   int64_t oldest_seen(int64_t position) const {
     return job_.window ? std::max<int64_t>(position - job_.window + 1, 0) : 0;
   }
   int64_t offset_of(const Item& item, int64_t q) const {  // in `queries` and `out`
     const int64_t query = item.first_query + q;
-    return (token_of(item.row, query) * job_.heads + item.kv_head * group_ + query % group_) * job_.size;
+    return (token_of(item.row, query) * job_.heads + item.kv_head * group_ + query % group_) *
+           job_.size;
   }
 
   void write(int64_t token, int64_t kv_head) const {
@@ -112,7 +120,8 @@ class PagedAttention {
     Element* key = strip_at(job_.write_pages[token], kv_head, offset - lane) + lane;
     Element* value = key - lane + (strip_ + lane) * width_;
     for (int64_t i = 0; i < width_; ++i) {
-      const float k = i < job_.size ? job_.keys[from + i] : 0, v = i < job_.size ? job_.values[from + i] : 0;
+      const float k = i < job_.size ? job_.keys[from + i] : 0,
+                  v = i < job_.size ? job_.values[from + i] : 0;
       // As in `keep_faults_causal`, a value that is not finite moves into its key. The bound is
       // the largest float that bfloat16 does not round to infinity.
       const bool sound = std::abs(v) <= 3.38e38f;
@@ -131,7 +140,8 @@ class PagedAttention {
         const int64_t segments = position_of(row, query + queries - 1) / kSegment + 1 - first;
         const int64_t splits = all <= kBlockRows ? segments : 1;
         for (int64_t split = 0; split < splits; ++split) {
-          items_.push_back({row, kv_head, query, queries, first + split, segments / splits, split, splits, partial_floats_});
+          items_.push_back({row, kv_head, query, queries, first + split, segments / splits, split,
+                            splits, partial_floats_});
         }
         if (splits > 1) partial_floats_ += splits * queries * state_size_;
       }
@@ -148,27 +158,35 @@ class PagedAttention {
         const float* query = job_.queries + offset_of(item, q);
         positions[q] = position_of(item.row, item.first_query + q);
         for (int64_t i = 0; i < width_; i += kLanes) {
-          Floats::load(query + i, job_.size - i).store(packed_vector(packed + first * width_, rows, q - first, i));
+          Floats::load(query + i, job_.size - i)
+              .store(packed_vector(packed + first * width_, rows, q - first, i));
         }
         std::fill_n(states + q * state_size_, state_size_, 0.0f);
         states[q * state_size_ + width_] = kLowest;
       }
     });
     const int32_t* table = job_.page_table + job_.slots[item.row] * job_.table_width;
-    for (int64_t segment = item.first_segment; segment < item.first_segment + item.segments; ++segment) {
+    for (int64_t segment = item.first_segment; segment < item.first_segment + item.segments;
+         ++segment) {
       const int64_t start = segment * kSegment;
       // The keys that queries `first` to `last` see, from the segment's start, in whole strips.
-      auto begin_of = [&](int64_t first) { return std::max<int64_t>(oldest_seen(positions[first]) - start, 0) & -strip_; };
-      auto end_of = [&](int64_t last) { return std::min<int64_t>(positions[last] + 1 - start, kSegment); };
+      auto begin_of = [&](int64_t first) {
+        return std::max<int64_t>(oldest_seen(positions[first]) - start, 0) & -strip_;
+      };
+      auto end_of = [&](int64_t last) {
+        return std::min<int64_t>(positions[last] + 1 - start, kSegment);
+      };
       const Element* strips[kSegment];  // by the first key of each
       for (int64_t key = begin_of(0); key < end_of(item.queries - 1); key += strip_) {
-        strips[key] = strip_at(table[(start + key) / job_.page_size], item.kv_head, (start + key) % job_.page_size);
+        strips[key] = strip_at(table[(start + key) / job_.page_size], item.kv_head,
+                               (start + key) % job_.page_size);
       }
       for_each_run(item.queries, kTileRows, [&](int64_t first, int64_t rows) {
         const Keys keys{strips, begin_of(first), end_of(first + rows - 1)};
         if (keys.begin >= keys.end) return;
         alignas(64) float scores[kTileRows * kScoreStride];
-        with_constant<kTileRows>(rows, [&](auto count) { score<count>(packed + first * width_, keys, scores); });
+        with_constant<kTileRows>(
+            rows, [&](auto count) { score<count>(packed + first * width_, keys, scores); });
         for (int r = 0; r < rows; ++r) {
           const int64_t position = positions[first + r];
           softmax(scores + r * kScoreStride, keys, oldest_seen(position) - start, position - start,
@@ -197,7 +215,7 @@ class PagedAttention {
       Tile<FloatArithmetic, Rows, Width> tile;
       int64_t at = 0;
       for (const float *x = queries, *end = x + Rows * width_; x < end; x += (Rows - 1) * kLanes) {
-        _Pragma("GCC unroll 2") for (int i = 0; i < kLanes; ++i, at += strip_) {
+        ROLLED for (int i = 0; i < kLanes; ++i, at += strip_) {
           UNROLLED for (int v = 0; v < Width; ++v) {
             prefetch<2>(strips[v] + strip_ * width_, at * sizeof(Element));  // this strip's values
             prefetch<2>(next[v], at * sizeof(Element));
@@ -205,13 +223,16 @@ class PagedAttention {
           tile.add(x++, kLanes, [&](int v) { return Cache::load(strips[v] + at); });
         }
       }
-      tile.each([&](Floats sum, int r, int v) { sum.store(scores + r * kScoreStride + keys.begin + v * strip_); });
+      tile.each([&](Floats sum, int r, int v) {
+        sum.store(scores + r * kScoreStride + keys.begin + v * strip_);
+      });
     }
     if constexpr (Width > 1) score<Rows, Width / 2>(queries, keys, scores);
   }
 
   // Turns one query's scores into weights, which are 0 outside the keys [oldest, newest].
-  void softmax(float* scores, Keys keys, int64_t oldest, int64_t newest, float* peak_and_total) const {
+  void softmax(float* scores, Keys keys, int64_t oldest, int64_t newest,
+               float* peak_and_total) const {
     Floats peaks = kLowest, total = 0.0f;
     for (int64_t key = keys.begin & -kLanes; key < keys.end; key += kLanes) {
       Floats score = Floats::load(scores + key);
@@ -238,11 +259,15 @@ class PagedAttention {
       Tile<FloatArithmetic, Rows, Width> tile;
       for (int64_t key = keys.begin; key < keys.end;) {
         const Element* value = keys.strips[key] + strip_ * width_ + column;
-        for (const int64_t stop = std::min(key + strip_, keys.end); key < stop; ++key, value += width_) {
-          tile.add(weights + key, kScoreStride, [&](int v) { return Cache::load(value + v * kLanes); });
+        for (const int64_t stop = std::min(key + strip_, keys.end); key < stop;
+             ++key, value += width_) {
+          tile.add(weights + key, kScoreStride,
+                   [&](int v) { return Cache::load(value + v * kLanes); });
         }
       }
-      tile.each([&](Floats sum, int r, int v) { sum.store(states + r * state_size_ + column + v * kLanes); });
+      tile.each([&](Floats sum, int r, int v) {
+        sum.store(states + r * state_size_ + column + v * kLanes);
+      });
     }
     if constexpr (Width > 1) weigh<Rows, Width / 2>(weights, keys, states, column);
   }

@@ -1,7 +1,10 @@
 // The kernels as XLA custom calls. `ops.py` is the other half, and gives each argument's shape.
 //
-// An argument that is optional comes empty when it is absent. `live` counts the leading rows that
-// are not padding: only those are computed, and the others are left unwritten.
+// A kernel takes its static options, then its arguments, then its results. An optional argument
+// comes empty when it is absent. `live` counts the leading rows that are not padding: only those
+// are computed, and the others are left unwritten.
+#include <utility>
+
 #include "attention.h"
 #include "linear.h"
 #include "sampler.h"
@@ -11,153 +14,193 @@ namespace tokenloom {
 namespace {
 
 namespace ffi = xla::ffi;
-using Array = ffi::AnyBuffer;
-using Result = ffi::Result<Array>;
+using Options = ffi::Span<const double>;
 
-int64_t size(const Array& array, int axis) {
-  return array.dimensions()[axis < 0 ? axis + array.dimensions().size() : axis];
-}
-template <class T>
-T* data(const Array& array) {
-  return array.element_count() ? static_cast<T*>(array.untyped_data()) : nullptr;
-}
-float* floats(const Array& array) { return data<float>(array); }
-int32_t* ints(const Array& array) { return data<int32_t>(array); }
+struct Array {
+  void* data;  // null if it is empty
+  const int64_t* shape;
+  int rank;
+  ffi::DataType type;
 
-ffi::Error Linear_(Array x, Array live, Array experts, Array norm_weight, Array norm_bias, Array weight,
-                   Array scale, Array bias, Array weight_sums, Array residual, Result y, Result packed,
-                   float eps, int32_t activation, bool gated, int32_t input_bits) {
-  const int64_t inputs = size(x, -1), outputs = size(*y, -1), all_rows = y->element_count() / outputs;
-  const Linear job{floats(x), *ints(live) * (all_rows / size(*y, 0)), inputs, outputs,
-                   all_rows / int64_t(x.element_count() / inputs), ints(experts),
-                   {floats(norm_weight), floats(norm_bias), eps}, data<char>(weight),
-                   ints(experts) ? size(weight, 0) : 1, size(weight, -4), size(weight, -3),
-                   floats(scale), floats(bias), ints(weight_sums), Activation(activation), gated,
-                   floats(residual), floats(*y), floats(*packed)};
-  const ffi::DataType type = weight.element_type();
-  if (type == ffi::F32) Product<Float32>(job).run();
-  else if (type == ffi::F16) Product<Float16>(job).run();
-  else if (type == ffi::BF16) Product<Bfloat16>(job).run();
-  else if (type != ffi::S8) return ffi::Error::InvalidArgument("no product takes these weights");
+  explicit Array(ffi::AnyBuffer buffer)
+      : data(buffer.element_count() ? buffer.untyped_data() : nullptr),
+        shape(buffer.dimensions().begin()),
+        rank(buffer.dimensions().size()),
+        type(buffer.element_type()) {}
+
+  int64_t size(int axis) const { return shape[axis < 0 ? axis + rank : axis]; }
+  // The start of a row, or null.
+  template <class T>
+  T* as(int64_t row = 0) const {
+    for (int axis = 1; axis < rank; ++axis) row *= shape[axis];
+    return data ? static_cast<T*>(data) + row : nullptr;
+  }
+  float* floats(int64_t row = 0) const { return as<float>(row); }
+  int32_t* ints(int64_t row = 0) const { return as<int32_t>(row); }
+};
+
+namespace kernels {
+
+void linear(Options options, Array x, Array live, Array experts, Array norm_weight, Array norm_bias,
+            Array weight, Array bias, Array residual, Array y, Array packed) {
+  const int64_t choices = experts.data ? experts.size(1) : 1, input_bits = options[3];
+  Linear job;
+  job.x = x.floats(), job.inputs = x.size(-1), job.copies = x.rank == 2 ? choices : 1;
+  job.rows = *live.ints() * choices, job.experts = experts.ints();
+  job.norm = {norm_weight.floats(), norm_bias.floats(), float(options[0])};
+  job.weight = weight.as<char>(), job.expert_count = experts.data ? weight.size(0) : 1;
+  job.panels = weight.size(-4), job.lines = weight.size(-3) / kLanes * kLanes;
+  job.bias = bias.floats(), job.activation = Activation(options[1]), job.gated = options[2];
+  job.residual = residual.floats(), job.y = y.floats(), job.outputs = y.size(-1);
+  job.input_bits = input_bits, job.packed = packed.floats();
+  if (weight.type == ffi::F32) Product<Float32>(job).run();
+  else if (weight.type == ffi::F16) Product<Float16>(job).run();
+  else if (weight.type == ffi::BF16) Product<Bfloat16>(job).run();
   else if (input_bits == 8) Product<Int8ByInt8>(job).run();
-  else if (input_bits == 16) Product<Int8ByInt16<16>>(job).run();
+  else if (input_bits == 16) Product<Int8ByInt16>(job).run();
   else Product<Int8ByFloats>(job).run();
-  return ffi::Error::Success();
 }
 
-ffi::Error Norm_(Array x, Array live, Array weight, Array bias, Result y, float eps) {
-  const Norm norm{floats(weight), floats(bias), eps};
-  const int64_t width = size(x, 1);
-  for_each_row(*ints(live), [&](int64_t row) { norm(floats(x) + row * width, floats(*y) + row * width, width); });
-  return ffi::Error::Success();
+void norm(Options options, Array x, Array live, Array weight, Array bias, Array y) {
+  const Norm norm{weight.floats(), bias.floats(), float(options[0])};
+  for_each_row(*live.ints(), [&](int64_t row) { norm(x.floats(row), y.floats(row), x.size(1)); });
 }
 
-ffi::Error SplitHeads(Array qkv, Array live, Array query_norm, Array key_norm, Array cos, Array sin,
-                      Result queries, Result keys, Result values, float eps, float query_scale) {
-  const int64_t head_size = size(*queries, 2), half = head_size / 2;
-  for_each_row(*ints(live), [&](int64_t token) {
-    const float* x = floats(qkv) + token * size(qkv, 1);
-    auto write = [&](const Array& heads, const float* norm, bool rotated, float scale) {
-      const float *c = rotated ? floats(cos) + token * half : nullptr, *s = rotated ? floats(sin) + token * half : nullptr;
-      float* y = floats(heads) + token * size(heads, 1) * head_size;
-      for (int64_t head = 0; head < size(heads, 1); ++head, x += head_size, y += head_size) {
-        rotate_head(x, y, head_size, {norm, nullptr, eps}, c, s, scale);
+void split_heads(Options options, Array qkv, Array live, Array query_norm, Array key_norm,
+                 Array cos, Array sin, Array queries, Array keys, Array values) {
+  const float eps = options[0], query_scale = options[1];
+  const int64_t size = queries.size(2);
+  for_each_row(*live.ints(), [&](int64_t token) {
+    const float* x = qkv.floats(token);
+    auto rotate = [&](Array heads, Array norm, float scale) {
+      for (int64_t head = 0; head < heads.size(1); ++head, x += size) {
+        rotate_head(x, heads.floats(token) + head * size, size, {norm.floats(), nullptr, eps},
+                    cos.floats(token), sin.floats(token), scale);
       }
     };
-    write(*queries, floats(query_norm), floats(cos), query_scale);
-    write(*keys, floats(key_norm), floats(cos), 1);
-    write(*values, nullptr, false, 1);
+    rotate(queries, query_norm, query_scale);
+    rotate(keys, key_norm, 1);
+    std::copy_n(x, values.size(1) * size, values.floats(token));
   });
-  return ffi::Error::Success();
 }
 
-ffi::Error Route(Array logits, Array live, Result shares, Result chosen, bool normalised) {
-  const int64_t experts = size(logits, 1), count = size(*chosen, 1);
-  for_each_row(*ints(live), [&](int64_t row) {
-    route(floats(logits) + row * experts, experts, count, normalised, floats(*shares) + row * count, ints(*chosen) + row * count);
+void route(Options options, Array logits, Array live, Array shares, Array chosen) {
+  const bool normalised = options[0];
+  for_each_row(*live.ints(), [&](int64_t row) {
+    tokenloom::route(logits.floats(row), logits.size(1), chosen.size(1), normalised,
+                     shares.floats(row), chosen.ints(row));
   });
-  return ffi::Error::Success();
 }
 
-ffi::Error Mix(Array outputs, Array shares, Array live, Result y) {
-  const int64_t count = size(outputs, 1), width = size(outputs, 2);
-  for_each_row(*ints(live), [&](int64_t row) {
-    mix(floats(outputs) + row * count * width, floats(shares) + row * count, count, width, floats(*y) + row * width);
+void mix(Options, Array outputs, Array shares, Array live, Array y) {
+  for_each_row(*live.ints(), [&](int64_t row) {
+    tokenloom::mix(outputs.floats(row), shares.floats(row), shares.size(1), y.size(1),
+                   y.floats(row));
   });
-  return ffi::Error::Success();
 }
 
-// `cache` and `written` are one buffer.
-ffi::Error Attend(Array queries, Array keys, Array values, Array cache, Array positions, Array write_pages,
-                  Array row_count, Array query_starts, Array slots, Array page_table, Result out,
-                  Result written, int32_t window, float cap) {
-  const Attention job{floats(queries), floats(keys), floats(values), floats(*out), written->untyped_data(),
-                      size(queries, 1), size(keys, 1), size(keys, 2), size(cache, 3), window, cap,
-                      ints(positions), ints(write_pages), ints(query_starts), ints(slots), ints(page_table),
-                      *ints(row_count), size(page_table, 1)};
-  if (cache.element_type() == ffi::U32) PagedAttention<Float32Cache>(job).run();
-  else if (cache.element_type() == ffi::U16) PagedAttention<Bfloat16Cache>(job).run();
-  else return ffi::Error::InvalidArgument("attention takes no cache of this type");
-  return ffi::Error::Success();
+// The cache is an argument and a result, in one buffer.
+void attend(Options options, Array queries, Array keys, Array values, Array /* cache */,
+            Array positions, Array write_pages, Array row_count, Array query_starts, Array slots,
+            Array page_table, Array out, Array cache) {
+  Attention job;
+  job.queries = queries.floats(), job.keys = keys.floats(), job.values = values.floats();
+  job.out = out.floats(), job.cache = cache.data, job.page_size = cache.size(3);
+  job.heads = queries.size(1), job.kv_heads = keys.size(1), job.size = keys.size(2);
+  job.window = options[0], job.cap = options[1];
+  job.positions = positions.ints(), job.write_pages = write_pages.ints();
+  job.query_starts = query_starts.ints(), job.slots = slots.ints(),
+  job.row_count = *row_count.ints();
+  job.page_table = page_table.ints(), job.table_width = page_table.size(1);
+  if (cache.type == ffi::U32) PagedAttention<Float32Cache>(job).run();
+  else PagedAttention<Bfloat16Cache>(job).run();
 }
 
-ffi::Error Best(Array logits, Array raw, Result peaks, Result tokens, Result broken) {
-  const int64_t vocab = size(logits, 1);
-  parallel_for(size(logits, 0), [&](int64_t row) {
-    const int32_t token = ints(*tokens)[row] = best(floats(logits) + row * vocab, vocab);
-    floats(*peaks)[row] = floats(logits)[row * vocab + token];
-    data<bool>(*broken)[row] = is_broken(floats(raw) + row * vocab, vocab);
+void penalise_and_mask(Options, Array raw, Array counts, Array slots, Array prompt_mask,
+                       Array repetition, Array frequency, Array presence, Array permitted,
+                       Array logits) {
+  parallel_for(raw.size(0), [&](int64_t row) {
+    const Penalties penalties{*repetition.floats(row), *frequency.floats(row),
+                              *presence.floats(row), counts.ints(*slots.ints(row)),
+                              prompt_mask.ints(row)};
+    tokenloom::penalise_and_mask(raw.floats(row), raw.size(1), penalties, permitted.ints(row),
+                                 logits.floats(row));
   });
-  return ffi::Error::Success();
 }
 
-ffi::Error FilterAndDraw(Array logits, Array peaks, Array random, Array temperature, Array top_k, Array top_p,
-                         Array min_p, Array noise, Result tokens, Result kept) {
-  const int64_t vocab = size(logits, 1);
-  parallel_for(size(logits, 0), [&](int64_t row) {
-    float* own = floats(*kept) + row * vocab;
-    ints(*tokens)[row] = 0;
-    if (!data<bool>(random)[row]) return void(std::fill_n(own, vocab, 0.0f));
-    const Filters filters{floats(temperature)[row], ints(top_k)[row], floats(top_p)[row], floats(min_p)[row]};
-    Draw draw(floats(logits) + row * vocab, floats(peaks)[row], filters, vocab, own);
-    ints(*tokens)[row] = draw(floats(noise) + row * size(noise, 1));
+void best(Options, Array logits, Array raw, Array peaks, Array tokens, Array broken) {
+  parallel_for(logits.size(0), [&](int64_t row) {
+    *tokens.ints(row) = tokenloom::best(logits.floats(row), logits.size(1));
+    *peaks.floats(row) = logits.floats(row)[*tokens.ints(row)];
+    *broken.as<bool>(row) = is_broken(raw.floats(row), raw.size(1));
   });
-  return ffi::Error::Success();
 }
 
-ffi::Error Score(Array logits, Array tokens, Result logprobs, Result top_ids, Result top_logprobs) {
-  const int64_t vocab = size(logits, 1), count = size(*top_ids, 1);
-  parallel_for(size(logits, 0), [&](int64_t row) {
-    floats(*logprobs)[row] = score(floats(logits) + row * vocab, vocab, ints(tokens)[row], count,
-                                   ints(*top_ids) + row * count, floats(*top_logprobs) + row * count);
+void filter_and_draw(Options, Array logits, Array peaks, Array random, Array temperature,
+                     Array top_k, Array top_p, Array min_p, Array keys, Array positions,
+                     Array tokens, Array cutoffs) {
+  parallel_for(logits.size(0), [&](int64_t row) {
+    if (!*random.as<bool>(row)) return;
+    const Filters filters{*temperature.floats(row), *top_k.ints(row), *top_p.floats(row),
+                          *min_p.floats(row)};
+    const Draw draw(logits.floats(row), logits.size(1), *peaks.floats(row), filters);
+    *tokens.ints(row) = draw.token(GumbelNoise(keys.as<uint32_t>(row), *positions.ints(row)));
+    *cutoffs.floats(row) = draw.cutoff();
   });
-  return ffi::Error::Success();
 }
 
-// A binding of this many arguments and results, to which attributes may be added.
-template <int Arguments, int Results>
-auto arrays() {
-  if constexpr (Results > 0) return arrays<Arguments, Results - 1>().template Ret<Array>();
-  else if constexpr (Arguments > 0) return arrays<Arguments - 1, 0>().template Arg<Array>();
-  else return ffi::Ffi::Bind();
+void score(Options, Array logits, Array tokens, Array logprobs, Array top_ids, Array top_logprobs) {
+  parallel_for(logits.size(0), [&](int64_t row) {
+    *logprobs.floats(row) =
+        tokenloom::score(logits.floats(row), logits.size(1), *tokens.ints(row), top_ids.size(1),
+                         top_ids.ints(row), top_logprobs.floats(row));
+  });
+}
+
+}  // namespace kernels
+
+// Every kernel is bound with this one signature, since each other would take a second to compile.
+using Handler = ffi::Error (*)(ffi::RemainingArgs, ffi::RemainingRets, Options);
+
+__attribute__((noinline)) Array nth(ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                                    size_t n) {
+  if (n < arguments.size()) return Array(*arguments.get<ffi::AnyBuffer>(n));
+  return Array(**results.get<ffi::AnyBuffer>(n - arguments.size()));
+}
+
+template <auto Kernel, size_t... N>
+Handler unpacking(std::index_sequence<N...>) {
+  return [](ffi::RemainingArgs arguments, ffi::RemainingRets results, Options options) {
+    if (arguments.size() + results.size() != sizeof...(N))
+      return ffi::Error::InvalidArgument("wrong number of arrays");
+    Kernel(options, nth(arguments, results, N)...);
+    return ffi::Error::Success();
+  };
+}
+
+template <class... Arrays>
+std::index_sequence_for<Arrays...> arrays_of(void (*)(Options, Arrays...)) {
+  return {};
 }
 
 }  // namespace
 
+#define EXPORT(name)                                                        \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                            \
+      tokenloom_##name, unpacking<kernels::name>(arrays_of(kernels::name)), \
+      ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<Options>("options"))
+
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tokenloom_linear, Linear_,
-                              (arrays<10, 2>().Attr<float>("eps").Attr<int32_t>("activation")
-                                   .Attr<bool>("gated").Attr<int32_t>("input_bits")));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tokenloom_norm, Norm_, (arrays<4, 1>().Attr<float>("eps")));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tokenloom_split_heads, SplitHeads,
-                              (arrays<6, 3>().Attr<float>("eps").Attr<float>("query_scale")));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tokenloom_route, Route, (arrays<2, 2>().Attr<bool>("normalised")));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tokenloom_mix, Mix, (arrays<3, 1>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tokenloom_attend, Attend,
-                              (arrays<10, 2>().Attr<int32_t>("window").Attr<float>("cap")));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tokenloom_best, Best, (arrays<2, 3>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tokenloom_filter_and_draw, FilterAndDraw, (arrays<8, 2>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tokenloom_score, Score, (arrays<2, 3>()));
+EXPORT(linear);
+EXPORT(norm);
+EXPORT(split_heads);
+EXPORT(route);
+EXPORT(mix);
+EXPORT(attend);
+EXPORT(penalise_and_mask);
+EXPORT(best);
+EXPORT(filter_and_draw);
+EXPORT(score);
 
 extern "C" void tokenloom_set_threads(int threads) { ThreadPool::shared().resize(threads); }
 extern "C" const char* tokenloom_instruction_set() { return kInstructionSet; }

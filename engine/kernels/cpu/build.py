@@ -29,6 +29,7 @@ FLAGS = (
     *("-std=c++17", "-O3", "-DNDEBUG", "-fno-math-errno", "-Wfatal-errors"),
     *("-shared", "-fPIC", "-pthread", "-fvisibility=hidden"),
     "-ffp-contract=off",  # the source alone says where a multiply and an add are fused
+    "-fno-schedule-insns",  # on Arm, GCC's early scheduling pushes a tile's sums out of registers
     "-fwrapv",  # integer sums may wrap on their way to a result that fits
 )
 MAX_THREADS = 1024

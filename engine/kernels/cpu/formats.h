@@ -1,11 +1,13 @@
 // The ways to multiply a row of activations by a panel of weights: one struct for each.
 //
 // A panel is 16 outputs, stored as a run of lines. A line holds `kDepth` neighbouring inputs of
-// each output, and gives `kTerms` terms of the sum. A format has:
-//   Sum                     the type of its accumulators
-//   column(line, term)      one term's weights, ready for `multiply_add`
-//   pack(row, size, store)  turns a row of activations into one 32-bit word for each term, and
-//                           passes each 16 words to `store(first_word, words)`
+// each output, and gives `kTerms` terms of the sum. An int8 panel ends in a footer of two lines:
+// each output's scale, and the sum of its weights. A format has:
+//   Sum      the type of its accumulators
+//   column   one term's weights from a line, ready for `multiply_add`
+//   pack     turns a row of activations into one 32-bit word for each term, and passes each 16
+//            words to `store(first_word, words)`
+//   scaled   the product that a finished sum stands for
 // A new kind of weight is one more struct here, and one more line in `bindings.cc`.
 #pragma once
 
@@ -25,9 +27,14 @@ struct RowScale {
 template <class Stored, int Depth>
 struct InFloats : FloatArithmetic {
   static constexpr int kDepth = Depth, kTerms = Depth, kLineBytes = kLanes * Depth * sizeof(Stored);
+  static constexpr int kFooterLines = sizeof(Stored) == 1 ? 2 : 0;
+
+  static INLINE Floats scaled(Floats sum, RowScale, const char* footer) {
+    return kFooterLines ? sum * Floats::load(footer) : sum;
+  }
 
   template <class Store>
-  static RowScale pack(const float* row, int64_t size, const Store& store) {
+  static RowScale pack(const float* row, int64_t size, int /* bits */, const Store& store) {
     for (int64_t i = 0; i < size; i += kLanes) store(i, bits_of(Floats::load(row + i)));
     return {};
   }
@@ -91,18 +98,29 @@ struct Quantizer {
   }
 };
 
-// The activations are rounded to `Bits` bits and held as int16, so the sums are exact.
-template <int Bits>
-struct Int8ByInt16 {
+// The activations are rounded, and the sums are exact.
+struct InIntegers {
   using Sum = Ints;
-  static constexpr int kDepth = 4, kTerms = 2, kLineBytes = 64;
+  static constexpr int kDepth = 4, kLineBytes = 64, kFooterLines = 2;
 
-  static INLINE Ints column(const char* line, int term) { return widen_bytes(Ints::load(line), term); }
+  static INLINE Floats scaled(Ints sum, RowScale row, const char* footer) {
+    return to_floats(sum + Ints::load(footer + kLineBytes) * row.zero_point) * row.scale *
+           Floats::load(footer);
+  }
+};
+
+// The activations are rounded to 8 or 16 bits, and held as int16.
+struct Int8ByInt16 : InIntegers {
+  static constexpr int kTerms = 2;
+
+  static INLINE Ints column(const char* line, int term) {
+    return widen_bytes(Ints::load(line), term);
+  }
   static INLINE Ints multiply_add(Ints x, Ints w, Ints sum) { return dot_int16(x, w, sum); }
 
   template <class Store>
-  static RowScale pack(const float* row, int64_t size, const Store& store) {
-    const Quantizer quantize(row, size, Bits);
+  static RowScale pack(const float* row, int64_t size, int bits, const Store& store) {
+    const Quantizer quantize(row, size, bits);
     for (int64_t i = 0; i < size; i += 2 * kLanes) {
       int16_t values[2 * kLanes], paired[2 * kLanes];
       quantize.operator()<2>(row + i, quantize.row.zero_point, values);
@@ -118,17 +136,16 @@ struct Int8ByInt16 {
 };
 
 #ifdef HAS_DOT_INT8
-// The same integers as `Int8ByInt16<8>`, in half as many instructions.
-struct Int8ByInt8 {
-  using Sum = Ints;
-  static constexpr int kDepth = 4, kTerms = 1, kLineBytes = 64;
+// The same integers as `Int8ByInt16` gives for 8 bits, in half as many instructions.
+struct Int8ByInt8 : InIntegers {
+  static constexpr int kTerms = 1;
 
   static INLINE Ints column(const char* line, int) { return Ints::load(line); }
   static INLINE Ints multiply_add(Ints x, Ints w, Ints sum) { return dot_int8(x, w, sum); }
 
   template <class Store>
-  static RowScale pack(const float* row, int64_t size, const Store& store) {
-    const Quantizer quantize(row, size, 8);
+  static RowScale pack(const float* row, int64_t size, int bits, const Store& store) {
+    const Quantizer quantize(row, size, bits);
     for (int64_t i = 0; i < size; i += 4 * kLanes) {
       uint8_t values[4 * kLanes];
       quantize.operator()<4>(row + i, kInt8Bias, values);
@@ -138,7 +155,7 @@ struct Int8ByInt8 {
   }
 };
 #else
-using Int8ByInt8 = Int8ByInt16<8>;
+using Int8ByInt8 = Int8ByInt16;
 #endif
 
 }  // namespace tokenloom

@@ -1,6 +1,6 @@
 // y = residual + activate(norm(x) W + bias), for one matrix or for each row's own expert.
 //
-// W is [experts][panels][lines], in a format of `formats.h`. In a gated matrix, the first half
+// W is [experts][panels], in a format of `formats.h`. In a gated matrix, the first half
 // of the panels are the gates of the second half.
 #pragma once
 
@@ -18,11 +18,10 @@ struct Linear {
   int64_t copies;          // this many rows in a run read the same row of `x`
   const int32_t* experts;  // [rows], or null
   Norm norm;
+  int input_bits;  // what the integer formats round a row to
   const char* weight;
-  int64_t expert_count, panels, lines;
-  // These three are [experts][panels][16], or null.
-  const float *scale, *bias;
-  const int32_t* weight_sums;  // of the int8 weights, for the activations' zero point
+  int64_t expert_count, panels, lines;  // not counting a panel's footer
+  const float* bias;                    // [experts][panels][16], or null
   Activation activation;
   bool gated;
   const float* residual;  // [rows][outputs], or null
@@ -61,12 +60,17 @@ class Product {
 
   static constexpr int kShortRows = kAccumulators / 4;
 
-  struct Rows { int64_t first, count; };  // in `order_`
-  struct Block { int64_t expert, first_tile, tiles; };
+  struct Rows {
+    int64_t first, count;
+  };  // in `order_`
+  struct Block {
+    int64_t expert, first_tile, tiles;
+  };
 
   void add_blocks(int64_t expert, int64_t start, int64_t rows) {
     const int64_t before = tiles_.size();
-    for_each_run(rows, kTileRows, [&](int64_t first, int64_t count) { tiles_.push_back({start + first, count}); });
+    for_each_run(rows, kTileRows,
+                 [&](int64_t first, int64_t count) { tiles_.push_back({start + first, count}); });
     for_each_run(tiles_.size() - before, kBlockTiles, [&](int64_t first, int64_t count) {
       blocks_.push_back({expert, before + first, count});
     });
@@ -78,9 +82,10 @@ class Product {
     std::fill(row + job_.inputs, row + padded, 0.0f);
     for (int r = 0; r < tile.count; ++r) {
       job_.norm(job_.x + order_[tile.first + r] / job_.copies * job_.inputs, row, job_.inputs);
-      scales_[tile.first + r] = Format::pack(row, padded, [&](int64_t word, Ints words) {
-        words.store(packed_vector(packed, tile.count, r, word));
-      });
+      scales_[tile.first + r] =
+          Format::pack(row, padded, job_.input_bits, [&](int64_t word, Ints words) {
+            words.store(packed_vector(packed, tile.count, r, word));
+          });
     }
   }
 
@@ -88,7 +93,8 @@ class Product {
   // takes neighbouring items, so it reads that many long runs of memory.
   template <int Streams, int MostRows>
   void multiply() const {
-    const int64_t gap = job_.panels / Streams, panel_bytes = job_.lines * Format::kLineBytes;
+    const int64_t gap = job_.panels / Streams,
+                  panel_bytes = (job_.lines + Format::kFooterLines) * Format::kLineBytes;
     parallel_for(blocks_.size() * gap, [&](int64_t item) {
       const Block block = blocks_[item / gap];
       const int64_t panel = item % gap, first_panel = block.expert * job_.panels;
@@ -98,16 +104,19 @@ class Product {
       const int64_t stride = ceil_div(Format::kLineBytes, block.tiles);
       for (int64_t t = 0; t < block.tiles; ++t) {
         const Rows tile = tiles_[block.first_tile + t];
-        const int64_t ahead = block.tiles == 1 ? 2048 / Streams : panel_bytes + t * stride * job_.lines;
+        const int64_t ahead =
+            block.tiles == 1 ? 2048 / Streams : panel_bytes + t * stride * job_.lines;
+        prefetch_outputs(tile, panel, gap, job_.gated ? Streams / 2 : Streams);
         Sum sums[MostRows][Streams];
         with_constant<MostRows>(tile.count, [&](auto rows) {
           constexpr int kRows = decltype(rows)::value, kWidth = tile_width(kRows, Streams);
           for (int v = 0; v < Streams; v += kWidth) {
-            accumulate<kRows, kWidth, Streams>(job_.packed + tile.first * words_, weights + v * gap * panel_bytes,
-                                               job_.lines, gap * panel_bytes, ahead, stride, &sums[0][v]);
+            accumulate<kRows, kWidth, Streams>(job_.packed + tile.first * words_,
+                                               weights + v * gap * panel_bytes, job_.lines,
+                                               gap * panel_bytes, ahead, stride, &sums[0][v]);
           }
         });
-        for (int r = 0; r < tile.count; ++r) finish(sums[r], tile.first + r, first_panel, panel, gap);
+        finish(sums, tile, first_panel, panel, gap);
       }
     });
   }
@@ -117,9 +126,11 @@ class Product {
   INNER_LOOP static void accumulate(const float* x, const char* line, int64_t lines, int64_t gap,
                                     int64_t ahead, int64_t stride, Sum* out) {
     Tile<Format, Rows, Width> tile;
-    for (const char* end = line + lines * Format::kLineBytes; line < end; x += (Rows - 1) * kLanes) {
-      _Pragma("GCC unroll 1") for (const float* stop = x + kLanes; x < stop;) {
-        UNROLLED for (int v = 0; v < Width; ++v) prefetch<Streams == 4 ? 1 : 2>(line, v * gap + ahead);
+    for (const char* end = line + lines * Format::kLineBytes; line < end;
+         x += (Rows - 1) * kLanes) {
+      ROLLED for (const float* stop = x + kLanes; x < stop;) {
+        UNROLLED for (int v = 0; v < Width; ++v)
+            prefetch<Streams == 4 ? 1 : 2>(line, v * gap + ahead);
         UNROLLED for (int term = 0; term < Format::kTerms; ++term) {
           tile.add(x++, kLanes, [&](int v) { return Format::column(line + v * gap, term); });
         }
@@ -129,30 +140,38 @@ class Product {
     tile.each([&](Sum sum, int r, int v) { sum.store(out + r * Streams + v); });
   }
 
-  // From one row's sums to its outputs. `index` is the row's place in `order_`.
-  template <int Streams>
-  INNER_LOOP void finish(const Sum (&sums)[Streams], int64_t index, int64_t first_panel, int64_t panel, int64_t gap) const {
-    auto value = [&](int v) {
-      const int64_t column = (first_panel + panel + v * gap) * kLanes;
-      Floats y;
-      if constexpr (std::is_same_v<Sum, Ints>) {
-        const Ints correction = Ints::load(job_.weight_sums + column) * scales_[index].zero_point;
-        y = to_floats(Ints::load(sums + v) + correction) * scales_[index].scale;
-      } else {
-        y = Floats::load(sums + v);
+  // These lines are often in another core's cache, which is as slow to reach as memory.
+  INLINE void prefetch_outputs(Rows tile, int64_t panel, int64_t gap, int count) const {
+    for (int64_t index = tile.first; index < tile.first + tile.count; ++index) {
+      for (int v = 0; v < count; ++v) {
+        const int64_t at = order_[index] * job_.outputs + (panel + v * gap) * kLanes;
+        prefetch_to_write(job_.y, at * sizeof(float));
+        if (job_.residual) prefetch<1>(job_.residual, at * sizeof(float));
       }
-      if (job_.scale) y = y * Floats::load(job_.scale + column);
-      if (job_.bias) y = y + Floats::load(job_.bias + column);
-      return y;
+    }
+  }
+
+  // From a tile's sums to its outputs.
+  template <int Streams>
+  INNER_LOOP void finish(const Sum (*sums)[Streams], Rows tile, int64_t first_panel, int64_t panel,
+                         int64_t gap) const {
+    const Linear job = job_;  // a copy, which the stores below cannot alias
+    auto value = [&](int r, int v) {
+      const int64_t own = first_panel + panel + v * gap;
+      const char* footer =
+          job.weight + (own * (job.lines + Format::kFooterLines) + job.lines) * Format::kLineBytes;
+      const Floats y = Format::scaled(Sum::load(&sums[r][v]), scales_[tile.first + r], footer);
+      return job.bias ? y + Floats::load(job.bias + own * kLanes) : y;
     };
-    for (int v = 0; v < (job_.gated ? Streams / 2 : Streams); ++v) {
-      const int64_t column = (panel + v * gap) * kLanes, count = job_.outputs - column;
-      if (count <= 0) return;
-      const int64_t at = order_[index] * job_.outputs + column;
-      Floats y = activate(value(v), job_.activation);
-      if (job_.gated) y = y * value(v + Streams / 2);
-      if (job_.residual) y = Floats::load(job_.residual + at, count) + y;
-      y.store(job_.y + at, count);
+    for (int v = 0; v < (job.gated ? Streams / 2 : Streams); ++v) {
+      const int64_t column = (panel + v * gap) * kLanes, count = job.outputs - column;
+      for (int r = 0; r < tile.count && count > 0; ++r) {
+        const int64_t at = order_[tile.first + r] * job.outputs + column;
+        Floats y = activate(value(r, v), job.activation);
+        if (job.gated) y = y * value(r, v + Streams / 2);
+        if (job.residual) y = Floats::load(job.residual + at, count) + y;
+        y.store(job.y + at, count);
+      }
     }
   }
 

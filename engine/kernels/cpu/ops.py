@@ -5,14 +5,14 @@ holding anything. A row's result never depends on the other rows or on the numbe
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import ShapeDtypeStruct
+from jax import ShapeDtypeStruct, lax
 
-from ....sampling.draw import gumbel_noise
 from ....sampling.logprobs import Scores
 from ....sampling.params import MAX_TOP_LOGPROBS
 from ....sampling.shapes import Array, Bool, Float, Int
@@ -27,12 +27,14 @@ DEPTHS = {"float32": 1, "float16": 1, "bfloat16": 2, "int8": 4}
 
 
 class Matrix(NamedTuple):
-    """Weights in the layout of linear.h, from `pack`. A panel is 16 outputs."""
+    """Weights in the layout of formats.h, from `pack`. A panel is 16 outputs.
+
+    An int8 panel's last two lines are its scales and its sums, since each array that a program is
+    passed costs the host time at every step.
+    """
 
     weight: Float[Array, "*experts panels lines 16 depth"]
-    scale: Float[Array, "*experts columns"] | None
     bias: Float[Array, "*experts columns"] | None
-    sums: Int[Array, "*experts columns"] | None  # of each output's int8 weights
 
 
 class NormWeights(NamedTuple):
@@ -43,9 +45,13 @@ class NormWeights(NamedTuple):
     eps: float = 0.0
 
 
-def _call(kernel: str, results: Any, *arrays: Any, aliases: Any = None, **attributes: Any) -> Any:
+def _call(
+    kernel: str, results: Any, *arrays: Any, options: Sequence[float] = (0,), aliases: Any = None
+) -> Any:
+    """The arrays and the options are in the order that bindings.cc takes them in."""
     call = jax.ffi.ffi_call(ffi_target(kernel), results, input_output_aliases=aliases)
-    return call(*(np.zeros(0, np.float32) if x is None else x for x in arrays), **attributes)
+    given = (np.zeros(0, np.float32) if x is None else x for x in arrays)
+    return call(*given, options=np.array(options, np.float64))
 
 
 def _floats(*shape: int) -> ShapeDtypeStruct:
@@ -77,18 +83,23 @@ def pack(
         padded = pad_axis(x.reshape(*before, parts, -1, *after), axis + 1, 4 * LANES // parts)
         return padded.reshape(*before, -1, *after)
 
-    sums = weight.sum(axis=-1, dtype=jnp.int32) if weight.dtype == jnp.int8 else None
-    padded = pad_axis(in_fours_of_panels(weight), -1, LANES * depth)
-    panels = padded.reshape(*weight.shape[:axis], -1, LANES, padded.shape[-1] // depth, depth)
-    columns = (None if x is None else in_fours_of_panels(x) for x in (scale, bias, sums))
-    return Matrix(panels.swapaxes(-3, -2), *columns)
+    rows = pad_axis(weight, -1, LANES * depth)
+    if scale is not None:
+        footer = scale, weight.sum(axis=-1, dtype=jnp.int32)
+        rows = jnp.concatenate([rows, *(lax.bitcast_convert_type(x, jnp.int8) for x in footer)], -1)
+    shape = *weight.shape[:axis], -1, LANES, rows.shape[-1] // depth, depth
+    panels = in_fours_of_panels(rows).reshape(shape).swapaxes(-3, -2)
+    return Matrix(panels, None if bias is None else in_fours_of_panels(bias))
 
 
 def lookup(matrix: Matrix, ids: Int[Array, "tokens"], inputs: int) -> Float[Array, "tokens inputs"]:
     """Rows of the matrix as it was before `pack`, for embeddings."""
-    rows = matrix.weight[ids // LANES, :, ids % LANES].reshape(len(ids), -1)[:, :inputs]
-    rows = rows.astype(jnp.float32)
-    return rows if matrix.scale is None else rows * matrix.scale[ids, None]
+    lines = matrix.weight[ids // LANES, :, ids % LANES]
+    rows = lines.reshape(len(ids), -1)[:, :inputs].astype(jnp.float32)
+    if lines.dtype != jnp.int8:
+        return rows
+    # Without the barrier, XLA may or may not fuse this product into a sum that follows.
+    return lax.optimization_barrier(rows * lax.bitcast_convert_type(lines[:, -2:-1], jnp.float32))
 
 
 def linear(
@@ -111,21 +122,18 @@ def linear(
     """
     rows, norm = x.shape[:1] if experts is None else experts.shape, norm or NormWeights()
     lines, _, depth = matrix.weight.shape[-3:]
+    scratch = _floats(math.prod(rows), lines * depth)
     y, _ = _call(
         "linear",
-        (_floats(*rows, outputs), _floats(math.prod(rows), lines * depth)),  # and its scratch
+        (_floats(*rows, outputs), scratch),
         *(x, live, experts, norm.weight, norm.bias, *matrix, residual),
-        eps=np.float32(norm.eps),
-        activation=np.int32(ACTIVATIONS.index(activation)),
-        gated=gated,
-        input_bits=np.int32(input_bits),
+        options=(norm.eps, ACTIVATIONS.index(activation), gated, input_bits),
     )
     return y
 
 
 def normalise(x: Float[Array, "rows size"], live: Array, norm: NormWeights) -> Array:
-    eps = np.float32(norm.eps)
-    return _call("norm", _floats(*x.shape), x, live, norm.weight, norm.bias, eps=eps)
+    return _call("norm", _floats(*x.shape), x, live, norm.weight, norm.bias, options=[norm.eps])
 
 
 def split_heads(
@@ -145,8 +153,7 @@ def split_heads(
         "split_heads",
         tuple(_floats(len(qkv), count, qkv.shape[1] // sum(counts)) for count in counts),
         *(qkv, live, norms[0].weight, norms[1].weight, *(rotation or (None, None))),
-        eps=np.float32(norms[0].eps),
-        query_scale=np.float32(query_scale),
+        options=(norms[0].eps, query_scale),
     )
 
 
@@ -155,7 +162,7 @@ def route(
 ) -> tuple[Float[Array, "rows choices"], Int[Array, "rows choices"]]:
     """The softmax shares of each row's best experts, and which they are."""
     results = _floats(len(logits), choices), _ints(len(logits), choices)
-    return _call("route", results, logits, live, normalised=normalised)
+    return _call("route", results, logits, live, options=[normalised])
 
 
 def mix(
@@ -174,9 +181,16 @@ def attend(
         *(*qkv, cache, batch.positions, batch.write_pages),
         *(batch.row_count, batch.query_starts, batch.slots, batch.page_table),
         aliases={3: 1},
-        window=np.int32(min(window or 0, 2**31 - 1)),
-        cap=np.float32(cap or 0),
+        options=(window or 0, cap or 0),
     )
+
+
+def _penalise_and_mask(
+    raw: Array, counts: Array, slots: Array, rows: Rows, permitted: Array
+) -> Array:
+    penalties = rows.repetition_penalty, rows.frequency_penalty, rows.presence_penalty
+    arrays = raw, counts, slots, rows.prompt_mask, *penalties, permitted
+    return _call("penalise_and_mask", _floats(*raw.shape), *arrays)
 
 
 def _best(logits: Array, raw: Array) -> tuple[Array, Array, Array]:
@@ -189,9 +203,9 @@ def _filter_and_draw(
 ) -> tuple[Array, Array]:
     return _call(
         "filter_and_draw",
-        (_ints(len(logits)), _floats(*logits.shape)),
+        (_ints(len(logits)), _floats(len(logits))),
         *(logits, peak, random, rows.temperature, rows.top_k, rows.top_p, rows.min_p),
-        gumbel_noise(rows.key, rows.position, logits.shape[1]),
+        *(rows.key, rows.position),
     )
 
 
@@ -200,4 +214,4 @@ def _score(logits: Array, tokens: Array) -> Scores:
     return Scores(*_call("score", (_floats(top[0]), _ints(*top), _floats(*top)), logits, tokens))
 
 
-SAMPLER_KERNELS = SamplerKernels(_best, _filter_and_draw, _score)
+SAMPLER_KERNELS = SamplerKernels(_penalise_and_mask, _best, _filter_and_draw, _score)

@@ -24,7 +24,8 @@ struct Norm {
   void operator()(const float* x, float* y, int64_t size) const {
     if (!weight) return void(std::memmove(y, x, size * sizeof(float)));
     Floats total = 0.0f, squares = 0.0f;
-    for (int64_t i = 0; bias && i < size; i += kLanes) total = total + Floats::load(x + i, size - i);
+    for (int64_t i = 0; bias && i < size; i += kLanes)
+      total = total + Floats::load(x + i, size - i);
     const float mean = sum(total) / size;
     auto centred = [&](int64_t i) { return Floats::load(x + i, size - i) - mean; };
     for (int64_t i = 0; i < size; i += kLanes) {

@@ -35,6 +35,7 @@ constexpr char kInstructionSet[] = "NEON";
 // Such a function has all registers to itself, and calls nothing.
 #define INNER_LOOP __attribute__((noinline, flatten))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 namespace tokenloom {
 
@@ -56,8 +57,8 @@ INLINE T read(const void* from) {
 }
 
 // The vector of type `Type` whose register `p` is `expression`.
-#define EACH_REGISTER(Type, expression)                                \
-  Type result;                                                         \
+#define EACH_REGISTER(Type, expression)                                 \
+  Type result;                                                          \
   UNROLLED for (int p = 0; p < kRegisters; ++p) result[p] = expression; \
   return result
 
@@ -66,9 +67,7 @@ struct Vector {
   Register registers[kRegisters];
 
   Vector() = default;
-  INLINE Vector(Scalar x) {
-    UNROLLED for (Register& each : registers) each = x - Register{};
-  }
+  INLINE Vector(Scalar x) { UNROLLED for (Register& each : registers) each = x - Register{}; }
   INLINE Register& operator[](int p) { return registers[p]; }
   INLINE const Register& operator[](int p) const { return registers[p]; }
 
@@ -119,9 +118,12 @@ INLINE Ints operator>>(Ints a, int bits) { EACH_REGISTER(Ints, a[p] >> bits); }
 
 INLINE Ints bits_of(Floats a) { EACH_REGISTER(Ints, (IntRegister)a[p]); }
 INLINE Floats from_bits(Ints a) { EACH_REGISTER(Floats, (FloatRegister)a[p]); }
-INLINE Floats to_floats(Ints a) { EACH_REGISTER(Floats, __builtin_convertvector(a[p], FloatRegister)); }
+INLINE Floats to_floats(Ints a) {
+  EACH_REGISTER(Floats, __builtin_convertvector(a[p], FloatRegister));
+}
 INLINE Floats where(Ints mask, Floats a, Floats b) {
-  EACH_REGISTER(Floats, (FloatRegister)((mask[p] & (IntRegister)a[p]) | (~mask[p] & (IntRegister)b[p])));
+  EACH_REGISTER(Floats,
+                (FloatRegister)((mask[p] & (IntRegister)a[p]) | (~mask[p] & (IntRegister)b[p])));
 }
 // Where either is NaN, these two give `b`.
 INLINE Floats max(Floats a, Floats b) { EACH_REGISTER(Floats, a[p] > b[p] ? a[p] : b[p]); }
@@ -142,8 +144,12 @@ INLINE float reduce(Floats a, Fold fold) {
   const Quad q = fold(fold(quads[0], quads[2]), fold(quads[1], quads[3]));
   return fold(fold(q[0], q[2]), fold(q[1], q[3]));
 }
-INLINE float sum(Floats a) { return reduce(a, [](auto x, auto y) { return x + y; }); }
-INLINE float max(Floats a) { return reduce(a, [](auto x, auto y) { return x > y ? x : y; }); }
+INLINE float sum(Floats a) {
+  return reduce(a, [](auto x, auto y) { return x + y; });
+}
+INLINE float max(Floats a) {
+  return reduce(a, [](auto x, auto y) { return x > y ? x : y; });
+}
 
 // For the functions that follow:
 //   fma(a, b, c)         a * b + c, rounded once.
@@ -152,13 +158,16 @@ INLINE float max(Floats a) { return reduce(a, [](auto x, auto y) { return x > y 
 //   dot_int8(a, b, c)    c plus that of the four bytes, where the processor has it. The bytes of
 //                        `a` are stored with `kInt8Bias` added.
 #ifdef X86
-INLINE Floats fma(Floats a, Floats b, Floats c) { EACH_REGISTER(Floats, X86(fmadd_ps)(a[p], b[p], c[p])); }
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+  EACH_REGISTER(Floats, X86(fmadd_ps)(a[p], b[p], c[p]));
+}
 INLINE Floats load_float16(const void* from) {
   EACH_REGISTER(Floats, X86(cvtph_ps)(read<X86Halves>(static_cast<const X86Halves*>(from) + p)));
 }
 INLINE Floats load_bfloat16(const void* from) {
   const auto* halves = static_cast<const X86Halves*>(from);
-  EACH_REGISTER(Floats, (FloatRegister)((IntRegister)X86(cvtepu16_epi32)(read<X86Halves>(halves + p)) << 16));
+  EACH_REGISTER(
+      Floats, (FloatRegister)((IntRegister)X86(cvtepu16_epi32)(read<X86Halves>(halves + p)) << 16));
 }
 #if defined(__AVX512BW__) && defined(__AVX512VNNI__)
 #define HAS_DOT_INT8
@@ -172,17 +181,23 @@ INLINE Ints dot_int16(Ints a, Ints b, Ints c) {
 #else
 INLINE Ints dot_int16(Ints a, Ints b, Ints c) {
   // The empty asm pins each addition here. A compiler would regroup them, and run out of registers.
-  auto pinned = [](IntRegister sum) { asm volatile("" : "+v"(sum)); return sum; };
+  auto pinned = [](IntRegister sum) {
+    asm volatile("" : "+v"(sum));
+    return sum;
+  };
   EACH_REGISTER(Ints, pinned(c[p] + (IntRegister)X86(madd_epi16)((X86Ints)a[p], (X86Ints)b[p])));
 }
 #endif
 #else
-INLINE Floats fma(Floats a, Floats b, Floats c) { EACH_REGISTER(Floats, vfmaq_f32(c[p], a[p], b[p])); }
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+  EACH_REGISTER(Floats, vfmaq_f32(c[p], a[p], b[p]));
+}
 INLINE Floats load_float16(const void* from) {
   EACH_REGISTER(Floats, vcvt_f32_f16(read<float16x4_t>(static_cast<const char*>(from) + 8 * p)));
 }
 INLINE Floats load_bfloat16(const void* from) {
-  EACH_REGISTER(Floats, (FloatRegister)vshll_n_u16(vld1_u16(static_cast<const uint16_t*>(from) + 4 * p), 16));
+  EACH_REGISTER(
+      Floats, (FloatRegister)vshll_n_u16(vld1_u16(static_cast<const uint16_t*>(from) + 4 * p), 16));
 }
 INLINE Ints dot_int16(Ints a, Ints b, Ints c) {
   auto dot = [](int16x8_t x, int16x8_t y) {

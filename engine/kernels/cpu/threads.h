@@ -18,8 +18,12 @@ namespace tokenloom {
 // Flushes denormal floats to zero while it lives, as XLA does. Every thread must round alike.
 class FlushDenormals {
  public:
-  FlushDenormals() : before_(get()) { if (~before_ & kFlush) set(before_ | kFlush); }
-  ~FlushDenormals() { if (~before_ & kFlush) set(before_); }
+  FlushDenormals() : before_(get()) {
+    if (~before_ & kFlush) set(before_ | kFlush);
+  }
+  ~FlushDenormals() {
+    if (~before_ & kFlush) set(before_);
+  }
 
  private:
 #ifdef X86
@@ -28,7 +32,11 @@ class FlushDenormals {
   static void set(uint64_t mode) { _mm_setcsr(mode); }
 #else
   static constexpr uint64_t kFlush = 1 << 24;
-  static uint64_t get() { uint64_t mode; asm volatile("mrs %0, fpcr" : "=r"(mode)); return mode; }
+  static uint64_t get() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
   static void set(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
 #endif
   const uint64_t before_;
@@ -87,7 +95,7 @@ class ThreadPool {
 
   // `state_` holds the workers inside the loop, whether more may join it, and a count of loops.
   static constexpr uint64_t kOpen = 1 << 20, kInside = kOpen - 1, kLoop = 2 * kOpen;
-  static constexpr std::chrono::microseconds kPatience{100};
+  static constexpr std::chrono::microseconds kPatience{1000};
 
   void work(int first) {
     for (size_t turn = 0; turn < shares_.size(); ++turn) {
@@ -110,13 +118,17 @@ class ThreadPool {
     }
   }
 
-  // Polls for a while, and then gives the core back, since the server's threads need one too.
+  // Polls for a while, and then sleeps. It yields meanwhile, so that the server's other threads
+  // take a core here, and not in the middle of an item that everyone is waiting for.
   template <class Ready>
   void wait_until(Ready ready) {
     if (ready()) return;
     const auto deadline = std::chrono::steady_clock::now() + kPatience;
     while (std::chrono::steady_clock::now() < deadline) {
-      if (ready()) return;
+      for (int poll = 0; poll < 512; ++poll) {
+        if (ready()) return;
+      }
+      std::this_thread::yield();
     }
     std::unique_lock<std::mutex> lock(sleeping_);
     ++sleepers_;

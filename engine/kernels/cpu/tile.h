@@ -35,7 +35,9 @@ struct Tile {
   using Sum = typename Arithmetic::Sum;
   Sum sums[Rows][Width];
 
-  INLINE Tile() { each([](Sum& sum, int, int) { sum = 0; }); }
+  INLINE Tile() {
+    each([](Sum& sum, int, int) { sum = 0; });
+  }
 
   template <class Visit>
   INLINE void each(const Visit& visit) {
@@ -76,7 +78,12 @@ void for_each_run(int64_t count, int64_t most, const Visit& visit) {
 // Brings a line towards the L1 or L2 cache. The address need not be valid.
 template <int Level>
 INLINE void prefetch(const void* base, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, 4 - Level);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0,
+                     4 - Level);
+}
+INLINE void prefetch_to_write(const void* base, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 1,
+                     3);
 }
 
 }  // namespace tokenloom

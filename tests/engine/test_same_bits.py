@@ -1,0 +1,127 @@
+"""On the CPU kernels, a request's tokens and its logprobs' bits depend only on the request."""
+
+import dataclasses
+import random
+
+import jax
+import pytest
+import torch
+
+from tests import families
+from tests.conftest import REAL_MODEL
+from tests.engine.helpers import needs_cpu_kernels, random_prompts
+from tokenloom.engine import LLM
+from tokenloom.engine.kernels.cpu import build
+from tokenloom.sampling import SamplingParams
+
+pytestmark = needs_cpu_kernels
+FORMATS = {
+    "auto": {},
+    "float32": {"dtype": "float32"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "int8": {"dtype": "float32", "quantization": "int8"},
+}
+CHOICES = {
+    "temperature": [0, 0.7, 1.3],
+    "top_k": [0, 3, 100],
+    "top_p": [1, 0.6, 0.95],
+    "min_p": [0, 0.02],
+    "repetition_penalty": [1, 1.3],
+    "frequency_penalty": [0, 0.37],
+    "presence_penalty": [0, -0.4],
+    "logit_bias": [{}, {20: 2.5, 21: -100}],
+    "logprobs_mode": ["raw_logprobs", "raw_logprobs", "processed_logprobs"],
+}
+
+
+@pytest.fixture(autouse=True)
+def as_compiled_for_users():
+    """The optimiser is what would round XLA's share of the work differently in each bucket."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    build.load().tokenloom_set_threads(build.thread_count())
+
+
+def exactly(entries):
+    return [
+        (
+            entry.token_id,
+            entry.logprob.hex(),
+            [(id, value.hex()) for id, value in entry.top.items()],
+        )
+        for entry in entries
+    ]
+
+
+def check_same_bits(model, settings, seed, count, new_tokens, devices=1):
+    rng = random.Random(seed)
+    # The longest spans two of attention's segments, and another crosses into its second.
+    prompts = random_prompts(seed, [1, 125, 270, *(rng.randint(2, 200) for _ in range(count - 3))])
+    params = [
+        SamplingParams(
+            **{name: rng.choice(values) for name, values in CHOICES.items()},
+            **{
+                "seed": rng.randrange(99),
+                "max_tokens": new_tokens,
+                "ignore_eos": True,
+                "top_logprobs": 5,
+            },
+        )
+        for _ in prompts
+    ]
+
+    def run(llm, order):
+        build.load().tokenloom_set_threads(rng.choice([2, 3, 7]))
+        results = llm.generate([prompts[i] for i in order], [params[i] for i in order])
+        assert [exactly(r.choices[0].logprobs) for r in results] == [expected[i] for i in order]
+        return results
+
+    roomy = {"max_num_batched_tokens": 288, "kv_cache_tokens": 4096, "tensor_parallel_size": 1}
+    with LLM(model, **settings, **roomy, max_num_seqs=16) as llm:
+        build.load().tokenloom_set_threads(1)
+        alone = [llm.generate([p], [each])[0] for p, each in zip(prompts, params, strict=True)]
+        assert not any(result.cached_tokens for result in alone)
+        expected = [exactly(result.choices[0].logprobs) for result in alone]
+        assert any(r.cached_tokens for r in run(llm, rng.choices(range(count), k=16)))
+        texts = [p + r.choices[0].token_ids for p, r in zip(prompts, alone, strict=True)]
+        scored = llm.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=5))
+        raw = [i for i in range(count) if params[i].logprobs_mode == "raw_logprobs"]
+        assert raw
+        for i in raw:
+            assert exactly(scored[i].prompt_logprobs[-new_tokens:]) == expected[i]
+
+    cramped = {"max_num_batched_tokens": rng.randint(17, 60), "block_size": rng.choice([1, 4, 12])}
+    cramped |= {"kv_cache_tokens": 300, "max_num_seqs": 4, "tensor_parallel_size": devices}
+    with LLM(model, **settings, **cramped, enable_prefix_caching=False) as llm:
+        run(llm, rng.sample(range(count), count))
+        # These fit as prompts, and not once they have grown, so the last is preempted.
+        crowd = random_prompts(seed, [60, 55, 50])
+        longer = dataclasses.replace(params[1], max_tokens=100)
+        (first,), preemptions = llm.generate(prompts[:1], longer), llm._engine.stats.preemptions
+        *_, last = llm.generate(crowd + prompts[:1], longer)
+        assert llm._engine.stats.preemptions > preemptions
+        assert exactly(last.choices[0].logprobs) == exactly(first.choices[0].logprobs)
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "devices"),
+    [
+        ("llama", "auto", 1),
+        ("gemma2", "bfloat16", 1),
+        ("gemma3_text", "int8", 1),
+        ("gpt2", "int8", 4),
+        ("qwen3_moe", "float32", 8),
+        ("mixtral", "int8", 1),
+    ],
+)
+def test_in_any_batch_chunk_cache_and_mesh_on_any_threads(
+    family, format, devices, byte_model, tmp_path
+):
+    model = families.save(tmp_path, family, byte_model, torch.bfloat16)
+    check_same_bits(model, FORMATS[format], family, count=10, new_tokens=20, devices=devices)
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("format", ["auto", "int8"])
+def test_on_real_weights(format):
+    check_same_bits(REAL_MODEL, FORMATS[format], seed=1, count=5, new_tokens=8)

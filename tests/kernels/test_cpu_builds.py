@@ -1,0 +1,176 @@
+"""The kernels' build for each instruction set, and what happens where they cannot be built."""
+
+import logging
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from tests.conftest import SMALL
+from tests.engine.helpers import greedy, needs_cpu_kernels, random_prompts
+from tokenloom.engine import LLM, StartupError
+from tokenloom.engine.attention import choice
+from tokenloom.engine.kernels.cpu import build, ops
+
+HERE = Path(__file__).parent
+pytestmark = needs_cpu_kernels
+needs_gcc_on_x86 = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("g++"),
+    reason="needs g++ on x86-64 Linux",
+)
+
+
+def processor_has(*features):
+    return set(features) <= set(Path("/proc/cpuinfo").read_text().split())
+
+
+def flags_for(target):
+    """A processor without AVX-512 runs that code through SIMDe's model of its instructions."""
+    if not processor_has("avx2", "fma", "f16c"):
+        pytest.skip("needs AVX2")
+    vnni = target.endswith("VNNI")
+    if target == "AVX2":
+        return "-march=haswell"
+    if processor_has("avx512bw", *["avx512_vnni"] * vnni):
+        return "-march=cascadelake" if vnni else "-march=skylake-avx512"
+    if not Path("/usr/include/simde").is_dir():
+        pytest.skip("needs AVX-512, or SIMDe's headers")
+    return f"-march=haswell -include {HERE / 'emulate_avx512.h'}" + " -DEMULATE_VNNI" * vnni
+
+
+@needs_gcc_on_x86
+@pytest.mark.parametrize("target", ["AVX2", "AVX-512 VNNI", "AVX-512"])
+def test_the_kernels_pass_under_the_address_sanitizer(target):
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    # The sanitizer must be loaded before Python. The compiler runs faster without it.
+    environment = os.environ | {
+        "CXX": "env -u LD_PRELOAD g++",
+        "TOKENLOOM_CXXFLAGS": f"{flags_for(target)} -O1 -fsanitize=address",
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    script = (
+        "import sys, pytest; from tokenloom.engine.kernels.cpu import build; "
+        "print(build.describe()); sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    # Only the integer products differ without VNNI.
+    only = ["-k", "int8 or integer"] if target == "AVX-512" else []
+    command = sys.executable, "-c", script, "-qxs", "--noconftest", HERE / "test_cpu.py", *only
+    run = subprocess.run(command, capture_output=True, text=True, timeout=1200, env=environment)
+    assert run.returncode == 0, run.stdout[-3000:] + run.stderr[:5000]
+    assert run.stdout.startswith(f"{target.split()[0]} on ")
+    assert "skipped" not in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("compiler", "target", "instruction"),
+    [
+        ("x86_64-linux-gnu-g++", "-march=cascadelake", "vpdpbusd"),
+        ("aarch64-linux-gnu-g++", "-mcpu=neoverse-n1", "sdot"),
+    ],
+)
+def test_the_kernels_cross_compile(compiler, target, instruction, tmp_path):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    build.build([compiler, *build.FLAGS, target, "-O1", "-S"], tmp_path / "kernels.s")
+    assert instruction in (tmp_path / "kernels.s").read_text()
+
+
+def served_by(model, reference, **settings):
+    with LLM(model, **SMALL | settings) as llm:
+        reference.check_greedy(llm.generate(random_prompts(0, [40]), greedy())[0])
+        used = llm._engine.loop.stepper.runner.executor.blueprint
+    assert used.numerics.native == (used.backend.name == "cpu")
+    return used.backend.name
+
+
+def complaints(caplog):
+    return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.fixture
+def unchecked():
+    """The results of the start-up checks are forgotten, before the test and after it."""
+    choice.find_cpu_fault.cache_clear()
+    yield
+    choice.find_cpu_fault.cache_clear()
+
+
+@pytest.mark.parametrize(("flag", "name"), [("auto", "cpu"), ("cpu", "cpu"), ("xla", "xla")])
+def test_the_flag_chooses_the_path(flag, name, byte_model, byte_reference, one_bucket, caplog):
+    assert served_by(byte_model, byte_reference, attention_backend=flag) == name
+    assert complaints(caplog) == []
+
+
+def test_with_no_compiler_one_line_says_so_and_xla_serves(
+    byte_model, byte_reference, one_bucket, monkeypatch, tmp_path, caplog
+):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert served_by(byte_model, byte_reference, dtype="auto") == "xla"
+    (line,) = complaints(caplog)
+    assert "No C++ compiler" in line
+    assert "\n" not in line
+
+
+def test_a_build_that_fails_gives_the_compilers_reason(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("TOKENLOOM_CXXFLAGS", "-U__AVX512BW__ -U__AVX2__ -U__aarch64__")
+    with pytest.raises(build.BuildError, match="none of AVX-512, AVX2 and NEON"):
+        build.load.__wrapped__()
+    assert list((tmp_path / "tokenloom/kernels").iterdir()) == []
+
+
+def test_a_library_is_built_once_for_each_set_of_flags(monkeypatch, tmp_path):
+    built, library = [], build.load()._name
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(build, "build", lambda _, file: built.append(shutil.copy(library, file)))
+    monkeypatch.setenv("TOKENLOOM_CPU_THREADS", "1")
+    for flags in "", "-DOTHER", "":
+        monkeypatch.setenv("TOKENLOOM_CXXFLAGS", flags)
+        build.load.__wrapped__()
+    assert len(built) == len(list((tmp_path / "tokenloom/kernels").iterdir())) == 2
+
+
+@pytest.mark.parametrize("threads", ["0", "two", "-1", "99999"])
+def test_a_bad_number_of_threads_is_refused(threads, byte_model, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CPU_THREADS", threads)
+    with pytest.raises(StartupError, match="TOKENLOOM_CPU_THREADS"):
+        LLM(byte_model, **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "named"),
+    [
+        ("attend", "attention differs"),
+        ("linear", "a layer differs"),
+        ("split_heads", "a layer differs"),
+        ("score", "the sampler differs"),
+        ("best", "the sampler does not compile"),
+    ],
+)
+def test_a_faulty_kernel_is_reported_and_not_used(
+    kernel, named, byte_model, byte_reference, one_bucket, unchecked, monkeypatch, caplog
+):
+    def faulty(name, *arguments, right=ops._call, **options):
+        if name == kernel == "best":
+            raise build.BuildError("c++ failed")
+        results = right(name, *arguments, **options)
+        return (results[0] * 1.05, *results[1:]) if name == kernel else results
+
+    monkeypatch.setattr(ops, "_call", faulty)
+    jax.clear_caches()
+    try:
+        assert served_by(byte_model, byte_reference) == "xla"
+    finally:
+        jax.clear_caches()
+    (line,) = complaints(caplog)
+    assert named in line
