@@ -81,6 +81,8 @@ def draw_up(
         if numerics.native and not numerics.int8:
             laid_out(numerics, backend)  # what cannot fit at all is refused before its download
             exact = replace(exact, stored_dtype=source.stored_dtype())
+            if exact.stored_dtype == "float16":  # rounding it to bfloat16 would save nothing
+                numerics = replace(numerics, stored_dtype="float16")
         weight_bytes = abstract_weights(arch, exact, mesh).bytes_per_device
         return exact if float32_fits(weight_bytes, free, mesh.size) else numerics
 

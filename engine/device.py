@@ -7,7 +7,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +72,20 @@ def free_host_memory() -> int:
 def usable_cores() -> int:
     """Those that this process may run on, within a container's quota of CPU time."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # the quota is "max" if there is none
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
+    return min([cores, *_cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+
+
+def _cpu_quotas(root: Path, membership: Path) -> Iterator[int]:
+    """In cores: cgroup v1's, and v2's at each level from this process's own group up."""
+    files = [[root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"], [root / "cpu.max"]]
+    with contextlib.suppress(OSError):
+        for group in map(Path, re.findall(r"(?m)^0::/(.*)", membership.read_text())):
+            files += [[root / level / "cpu.max"] for level in (group, *group.parents)]
+    for parts in files:
+        with contextlib.suppress(OSError, ValueError):  # no quota is "max" in v2, and -1 in v1
+            quota, period = map(int, " ".join(part.read_text() for part in parts).split())
+            if quota > 0:
+                yield math.ceil(quota / period)
 
 
 def _read_figure(path: str, name: str) -> int:

@@ -91,7 +91,7 @@ def choose(
     peak, greedy_tokens, broken = kernels.best(logits, raw)
     failed = broken | ~jnp.isfinite(peak)
     random = (rows.temperature > 0) & ~failed
-    drawn, cutoff = lax.cond(
+    drawn, floor = lax.cond(
         random.any(),
         lambda: kernels.filter_and_draw(logits, peak, random, rows),
         lambda: (greedy_tokens, peak),
@@ -100,7 +100,7 @@ def choose(
 
     def processed_where_asked() -> Array:
         certain = jnp.where(jnp.arange(raw.shape[1]) == tokens[:, None], 0.0, -jnp.inf)
-        kept = _keep_within(_gaps(logits, peak, random, rows), cutoff)
+        kept = jnp.where(logits >= floor[:, None], -_gaps(logits, peak, random, rows), -jnp.inf)
         processed = jnp.where(random[:, None], kept, certain)
         return jnp.where((rows.logprobs == Logprobs.PROCESSED)[:, None], processed, raw)
 
@@ -141,20 +141,19 @@ def _best(
 def _filter_and_draw(
     logits: Float[Array, "rows vocab"], peak: Float[Array, "rows"], random: Array, rows: Rows
 ) -> tuple[Int[Array, "rows"], Float[Array, "rows"]]:
-    """The draw, and the largest gap that the filters kept. Only `random` rows count."""
+    """The draw, and the lowest logit that the filters kept. Only `random` rows count.
+
+    That logit names the kept set exactly, where a gap that is computed twice may round two ways.
+    """
     gaps = _gaps(logits, peak, random, rows)
     top_k, top_p = jnp.where(random, rows.top_k, 0), jnp.where(random, rows.top_p, 1.0)
-    cutoff = find_cutoff(gaps, top_k, top_p, rows.min_p)
-    return draw(_keep_within(gaps, cutoff), rows.key, rows.position), cutoff
+    kept = gaps <= find_cutoff(gaps, top_k, top_p, rows.min_p)[:, None]
+    tokens = draw(jnp.where(kept, -gaps, -jnp.inf), rows.key, rows.position)
+    return tokens, jnp.where(kept, logits, jnp.inf).min(axis=-1)
 
 
 def _gaps(logits: Array, peak: Array, random: Array, rows: Rows) -> Float[Array, "rows vocab"]:
     return (peak[:, None] - logits) / jnp.where(random, rows.temperature, 1.0)[:, None]
-
-
-def _keep_within(gaps: Array, cutoff: Float[Array, "rows"]) -> Float[Array, "rows vocab"]:
-    """The unnormalised logprobs that a token is drawn from."""
-    return jnp.where(gaps <= cutoff[:, None], -gaps, -jnp.inf)
 
 
 XLA_KERNELS = SamplerKernels(_penalise_and_mask, _best, _filter_and_draw, score)

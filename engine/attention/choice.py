@@ -21,11 +21,6 @@ from .xla import XlaAttention
 
 logger = logging.getLogger(__name__)
 
-NO_COMPILER = (
-    "No C++ compiler was found, so the slower XLA path serves in place of the CPU kernels; "
-    "install g++ or clang, or name one in CXX"
-)
-
 ChooseBackend = Callable[[str, int, Architecture, Numerics, Mesh], Backend]
 
 
@@ -41,7 +36,7 @@ def backend_named(name: str, page_size: int, platform: str) -> Backend:
 
         return GpuAttention(page_size, interpret=platform == "cpu")
     if name == "cpu" == platform:
-        return (NativeAttention if build.find_compiler() else CpuAttention)(page_size)
+        return (CpuAttention if build.why_unavailable() else NativeAttention)(page_size)
     if name != "xla":
         raise StartupError(f"--attention-backend {name} cannot run on a {platform.upper()}")
     return (CpuAttention if platform == "cpu" else XlaAttention)(page_size)
@@ -59,11 +54,12 @@ def choose_backend(
     backend = backend_named(name, page_size, numerics.platform)
     if backend.name == "xla":
         if name != "xla":
-            logger.warning(NO_COMPILER)
+            logger.warning(
+                "The slower XLA path serves in place of the CPU kernels: %s",
+                build.why_unavailable(),
+            )
             all_agree(False)
         return backend
-    if backend.name == "cpu":
-        build.thread_count()  # a bad setting is the user's to mend, and no fault of a kernel
     find = find_cpu_fault if backend.name == "cpu" else _first_fault
     fault = find(backend, arch, numerics, mesh.size)
     if all_agree(fault is None):
@@ -89,7 +85,9 @@ def _first_fault(
         for window in windows
         for rows in batches
     )
-    checks = [("attention", partial(disagreement, backend, case)) for case in cases]
+    checks: list[tuple[str, Callable[[], float]]] = [
+        ("attention", partial(disagreement, backend, case)) for case in cases
+    ]
     if arch.mixture and backend.name == "gpu":
         from ..models import gpu_experts
 

@@ -13,13 +13,6 @@ from .finding import Check, Finding
 from .sharding import MODELS
 
 
-def describe() -> str:
-    try:
-        return build.describe()
-    except build.BuildError as error:
-        return f"none, as {error}"
-
-
 def _compare(dtype: str) -> Finding:
     int8 = dtype == "int8"
     numerics = Numerics("float32", "cpu", int8, native=True, stored_dtype=None if int8 else dtype)
@@ -29,7 +22,7 @@ def _compare(dtype: str) -> Finding:
 
 
 def checks() -> Iterator[Check]:
-    if jax.default_backend() == "cpu" and build.find_compiler():
+    if jax.default_backend() == "cpu" and not build.why_unavailable():
         for dtype in "float32", "float16", "bfloat16", "int8":
             yield f"CPU kernels: {dtype} weights", functools.partial(_compare, dtype)
         yield (

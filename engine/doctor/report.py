@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from ..device import find_devices, free_memory, persist_compilations
 from ..errors import first_line
+from ..kernels.cpu import build
 from ..sizing import gigabytes
 from . import attention, cpu, experts, sampler, sharding
 
@@ -26,7 +27,7 @@ def examine(write: Callable[[str], None]) -> int:
     write(f"devices   {len(devices)} x {devices[0].device_kind}")
     write(f"memory    {gigabytes(free_memory(devices))} free on each")
     if devices[0].platform == "cpu":
-        write(f"kernels   {cpu.describe()}")
+        write(f"kernels   {build.describe()}")
     for name in filter(os.environ.get, _VARIABLES):
         write(f"variable  {name}={os.environ[name]}")
     failed = 0

@@ -29,9 +29,9 @@ ROWS = 32
 LIVE_ROWS = (*range(1, 13), 29)  # every height of a tile, and several tiles
 FILTERS: list[dict[str, Any]] = [
     {"temperature": 0},
-    {"top_k": 5},
+    {"temperature": 0.7, "top_k": 5},
     {"top_k": 300, "top_p": 0.8},
-    {"temperature": 2.0, "top_p": 0.9},
+    {"temperature": 1.7, "top_p": 0.9},
     {"min_p": 0.05, "repetition_penalty": 1.5, "allowed_token_ids": range(0, 1000, 3)},
     {"frequency_penalty": 0.5, "presence_penalty": 1},
 ]

@@ -1,12 +1,19 @@
 """A request's tokens depend on nothing but the request."""
 
 import dataclasses
+from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
 
 from tests.conftest import SMALL
-from tests.engine.helpers import assert_nothing_is_held, greedy, random_prompts, tokens_of
+from tests.engine.helpers import (
+    assert_nothing_is_held,
+    each_path,
+    greedy,
+    random_prompts,
+    tokens_of,
+)
 from tokenloom.engine import LLM
 from tokenloom.engine.device import compilation_count
 from tokenloom.sampling import SamplingParams
@@ -62,6 +69,29 @@ def test_choices_differ_and_the_first_is_that_of_a_lone_request(llm, cramped_llm
     assert choices[0] == alone[0]
     assert len(set(map(tuple, choices))) == 6
     assert tokens_of(cramped_llm.generate(PROMPTS[:1], params)) == choices
+
+
+@each_path
+def test_a_seed_gives_the_tokens_that_it_gave_in_the_first_release(backend, one_bucket):
+    """The expected tokens were drawn by commit 9bffc72, and must never be drawn again."""
+    params = [
+        SamplingParams(**options, max_tokens=12, ignore_eos=True)
+        for options in (
+            {"seed": 0},
+            {"seed": 1, "temperature": 0.7, "top_k": 40, "min_p": 0.02},
+            {"seed": -7, "temperature": 1.4, "top_p": 0.9},
+            {"seed": 2**62, "top_k": 150, "top_p": 0.8}
+            | {"repetition_penalty": 1.3, "frequency_penalty": 0.5},
+        )
+    ]
+    model = Path(__file__).parent / "checkpoints/format-1"
+    with LLM(model, **SMALL, attention_backend=backend) as llm:
+        assert tokens_of(llm.generate([[5, 6, 7]] * 4, params)) == [
+            [258, 110, 28, 164, 164, 260, 265, 130, 325, 155, 124, 107],
+            [55, 335, 294, 90, 211, 272, 169, 90, 222, 28, 40, 342],
+            [9, 278, 126, 351, 317, 182, 234, 112, 90, 130, 327, 142],
+            [242, 331, 123, 253, 214, 231, 154, 90, 299, 343, 60, 110],
+        ]
 
 
 def test_unseeded_requests_differ(llm):

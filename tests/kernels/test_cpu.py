@@ -15,9 +15,10 @@ from tokenloom.engine.attention.check import Case, run_case
 from tokenloom.engine.attention.native import NativeAttention
 from tokenloom.engine.doctor.attention import plain_attention
 from tokenloom.engine.kernels.cpu import build, ops
-from tokenloom.sampling import SamplingParams, make_state
+from tokenloom.sampling import Failure, SamplingParams, make_state
 from tokenloom.sampling.blocks import pad_vocab
 from tokenloom.sampling.draw import draw
+from tokenloom.sampling.step import XLA_KERNELS, choose
 
 pytestmark = needs_cpu_kernels
 
@@ -278,9 +279,9 @@ def test_filters_keep_what_a_sort_keeps_and_a_seed_draws_what_xla_draws(vocab):
     logits = np.array(pad_vocab(3 * normal(0, rows, vocab)))
     logits[::3, 1::2] = -np.inf
     peaks, random = logits.max(axis=1), np.ones(rows, bool)
-    tokens, cutoffs = jax.jit(ops.SAMPLER_KERNELS.filter_and_draw)(logits, peaks, random, state)
+    tokens, floors = jax.jit(ops.SAMPLER_KERNELS.filter_and_draw)(logits, peaks, random, state)
     gaps = (peaks[:, None] - logits) / np.asarray(state.temperature)[:, None]
-    kept = np.where(gaps <= np.asarray(cutoffs)[:, None], -gaps, -np.inf)
+    kept = np.where(logits >= np.asarray(floors)[:, None], -gaps, -np.inf)
     for row, each, found in zip(np.float64(logits), options, kept, strict=True):
         scores = (row - row.max()) / each["temperature"]
         order = np.argsort(-scores)[: each["top_k"] or None]
@@ -293,3 +294,39 @@ def test_filters_keep_what_a_sort_keeps_and_a_seed_draws_what_xla_draws(vocab):
         # Float32 sums place the edge of top-p to about a millionth of the mass, and no closer.
         assert np.abs(np.exp(found) - expected).sum() < 5e-6 * expected.sum()
     np.testing.assert_array_equal(tokens, jax.jit(draw)(kept, state.key, state.position))
+
+
+each_sampler = pytest.mark.parametrize(
+    "kernels", [ops.SAMPLER_KERNELS, XLA_KERNELS], ids=["native", "xla"]
+)
+
+
+def sample_with(kernels, logits, params):
+    rows, vocab = logits.shape
+    state, grammar = make_state(params, [[5]] * rows, vocab), np.full((rows, vocab // 32), -1)
+    inputs = logits, state, np.int32(grammar), np.arange(rows)
+    return jax.device_get(jax.jit(choose, static_argnums=4)(*inputs, kernels))
+
+
+@each_sampler
+def test_processed_logprobs_are_of_exactly_the_tokens_that_could_be_drawn(kernels):
+    """The reciprocals of these temperatures are inexact, so a gap can round two ways."""
+    common = {"top_k": 3, "top_logprobs": 5, "logprobs_mode": "processed_logprobs"}
+    temperatures = np.linspace(0.3, 1.9, 400)
+    params = [SamplingParams(temperature=t, seed=0, **common) for t in temperatures.tolist()]
+    logits = 3 * normal(0, len(params), 256)
+    sampled = sample_with(kernels, logits, params)
+    expected = np.exp(-np.sort(-logits)[:, :5] / temperatures[:, None]) * [1, 1, 1, 0, 0]
+    expected /= expected.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(np.exp(sampled.top_logprobs), expected, rtol=1e-4)
+    assert np.isfinite(sampled.logprobs).all()
+
+
+@each_sampler
+def test_a_ban_on_a_logit_that_a_penalty_overflows_fails_that_row_alone(kernels):
+    logits = normal(0, 2, 256)
+    logits[0, 5] = 1e30
+    options = {"top_p": 0.9, "repetition_penalty": 1e-300, "logit_bias": {5: -100}}
+    sampled = sample_with(kernels, logits, [SamplingParams(**options)] * 2)
+    assert sampled.tokens[0] == Failure.NO_TOKEN_LEFT
+    assert sampled.tokens[1] >= 0

@@ -1,5 +1,6 @@
 """The kernels' build for each instruction set, and what happens where they cannot be built."""
 
+import functools
 import logging
 import os
 import platform
@@ -13,7 +14,7 @@ import pytest
 
 from tests.conftest import SMALL
 from tests.engine.helpers import greedy, needs_cpu_kernels, random_prompts
-from tokenloom.engine import LLM, StartupError
+from tokenloom.engine import LLM, StartupError, device
 from tokenloom.engine.attention import choice
 from tokenloom.engine.kernels.cpu import build, ops
 
@@ -110,41 +111,93 @@ def test_the_flag_chooses_the_path(flag, name, byte_model, byte_reference, one_b
     assert complaints(caplog) == []
 
 
-def test_with_no_compiler_one_line_says_so_and_xla_serves(
-    byte_model, byte_reference, one_bucket, monkeypatch, tmp_path, caplog
-):
+@pytest.fixture
+def not_yet_loaded(monkeypatch, tmp_path):
+    """As in a new process with an empty cache."""
+    for name in "load", "why_unavailable":
+        monkeypatch.setattr(build, name, functools.cache(getattr(build, name).__wrapped__))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "named"),
+    [
+        ("PATH", "", "no C++ compiler was found"),
+        ("CXX", "no-such-compiler", "'no-such-compiler', was not found"),
+        ("TOKENLOOM_CXXFLAGS", "-U__AVX512BW__ -U__AVX2__ -U__aarch64__", "none of AVX-512, AVX2"),
+    ],
+)
+def test_where_they_cannot_be_built_one_line_says_why_and_xla_serves(
+    variable,
+    value,
+    named,
+    byte_model,
+    byte_reference,
+    one_bucket,
+    not_yet_loaded,
+    monkeypatch,
+    caplog,
+):
+    monkeypatch.setenv(variable, value)
     assert served_by(byte_model, byte_reference, dtype="auto") == "xla"
     (line,) = complaints(caplog)
-    assert "No C++ compiler" in line
+    assert named in line
     assert "\n" not in line
+    assert named in build.describe()
 
 
-def test_a_build_that_fails_gives_the_compilers_reason(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("TOKENLOOM_CXXFLAGS", "-U__AVX512BW__ -U__AVX2__ -U__aarch64__")
-    with pytest.raises(build.BuildError, match="none of AVX-512, AVX2 and NEON"):
-        build.load.__wrapped__()
-    assert list((tmp_path / "tokenloom/kernels").iterdir()) == []
-
-
-def test_a_library_is_built_once_for_each_set_of_flags(monkeypatch, tmp_path):
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    """Each build copies the library that is loaded already."""
     built, library = [], build.load()._name
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(build, "build", lambda _, file: built.append(shutil.copy(library, file)))
     monkeypatch.setenv("TOKENLOOM_CPU_THREADS", "1")
+    monkeypatch.setattr(build, "build", lambda _, file: built.append(shutil.copy(library, file)))
+    return built
+
+
+def test_a_library_is_built_once_for_each_set_of_flags(builds, monkeypatch, tmp_path):
     for flags in "", "-DOTHER", "":
         monkeypatch.setenv("TOKENLOOM_CXXFLAGS", flags)
         build.load.__wrapped__()
-    assert len(built) == len(list((tmp_path / "tokenloom/kernels").iterdir())) == 2
+    assert len(builds) == len(list((tmp_path / "tokenloom/kernels").iterdir())) == 2
+
+
+@pytest.mark.parametrize("fault", ["damaged", "unwritable"])
+def test_the_kernels_load_despite_a_bad_cache(fault, builds, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(build, "_library_name", lambda command: "kernels.so")
+    (file := tmp_path / "tokenloom/kernels/kernels.so").parent.mkdir(parents=True)
+    file.write_bytes(b"") if fault == "damaged" else file.mkdir()
+    assert build.load.__wrapped__().tokenloom_instruction_set()
+    assert len(builds) == 1
+    assert len(complaints(caplog)) == (fault == "unwritable")
 
 
 @pytest.mark.parametrize("threads", ["0", "two", "-1", "99999"])
-def test_a_bad_number_of_threads_is_refused(threads, byte_model, monkeypatch):
+def test_a_bad_number_of_threads_is_refused(
+    threads, byte_model, builds, not_yet_loaded, monkeypatch
+):
     monkeypatch.setenv("TOKENLOOM_CPU_THREADS", threads)
     with pytest.raises(StartupError, match="TOKENLOOM_CPU_THREADS"):
         LLM(byte_model, **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("files", "quotas"),
+    [
+        ({"cpu.max": "max 100000"}, set()),
+        ({"cpu.max": "250000 100000"}, {3}),
+        ({"a/cpu.max": "200000 100000", "a/b/cpu.max": "max 100000"}, {2}),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, {1}),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, set()),
+    ],
+)
+def test_a_containers_quota_bounds_the_threads(files, quotas, tmp_path):
+    for name, text in (files | {"membership": "0::/a/b"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert set(device._cpu_quotas(tmp_path, tmp_path / "membership")) == quotas
 
 
 @pytest.mark.parametrize(

@@ -131,21 +131,23 @@ void penalise_and_mask(Options, Array raw, Array counts, Array slots, Array prom
 void best(Options, Array logits, Array raw, Array peaks, Array tokens, Array broken) {
   parallel_for(logits.size(0), [&](int64_t row) {
     *tokens.ints(row) = tokenloom::best(logits.floats(row), logits.size(1));
-    *peaks.floats(row) = logits.floats(row)[*tokens.ints(row)];
+    // A penalty may overflow, and a ban then make NaN. Such a row must fail, and not be drawn from.
+    const bool failed = is_broken(logits.floats(row), logits.size(1));
+    *peaks.floats(row) = failed ? kInfinity : logits.floats(row)[*tokens.ints(row)];
     *broken.as<bool>(row) = is_broken(raw.floats(row), raw.size(1));
   });
 }
 
 void filter_and_draw(Options, Array logits, Array peaks, Array random, Array temperature,
                      Array top_k, Array top_p, Array min_p, Array keys, Array positions,
-                     Array tokens, Array cutoffs) {
+                     Array tokens, Array floors) {
   parallel_for(logits.size(0), [&](int64_t row) {
     if (!*random.as<bool>(row)) return;
     const Filters filters{*temperature.floats(row), *top_k.ints(row), *top_p.floats(row),
                           *min_p.floats(row)};
     const Draw draw(logits.floats(row), logits.size(1), *peaks.floats(row), filters);
     *tokens.ints(row) = draw.token(GumbelNoise(keys.as<uint32_t>(row), *positions.ints(row)));
-    *cutoffs.floats(row) = draw.cutoff();
+    *floors.floats(row) = draw.lowest_kept_logit();
   });
 }
 

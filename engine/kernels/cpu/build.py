@@ -4,6 +4,7 @@ Building here, and not at install, keeps the wheel pure. It also fits the librar
 and to the installed jaxlib's headers, and costs an accelerator's host nothing.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -14,10 +15,11 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import uuid
 from pathlib import Path
 
 import jax
-import jaxlib
+import jaxlib.version
 
 from ...device import cache_folder, usable_cores
 from ...errors import StartupError
@@ -76,29 +78,53 @@ def _library_name(command: list[str]) -> str:
     """
     macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", "-"]).splitlines())
     files = sorted(file for file in SOURCES.iterdir() if file.suffix in (".h", ".cc"))
-    inputs = command, macros, jaxlib.__version__, [file.read_bytes() for file in files]
+    inputs = command, macros, jaxlib.version.__version__, [file.read_bytes() for file in files]
     return f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.so"
+
+
+def _open_or_build(command: list[str], name: str, folder: Path | None) -> ctypes.CDLL:
+    if folder:
+        with contextlib.suppress(OSError):  # a missing or damaged library is built anew
+            return ctypes.CDLL(str(folder / name))
+    logger.info("Compiling the CPU kernels")
+    with tempfile.TemporaryDirectory() as scratch:
+        build(command, built := Path(scratch) / name)
+        if folder:
+            try:
+                # It gets its name only when it is whole, since other processes may be starting too.
+                Path(shutil.copy(built, folder / f"{uuid.uuid4()}.partial")).replace(folder / name)
+                return ctypes.CDLL(str(folder / name))
+            except OSError as error:
+                logger.warning("The CPU kernels cannot be kept in %s: %s", folder, error)
+        return ctypes.CDLL(str(built))
 
 
 @functools.cache
 def load() -> ctypes.CDLL:
     """Raises `BuildError`."""
     if (compiler := find_compiler()) is None:
-        raise BuildError("no C++ compiler was found")
+        if named := os.environ.get("CXX"):
+            raise BuildError(f"the C++ compiler in CXX, {named!r}, was not found")
+        raise BuildError("no C++ compiler was found; install g++ or clang, or name one in CXX")
     target = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     command = [*compiler, *FLAGS, target, *shlex.split(os.environ.get("TOKENLOOM_CXXFLAGS", ""))]
-    name, folder = _library_name(command), cache_folder("kernels")
-    if folder and (folder / name).is_file():
-        library = ctypes.CDLL(str(folder / name))
-    else:
-        logger.info("Compiling the CPU kernels")
-        # The file gets its name only when it is whole, since other processes may be starting too.
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            build(command, built := Path(scratch) / name)
-            library = ctypes.CDLL(str(built.replace(folder / name) if folder else built))
+    try:
+        library = _open_or_build(command, _library_name(command), cache_folder("kernels"))
+    except OSError as error:
+        raise BuildError(str(error)) from None
     library.tokenloom_instruction_set.restype = ctypes.c_char_p
     library.tokenloom_set_threads(thread_count())
     return library
+
+
+@functools.cache
+def why_unavailable() -> str | None:
+    """Builds and loads the kernels, and gives the reason if that fails."""
+    try:
+        load()
+    except BuildError as error:
+        return str(error)
+    return None
 
 
 @functools.cache
@@ -110,4 +136,6 @@ def ffi_target(kernel: str) -> str:
 
 
 def describe() -> str:
+    if reason := why_unavailable():
+        return f"none, as {reason}"
     return f"{load().tokenloom_instruction_set().decode()} on {thread_count()} threads"

@@ -57,12 +57,11 @@ class Product {
   using Sum = typename Format::Sum;
   static constexpr int kTileRows = kRegisters == 1 ? 12 : 6;
   static constexpr int kBlockTiles = 8;  // few enough that their packed rows stay in the L2 cache
-
-  static constexpr int kShortRows = kAccumulators / 4;
+  static constexpr int kShortRows = kAccumulators / 4;  // the most that fit beside four panels
 
   struct Rows {
-    int64_t first, count;
-  };  // in `order_`
+    int64_t first, count;  // in `order_`
+  };
   struct Block {
     int64_t expert, first_tile, tiles;
   };
@@ -93,8 +92,8 @@ class Product {
   // takes neighbouring items, so it reads that many long runs of memory.
   template <int Streams, int MostRows>
   void multiply() const {
-    const int64_t gap = job_.panels / Streams,
-                  panel_bytes = (job_.lines + Format::kFooterLines) * Format::kLineBytes;
+    const int64_t gap = job_.panels / Streams;
+    const int64_t panel_bytes = (job_.lines + Format::kFooterLines) * Format::kLineBytes;
     parallel_for(blocks_.size() * gap, [&](int64_t item) {
       const Block block = blocks_[item / gap];
       const int64_t panel = item % gap, first_panel = block.expert * job_.panels;

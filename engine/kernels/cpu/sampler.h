@@ -123,11 +123,14 @@ struct Filters {
 class Draw {
  public:
   Draw(const float* logits, int64_t size, float peak, Filters filters)
-      : blocks_(size / kBlock),
+      : logits_(logits),
+        blocks_(size / kBlock),
         gaps_(thread_scratch(2 * size + 2 * blocks_)),
         weights_(gaps_ + size),
         nearest_(weights_ + size) {
-    auto gap = [&](auto logit) { return (peak - logit) / filters.temperature; };
+    auto gap = [peak, inverse = 1 / filters.temperature](auto logit) {
+      return (peak - logit) * inverse;
+    };
     const float by_min_p = std::abs(std::log(filters.min_p));
     float by_rank = gap(find_block_maxima(logits, blocks_, filters.top_k, nearest_));
     const float reach = filters.top_k > 0 || filters.top_p < 1 ? by_rank : by_min_p;
@@ -143,8 +146,18 @@ class Draw {
     if (filters.top_p < 1) cutoff_ = top_p_cutoff(filters.top_p * mass_within(by_rank), cutoff_);
   }
 
-  // The largest gap that survives top-k, then top-p, then min-p.
-  float cutoff() const { return cutoff_; }
+  float lowest_kept_logit() const {
+    Floats lowest = kInfinity;
+    for (int64_t block = 0; block < blocks_; ++block) {
+      if (nearest_[block] > cutoff_) continue;
+      for (int64_t i = block * kBlock; i < (block + 1) * kBlock; i += kLanes) {
+        lowest =
+            min(where(Floats::load(gaps_ + i) <= cutoff_, Floats::load(logits_ + i), kInfinity),
+                lowest);
+      }
+    }
+    return -max(0.0f - lowest);
+  }
 
   // The noise is that of a block's tokens, and then that of the blocks.
   int32_t token(const GumbelNoise& noise) const {
@@ -178,7 +191,7 @@ class Draw {
   float top_p_cutoff(float target, float ceiling) const {
     if (ceiling < kInfinity && mass_within(ceiling) < target) return ceiling;
     constexpr int kBins = 1024, kBinsPerUnit = 32;
-    auto bin_of = [](float gap) { return int(std::min<float>(gap * kBinsPerUnit, kBins - 1)); };
+    auto bin_of = [](float gap) { return int(std::min<float>(kBins - 1, gap * kBinsPerUnit)); };
     double masses[kBins] = {}, mass = 0;
     each_token_near(ceiling, [&](float gap, float weight) { masses[bin_of(gap)] += weight; });
     int bin = 0;
@@ -224,9 +237,10 @@ class Draw {
     return sums;
   }
 
+  const float* const logits_;
   const int64_t blocks_;
   float *const gaps_, *const weights_, *const nearest_;
-  float cutoff_;
+  float cutoff_;  // the largest gap that survives top-k, then top-p, then min-p
 };
 
 // Returns the logprob of `token`, and writes the `count` best, best first and the lowest id on a

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -42,6 +43,15 @@ class FlushDenormals {
   const uint64_t before_;
 };
 
+// Leaves the core's execution units to its other hardware thread for a moment.
+INLINE void relax() {
+#ifdef X86
+  _mm_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
 class ThreadPool {
  public:
   // It is never destroyed, since its workers may still poll while the process exits.
@@ -60,7 +70,11 @@ class ThreadPool {
     workers_.clear();
     stopping_ = false;
     shares_ = std::vector<Share>(threads);
-    for (int index = 1; index < threads; ++index) workers_.emplace_back([=] { serve(index); });
+    try {
+      for (int index = 1; index < threads; ++index) workers_.emplace_back([=] { serve(index); });
+    } catch (const std::system_error&) {
+      // Under a limit on threads, those that did start take the others' shares.
+    }
   }
 
   template <class Body>
@@ -125,8 +139,9 @@ class ThreadPool {
     if (ready()) return;
     const auto deadline = std::chrono::steady_clock::now() + kPatience;
     while (std::chrono::steady_clock::now() < deadline) {
-      for (int poll = 0; poll < 512; ++poll) {
+      for (int poll = 0; poll < 16; ++poll) {
         if (ready()) return;
+        relax();
       }
       std::this_thread::yield();
     }
