@@ -1,13 +1,13 @@
 // Included first, this builds the kernels' AVX-512 code for an AVX2 processor, through SIMDe.
 #include <immintrin.h>
 #define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512/dpbusd.h>
-#include <simde/x86/avx512/dpwssd.h>
-#include <simde/x86/avx512/fmadd.h>
-#include <simde/x86/avx512/insert.h>
-#include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512.h>
 
-// SIMDe 0.7 lacks these two widenings. Each is its 256-bit form on both halves.
+// SIMDe 0.7 gives this alias the wrong arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+// It lacks these two widenings. Each is its 256-bit form on both halves.
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
 #define ON_HALVES(widen, x)                                                         \

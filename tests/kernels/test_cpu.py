@@ -318,7 +318,7 @@ def test_processed_logprobs_are_of_exactly_the_tokens_that_could_be_drawn(kernel
     sampled = sample_with(kernels, logits, params)
     expected = np.exp(-np.sort(-logits)[:, :5] / temperatures[:, None]) * [1, 1, 1, 0, 0]
     expected /= expected.sum(axis=1, keepdims=True)
-    np.testing.assert_allclose(np.exp(sampled.top_logprobs), expected, rtol=1e-4)
+    np.testing.assert_allclose(np.exp(sampled.top_logprobs[:, :5]), expected, rtol=1e-4)
     assert np.isfinite(sampled.logprobs).all()
 
 

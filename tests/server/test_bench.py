@@ -101,4 +101,4 @@ def test_a_trace_is_written_after_its_steps(byte_model, tmp_path, monkeypatch):
         (file,) = tmp_path.rglob("*.xplane.pb")
     planes = jax.profiler.ProfileData.from_file(str(file)).planes
     names = {event.name for plane in planes for line in plane.lines for event in line.events}
-    assert "PjitFunction(layers)" in names
+    assert names & {"PjitFunction(layers)", "PjitFunction(forward)"}

@@ -98,8 +98,9 @@ def lookup(matrix: Matrix, ids: Int[Array, "tokens"], inputs: int) -> Float[Arra
     rows = lines.reshape(len(ids), -1)[:, :inputs].astype(jnp.float32)
     if lines.dtype != jnp.int8:
         return rows
-    # Without the barrier, XLA may or may not fuse this product into a sum that follows.
-    return lax.optimization_barrier(rows * lax.bitcast_convert_type(lines[:, -2:-1], jnp.float32))
+    # A kernel multiplies, since XLA may or may not fuse the product into a sum that follows.
+    scales = lax.bitcast_convert_type(lines[:, -2:-1], jnp.float32)
+    return mix(rows[:, None], scales, jnp.int32(len(ids)))
 
 
 def linear(

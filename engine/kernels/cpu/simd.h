@@ -31,10 +31,16 @@ constexpr char kInstructionSet[] = "NEON";
 #error "the processor has none of AVX-512, AVX2 and NEON"
 #endif
 
+#ifdef __SANITIZE_ADDRESS__  // with its checks, all this inlining would take minutes to compile
+#define INLINE inline
+#define INNER_LOOP
+#define UNROLLED
+#else
 #define INLINE inline __attribute__((always_inline))
 // Such a function has all registers to itself, and calls nothing.
 #define INNER_LOOP __attribute__((noinline, flatten))
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define ROLLED _Pragma("GCC unroll 1")
 
 namespace tokenloom {
