@@ -21,3 +21,7 @@
 #ifdef EMULATE_VNNI
 #define __AVX512VNNI__ 1
 #endif
+
+// The kernels' one x86 `asm volatile(...)` is empty, and asks for a register that AVX2 lacks.
+#define asm
+#define volatile(...)
