@@ -6,13 +6,10 @@ usage: openvino_rate.py FOLDER [--clients 16] [--prompt 128] [--output 128] [--p
 needs: openvino-genai, which sends usage statistics unless it has no network
 """
 
-import argparse
-import json
-import time
-
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
+from peer import Wave, load_parser, print_rate
 
 PROPERTIES = {
     "default": {},
@@ -25,7 +22,7 @@ PROPERTIES = {
 SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
 
 
-def run(folder: str, clients: int, prompt: int, output: int, precision: str) -> dict[str, float]:
+def start(folder: str, clients: int, prompt: int, precision: str) -> Wave:
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_seqs = 1, clients
     pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", PROPERTIES[precision])
@@ -37,18 +34,13 @@ def run(folder: str, clients: int, prompt: int, output: int, precision: str) -> 
         if any(len(result.m_generation_ids[0]) != length for result in results):
             raise RuntimeError("a reply was cut short")
 
-    wave(4)  # warm up
-    start = time.perf_counter()
-    wave(output)
-    wave(output)
-    return {"output_tokens_per_s": round(2 * clients * output / (time.perf_counter() - start), 1)}
+    return wave
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = load_parser(__doc__)
     parser.add_argument("folder")
-    parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--prompt", type=int, default=128)
-    parser.add_argument("--output", type=int, default=128)
     parser.add_argument("--precision", choices=PROPERTIES, default="f32")
-    print(json.dumps(run(**vars(parser.parse_args()))))
+    given = parser.parse_args()
+    wave = start(given.folder, given.clients, given.prompt, given.precision)
+    print_rate(wave, given.clients, given.output)
