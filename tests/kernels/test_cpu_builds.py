@@ -171,6 +171,7 @@ def test_the_kernels_load_despite_a_bad_cache(fault, builds, monkeypatch, tmp_pa
     file.write_bytes(b"") if fault == "damaged" else file.mkdir()
     assert build.load.__wrapped__().tokenloom_instruction_set()
     assert len(builds) == 1
+    assert list(file.parent.iterdir()) == [file]
     assert len(complaints(caplog)) == (fault == "unwritable")
 
 

@@ -15,7 +15,6 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-import uuid
 from pathlib import Path
 
 import jax
@@ -92,7 +91,8 @@ def _open_or_build(command: list[str], name: str, folder: Path | None) -> ctypes
         if folder:
             try:
                 # It gets its name only when it is whole, since other processes may be starting too.
-                Path(shutil.copy(built, folder / f"{uuid.uuid4()}.partial")).replace(folder / name)
+                with tempfile.TemporaryDirectory(dir=folder) as staging:
+                    Path(shutil.copy(built, staging)).replace(folder / name)
                 return ctypes.CDLL(str(folder / name))
             except OSError as error:
                 logger.warning("The CPU kernels cannot be kept in %s: %s", folder, error)
