@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .limits import Limits
-from .pages import RESERVED_PAGE
+from .limits import RESERVED_PAGE, Limits
 from .scheduler import Chunk
 
 FROM_DEVICE = -1  # in place of a token id: the slot's last draw, which the host has not read yet

@@ -8,11 +8,10 @@ from jax.sharding import Mesh, NamedSharding
 
 from .attention.choice import ChooseBackend, backend_named, choose_backend
 from .attention.interface import Backend
-from .config import EngineConfig
+from .config import EngineConfig, Numerics
 from .limits import Limits
 from .mesh import PIECES, heads_per_device
 from .models.architecture import Architecture
-from .models.layers import Numerics
 from .sizing import choose_limits, choose_page_size, float32_fits, warn_of_cuts
 from .source import ModelSource
 from .weights.assemble import Weights, abstract_weights

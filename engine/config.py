@@ -89,3 +89,24 @@ def _path_or_text(name: str, value: Any) -> str:
     if not isinstance(text, str):
         raise refuse(name, "a string or a path", value)
     return text
+
+
+@dataclass(frozen=True, kw_only=True)
+class SliceConfig:
+    coordinator_address: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+
+
+@dataclass(frozen=True)
+class Numerics:
+    dtype: str  # of the inputs to products, and of the cache
+    platform: str  # chooses the form of each product
+    int8: bool = False
+    expert_kernel: bool = False  # `gpu_experts.py`
+    native: bool = False  # the CPU kernels, whose arithmetic is float32 whatever the `dtype`
+    stored_dtype: str | None = None  # of the matrices, where the CPU kernels keep a checkpoint's
+
+    @property
+    def weight_dtype(self) -> str:
+        return self.stored_dtype or self.dtype

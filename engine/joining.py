@@ -7,11 +7,11 @@ import secrets
 import socket
 import struct
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 
+from .config import SliceConfig
 from .device import find_devices, has_tpu, keep_libtpu_offline
 from .errors import StartupError, first_line
 from .hosts import Follower, Hosts, Leader, from_all_hosts
@@ -21,13 +21,6 @@ logger = logging.getLogger(__name__)
 JOIN_SECONDS = 300
 SILENCE_SECONDS = 20  # after which a machine that answers no packet counts as dead
 _INVITATION = struct.Struct("!?32sH61s")  # leads, secret, port, address
-
-
-@dataclass(frozen=True, kw_only=True)
-class SliceConfig:
-    coordinator_address: str | None = None
-    num_processes: int | None = None
-    process_id: int | None = None
 
 
 def join(config: SliceConfig) -> Hosts:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+RESERVED_PAGE = 0  # takes the writes of padding tokens, and is never handed out
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:

@@ -5,7 +5,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-RESERVED_PAGE = 0  # takes the writes of padding tokens, and is never handed out
+from .limits import RESERVED_PAGE
 
 
 def root_key(salt: str | None) -> bytes:

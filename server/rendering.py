@@ -9,9 +9,9 @@ from ..engine.errors import first_line
 from ..engine.tokenizer import Tokenizer
 from ..sampling.errors import InvalidRequestError
 from ..sampling.grammar.spec import THINK_END, THINK_START, Thinking
+from .chat_limits import check_conversation_size
 from .conversation import Conversation, Message
 from .fitting import PROBE, Fitter, parse_arguments
-from .limits import check_conversation_size
 from .parsing import Expectation
 from .tools import HERMES, CallFormat, Tool, ToolUse, choose_format
 

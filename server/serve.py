@@ -12,10 +12,10 @@ from contextlib import closing, contextmanager
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from ..engine.config import EngineConfig
+from ..engine.config import EngineConfig, SliceConfig
 from ..engine.errors import StartupError, first_line
 from ..engine.hosts import Hosts, die
-from ..engine.joining import SliceConfig, join
+from ..engine.joining import join
 from ..engine.startup import follow, start_engine
 from .app import create_app
 from .config import ServerConfig

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..pages import RESERVED_PAGE
+from ..limits import RESERVED_PAGE
 from .interface import Heads, Ragged
 from .xla import XlaAttention
 

@@ -7,12 +7,12 @@ from functools import cache, partial
 
 from jax.sharding import Mesh
 
+from ..config import Numerics
 from ..errors import StartupError, first_line
 from ..kernels.cpu import build
 from ..mesh import heads_per_device
 from ..models import native_check
 from ..models.architecture import Architecture
-from ..models.layers import Numerics
 from .check import FEW_TOKENS, MANY_TOKENS, SHORT_WINDOW, Case, disagreement
 from .cpu import CpuAttention
 from .interface import Backend

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
-from ..pages import RESERVED_PAGE
+from ..limits import RESERVED_PAGE
 from .rules import oldest_seen, sees, soft_cap
 from .xla import Plan, XlaAttention
 

@@ -5,15 +5,38 @@ A partial result is a weighted mean of values, and the log of the weights' total
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from ...sampling.shapes import Array
-from .gpu_work import Items, Lines, blocks_seen
-from .rules import sees, soft_cap
+from ...sampling.shapes import Array, Int
+from .rules import oldest_seen, sees, soft_cap
+
+
+class Items(NamedTuple):
+    slot: Int[Array, "items"]
+    first_token: Int[Array, "items"]
+    token_count: Int[Array, "items"]  # 0 in padding
+    first_position: Int[Array, "items"]
+    split: Int[Array, "items"]
+    splits: Int[Array, "items"]
+    first_line: Int[Array, "items"]
+
+
+class Lines(NamedTuple):
+    """Where each token's partial results lie. All are 0 for a token that is in no tile."""
+
+    first: Int[Array, "tokens"]
+    stride: Int[Array, "tokens"]
+    splits: Int[Array, "tokens"]
+
+
+def blocks_seen(first: Array, last: Array, block: int, window: int | None) -> tuple[Array, Array]:
+    """The range of aligned blocks of keys that the positions from `first` to `last` see."""
+    return lax.div(oldest_seen(first, window), block), lax.div(last, block) + 1
+
 
 LOWEST = float(jnp.finfo(jnp.float32).min)
 LOG2_E = math.log2(math.e)

@@ -8,12 +8,11 @@ tokens.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
-from ...sampling.shapes import Array, Bool, Int
+from ...sampling.shapes import Array, Bool
 from ..dealing import deal, sums_before
+from .gpu_kernels import Items, Lines, blocks_seen
 from .interface import Ragged
-from .rules import oldest_seen
 
 
 class Room(NamedTuple):
@@ -26,29 +25,6 @@ class Room(NamedTuple):
 
     def end_line(self, tokens: int) -> int:
         return self.first_line + min(tokens, self.span * self.tiles) + self.span * self.spare_items
-
-
-class Items(NamedTuple):
-    slot: Int[Array, "items"]
-    first_token: Int[Array, "items"]
-    token_count: Int[Array, "items"]  # 0 in padding
-    first_position: Int[Array, "items"]
-    split: Int[Array, "items"]
-    splits: Int[Array, "items"]
-    first_line: Int[Array, "items"]
-
-
-class Lines(NamedTuple):
-    """Where each token's partial results lie. All are 0 for a token that is in no tile."""
-
-    first: Int[Array, "tokens"]
-    stride: Int[Array, "tokens"]
-    splits: Int[Array, "tokens"]
-
-
-def blocks_seen(first: Array, last: Array, block: int, window: int | None) -> tuple[Array, Array]:
-    """The range of aligned blocks of keys that the positions from `first` to `last` see."""
-    return lax.div(oldest_seen(first, window), block), lax.div(last, block) + 1
 
 
 def share_out(

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
 from ..dealing import deal
-from ..pages import RESERVED_PAGE
+from ..limits import RESERVED_PAGE
 from .interface import Heads, Ragged, Windows
 from .rules import keep_faults_causal, oldest_seen, sees, soft_cap
 

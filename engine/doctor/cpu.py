@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import jax
 
+from ..config import Numerics
 from ..kernels.cpu import build
 from ..models import native_check
-from ..models.layers import Numerics
 from ..models.registry import identify
 from .finding import Check, Finding
 from .sharding import MODELS

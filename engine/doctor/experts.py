@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import jax
 
-from ..models.layers import Numerics
+from ..config import Numerics
 from .finding import Check, Finding
 
 

@@ -11,10 +11,11 @@ from jax import lax
 from ...sampling.shapes import Array, Float, Int
 from ..attention.interface import Backend
 from ..attention.rules import soft_cap
+from ..config import Numerics
 from ..mesh import AXIS, columns_to_rows, sum_over_devices
 from . import experts, layers, native
 from .architecture import Architecture, LayerKind
-from .layers import Numerics, Tensors, optional
+from .layers import Tensors, optional
 from .rotary import Rotation
 
 Hidden = Float[Array, "tokens hidden"]

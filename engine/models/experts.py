@@ -6,10 +6,12 @@ from flax import nnx
 from jax import lax
 
 from ...sampling.shapes import Array, Float, Int
+from ..config import Numerics
 from ..dealing import deal, sums_before
+from ..kernels.precision import precision_for
 from ..mesh import sum_over_devices
 from .architecture import Architecture
-from .layers import Norm, Numerics, Tensors, activate, add, dot, joined, optional, precision_for
+from .layers import Norm, Tensors, activate, add, dot, joined, optional
 
 MOST_TILE_ROWS = 128
 MOST_KERNEL_INT8 = 2**31  # weights; Pallas's offsets overflow before it widens them, at 4 GiB

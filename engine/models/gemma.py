@@ -14,7 +14,7 @@ from .family import (
     refuse_if_set,
 )
 from .llama import LAYER, NAMES, describe_plain, with_attention_bias
-from .rotary import read_rotary
+from .rope_scaling import read_rotary
 
 _NAMES = NAMES | {
     "attention_post_norm": LAYER + "post_attention_layernorm",

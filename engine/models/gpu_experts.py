@@ -12,8 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from ...sampling.shapes import Array, Float, Int
+from ..config import Numerics
 from ..dealing import SMALLEST_PRODUCT, deal, sums_before
-from .layers import Numerics, precision_for
+from ..kernels.precision import precision_for
 
 MANY_ROWS = 32  # for each expert, on average
 

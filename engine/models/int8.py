@@ -5,7 +5,6 @@ from collections.abc import Callable
 import jax.numpy as jnp
 
 from ...sampling.shapes import Array, Float, Int
-from .tensors import SCALE, Spec
 
 _TINY = 1e-30
 
@@ -37,13 +36,3 @@ def quantise_tokens(
 
 def _largest(x: Array) -> Array:
     return jnp.where(jnp.isnan(x), jnp.inf, x).max(axis=-1)
-
-
-def quantise_block(tensors: dict[str, Array], specs: dict[str, Spec]) -> dict[str, Array]:
-    """Each large matrix by output channel, unless it is int8 already."""
-    tensors = dict(tensors)
-    for name, spec in specs.items():
-        if name.endswith(".weight") and spec.is_large and tensors[name].dtype != jnp.int8:
-            scale = name.removesuffix(".weight") + SCALE
-            tensors[name], tensors[scale] = quantise_rows(tensors[name])
-    return tensors

@@ -5,7 +5,6 @@ step that are not padding: XLA computes all rows anyway, but the blocks of `nati
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -14,6 +13,8 @@ from flax import nnx
 from jax import lax
 
 from ...sampling.shapes import Array, Float, Int
+from ..config import Numerics
+from ..kernels.precision import precision_for
 from ..mesh import AXIS, heads_per_device, max_over_devices, sum_over_devices
 from .architecture import Architecture
 from .int8 import quantise_tokens
@@ -30,25 +31,6 @@ _ACTIVATIONS = {
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
-
-
-@dataclass(frozen=True)
-class Numerics:
-    dtype: str  # of the inputs to products, and of the cache
-    platform: str  # chooses the form of each product
-    int8: bool = False
-    expert_kernel: bool = False  # `gpu_experts.py`
-    native: bool = False  # the CPU kernels, whose arithmetic is float32 whatever the `dtype`
-    stored_dtype: str | None = None  # of the matrices, where the CPU kernels keep a checkpoint's
-
-    @property
-    def weight_dtype(self) -> str:
-        return self.stored_dtype or self.dtype
-
-
-def precision_for(x: Array) -> lax.Precision | None:
-    """Accelerators round float32 inputs to fewer bits unless told not to."""
-    return lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
 
 
 def dot(a: Float[Array, "m k"], b: Float[Array, "n k"]) -> Float[Array, "m n"]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .architecture import Architecture, LayerKind
 from .family import Config, Family, read_activation, read_positive, read_size
-from .rotary import read_context, read_rotary
+from .rope_scaling import read_context, read_rotary
 
 LAYER = "model.layers.{layer}."
 NAMES = {

@@ -8,11 +8,12 @@ from flax import nnx
 from jax import lax
 
 from ...sampling.shapes import Array, Float, Int
+from ..config import Numerics
 from ..kernels.cpu import ops
 from ..mesh import AXIS, all_columns, columns_to_rows, heads_per_device
 from . import layers
 from .architecture import Architecture
-from .layers import Numerics, Tensors, joined
+from .layers import Tensors, joined
 from .rotary import Rotation
 
 

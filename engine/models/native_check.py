@@ -16,12 +16,12 @@ from ...sampling import SamplingParams, make_state
 from ...sampling.bitmask import ALL_ONES, grammar_word_count
 from ...sampling.shapes import Array
 from ...sampling.step import XLA_KERNELS, choose
+from ..config import Numerics
 from ..kernels.cpu.ops import SAMPLER_KERNELS
 from ..mesh import AXIS, WHOLE
+from ..weights.assemble import quantise_block
 from .architecture import Architecture, LayerKind
 from .decoder import Ends, Layer
-from .int8 import quantise_block
-from .layers import Numerics
 from .rotary import rotation_at
 from .tensors import specs
 

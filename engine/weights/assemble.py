@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from tqdm import tqdm
 
 from ...sampling.shapes import Array
+from ..config import Numerics
 from ..mesh import PIECES, arrival_sharding, make_divisible, partition, place
 from ..models.architecture import Architecture, LayerKind
 from ..models.decoder import Ends, Layer
-from ..models.int8 import quantise_block
-from ..models.layers import Numerics
-from ..models.tensors import Block, blocks, specs
+from ..models.int8 import quantise_rows
+from ..models.tensors import SCALE, Block, Spec, blocks, specs
 
 # Yields the tensors of a block under the names of `models/tensors.py`.
 Reader = Callable[[Block], Iterable[tuple[str, Any]]]
@@ -91,3 +92,13 @@ def abstract_weights(arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weig
         return Flat(shapes, structure)
 
     return Weights(abstract(None), [abstract(kind) for kind in arch.layers])
+
+
+def quantise_block(tensors: dict[str, Array], specs: dict[str, Spec]) -> dict[str, Array]:
+    """Each large matrix by output channel, unless it is int8 already."""
+    tensors = dict(tensors)
+    for name, spec in specs.items():
+        if name.endswith(".weight") and spec.is_large and tensors[name].dtype != jnp.int8:
+            scale = name.removesuffix(".weight") + SCALE
+            tensors[name], tensors[scale] = quantise_rows(tensors[name])
+    return tensors

@@ -7,9 +7,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ...sampling.errors import InvalidRequestError
+from ..chat_limits import MAX_MESSAGES
 from ..conversation import Call, Conversation, Message, effort_variables, join_assistant_turns
 from ..fields import DrawFields
-from ..limits import MAX_MESSAGES, MAX_TOOLS
+from ..limits import MAX_TOOLS
 from ..parts import TextPart, join_text, text_of
 from ..service import Job
 from ..tools import Tool, ToolUse

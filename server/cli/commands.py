@@ -16,7 +16,7 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def serve(settings: Settings) -> None:
-    from ...engine.joining import SliceConfig
+    from ...engine.config import SliceConfig
     from ..config import ServerConfig
     from ..serve import serve
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from ...engine.collect import has_logprobs
 from ...engine.request import Event
 from ...sampling.errors import InvalidRequestError, check_integer
-from ..limits import MAX_MESSAGES
+from ..chat_limits import MAX_MESSAGES
 from ..service import Accepted, CurrentService, Job, Service
 from ..turn import Block, Change, Turn
 from .body import OpenAIBody

@@ -5,7 +5,8 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from ...sampling.errors import InvalidRequestError, check_token_ids
-from ..limits import MAX_COUNTED_TOKENS, MAX_MESSAGES
+from ..chat_limits import MAX_MESSAGES
+from ..limits import MAX_COUNTED_TOKENS
 from ..replies import json_response
 from ..service import CurrentService, Job
 from ..unsupported import SHAPING_A_PROMPT, refuse_unsupported

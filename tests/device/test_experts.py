@@ -3,8 +3,8 @@
 import pytest
 
 from tests.device.test_attention import PLATFORM, needs_triton
+from tokenloom.engine.config import Numerics
 from tokenloom.engine.models.gpu_experts import disagreement
-from tokenloom.engine.models.layers import Numerics
 
 
 @needs_triton

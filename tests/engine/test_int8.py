@@ -7,9 +7,9 @@ from tests.conftest import SMALL
 from tests.engine.helpers import each_path, greedy, random_prompts
 from tests.reference import Reference
 from tokenloom.engine import LLM, blueprint
+from tokenloom.engine.config import Numerics
 from tokenloom.engine.models import layers
 from tokenloom.engine.models.int8 import quantise_rows, quantise_tokens
-from tokenloom.engine.models.layers import Numerics
 from tokenloom.engine.models.vnni import unsigned_dot
 
 

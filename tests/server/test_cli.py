@@ -10,8 +10,7 @@ import pytest
 
 from tests.server.process import COMMAND, SMALL_FLAGS, serving
 from tests.tiny import edit_json
-from tokenloom.engine.config import EngineConfig
-from tokenloom.engine.joining import SliceConfig
+from tokenloom.engine.config import EngineConfig, SliceConfig
 from tokenloom.server.cli import build_parser
 from tokenloom.server.config import ServerConfig
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from tokenloom.sampling.errors import InvalidRequestError
 from tokenloom.server import limits
+from tokenloom.server.chat_limits import MAX_MESSAGES
 from tokenloom.server.conversation import Message
 from tokenloom.server.errors import ApiError
 from tokenloom.server.fitting import Fitter
@@ -155,10 +156,10 @@ def test_the_server_answers_while_it_tokenises_a_long_text(server):
 @pytest.mark.parametrize("role", ["system", "user", "tool"])
 def test_joining_many_turns_takes_time_in_step_with_their_size(role):
     fitter = Fitter(lambda *_: False, knows_developer=False)
-    messages, started = [Message(role, "a" * 3000)] * limits.MAX_MESSAGES, time.thread_time()
+    messages, started = [Message(role, "a" * 3000)] * MAX_MESSAGES, time.thread_time()
     (joined,) = fitter.fit(messages, [Tool("f", None, None, False)], HERMES)
     assert time.thread_time() - started < 3
-    assert joined.text.count("a" * 3000) == limits.MAX_MESSAGES
+    assert joined.text.count("a" * 3000) == MAX_MESSAGES
 
 
 def test_the_copies_of_prompts_that_n_makes_are_bounded():

@@ -7,9 +7,10 @@ from pydantic import Field
 
 from ....sampling.errors import InvalidRequestError, check_integer
 from ....sampling.params import LogprobsMode
+from ...chat_limits import MAX_MESSAGES
 from ...conversation import Call, Conversation, Message, effort_variables, join_assistant_turns
 from ...fields import DrawFields
-from ...limits import MAX_MESSAGES, MAX_TOOLS
+from ...limits import MAX_TOOLS
 from ...parts import TextPart, join_text
 from ...replies import to_json
 from ...service import Job

@@ -1,0 +1,84 @@
+"""Reads the rotary frequencies and their scaling from config.json."""
+
+import math
+
+import numpy as np
+
+from ..errors import StartupError
+from .architecture import Rotary
+from .family import Config, read_positive, read_size
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def _settings(config: Config) -> Config:
+    """From either spelling: `rope_parameters`, or `rope_scaling` and `rope_theta`."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in given.values()):
+        raise StartupError("config.json: rope_parameters by layer type are not supported here")
+    rope = {"rope_theta": 10_000, _ORIGINAL: config["max_position_embeddings"], **config, **given}
+    return rope | {"rope_type": given.get("rope_type", given.get("type", "default"))}
+
+
+def read_rotary(config: Config, head_size: int) -> Rotary:
+    rope = _settings(config)
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise StartupError("config.json: partial_rotary_factor is not supported")
+    if head_size % 2:
+        raise StartupError(f"config.json: rotary heads need an even head_dim, got {head_size}")
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    frequencies = 1 / np.float32(read_positive(rope, "rope_theta")) ** exponents
+    scale = 1.0
+    match rope["rope_type"]:
+        case "default":
+            return Rotary(tuple(frequencies.tolist()))
+        case "linear":
+            unscaled = 0.0
+        case "llama3":
+            turns = read_positive(rope, _ORIGINAL) * frequencies / (2 * math.pi)
+            low, high = (read_positive(rope, f"{end}_freq_factor") for end in ("low", "high"))
+            unscaled = _ramp(turns, low, high)
+        case "yarn":
+            unscaled, scale = _yarn_blend(rope, head_size), _yarn_scale(rope)
+        case other:
+            raise StartupError(f"config.json: rotary scaling of type {other!r} is not supported")
+    frequencies *= unscaled + (1 - unscaled) / read_positive(rope, "factor")
+    return Rotary(tuple(frequencies.tolist()), scale)
+
+
+def read_context(config: Config) -> int:
+    """Model cards add linear or YaRN scaling and leave the old length, so those stretch it."""
+    rope, stated = _settings(config), read_size(config, "max_position_embeddings")
+    if rope["rope_type"] == "linear":
+        original = stated
+    elif rope["rope_type"] == "yarn" and rope[_ORIGINAL] <= stated:
+        original = read_positive(rope, _ORIGINAL)
+    else:
+        return stated
+    return max(stated, int(original * read_positive(rope, "factor")))
+
+
+def _ramp(x: np.ndarray, start: float, end: float) -> np.ndarray:
+    return np.clip((x - start) / (end - start or 1e-3), 0, 1)
+
+
+def _yarn_blend(rope: Config, head_size: int) -> np.ndarray:
+    """1 for pairs that turn often within the original context, falling to 0 for slow ones."""
+
+    def pair_that_turns(times: float) -> float:
+        period = read_positive(rope, _ORIGINAL) / (2 * math.pi * times)
+        return head_size / 2 * math.log(period, rope["rope_theta"])
+
+    fast = pair_that_turns(rope.get("beta_fast") or 32)
+    slow = pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    return 1 - _ramp(np.arange(head_size // 2), max(fast, 0), min(slow, head_size - 1))
+
+
+def _yarn_scale(rope: Config) -> float:
+    growth = 0.1 * math.log(max(1, read_positive(rope, "factor")))
+    usual = 1 + growth
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        usual = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+    return read_positive(rope, "attention_factor", usual)
