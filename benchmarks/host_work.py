@@ -16,8 +16,8 @@ from unittest.mock import patch
 
 from tests import tiny
 from tokenloom.engine import LLM
-from tokenloom.engine.executor import Executor
-from tokenloom.engine.stepper import Stepper
+from tokenloom.engine.core.step import Stepper
+from tokenloom.engine.runner.executor import Executor
 from tokenloom.sampling import SamplingParams
 from tokenloom.server.load import SAMPLING
 

@@ -6,7 +6,7 @@ from typing import Any
 from ..sampling.errors import InvalidRequestError, check_list
 from ..sampling.params import SamplingParams
 from .errors import EngineStoppedError
-from .intake import Intake
+from .inputs.processor import Intake
 from .request import Event, Request
 from .results import Choice, Delta, Result
 

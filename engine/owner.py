@@ -5,7 +5,7 @@ import weakref
 from typing import Any, Self
 
 from .config import EngineConfig
-from .startup import start_engine
+from .engine import start_engine
 
 
 class EngineOwner:

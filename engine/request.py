@@ -11,7 +11,7 @@ from ..sampling.grammar.spec import Frame
 from ..sampling.repetition import RepetitionDetector
 from ..sampling.rows import Recipe
 from .results import FinishReason, TokenLogprob
-from .text import TextStream
+from .tokenizer.detokenizer import TextStream
 
 
 @dataclass(eq=False, slots=True)

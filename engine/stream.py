@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from .core.loop import EngineLoop
 from .errors import GenerationError
-from .loop import EngineLoop
 from .request import Event, Request
 
 BATCH_EVENTS = 256

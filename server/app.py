@@ -10,8 +10,8 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from ..engine.engine import Engine
 from ..engine.errors import GenerationError
-from ..engine.startup import Engine
 from ..sampling.errors import InvalidRequestError
 from . import anthropic, native, openai, playground
 from .config import ServerConfig

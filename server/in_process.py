@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import Message
 
 from ..engine.config import EngineConfig
-from ..engine.startup import start_engine
+from ..engine.engine import start_engine
 from .app import create_app
 from .config import ServerConfig
 

@@ -11,7 +11,7 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
-from ..engine.startup import Engine
+from ..engine.engine import Engine
 from .gate import SHUTTING_DOWN, Gate
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from ..engine.device import compilation_count
+from ..engine.distributed.devices import compilation_count
 from ..engine.stats import SECONDS, Stats
 
 # A metric's name: its field of `Stats`, and its help text.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine.errors import first_line
-from ..engine.tokenizer import Tokenizer
+from ..engine.tokenizer.tokenizer import Tokenizer
 from ..sampling.errors import InvalidRequestError
 from ..sampling.grammar.spec import THINK_END, THINK_START, Thinking
 from .chat_limits import check_conversation_size

@@ -13,10 +13,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from ..engine.config import EngineConfig, SliceConfig
+from ..engine.distributed.multihost import Hosts, die
+from ..engine.distributed.rendezvous import join
+from ..engine.engine import follow, start_engine
 from ..engine.errors import StartupError, first_line
-from ..engine.hosts import Hosts, die
-from ..engine.joining import join
-from ..engine.startup import follow, start_engine
 from .app import create_app
 from .config import ServerConfig
 from .lifecycle import FLUSH_SECONDS, Server

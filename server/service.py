@@ -13,8 +13,8 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import fastapi
 
+from ..engine.engine import Engine
 from ..engine.request import Request
-from ..engine.startup import Engine
 from ..engine.stream import EventStream
 from ..sampling.errors import InvalidRequestError, check_integer
 from ..sampling.grammar.spec import Frame, check_structured_outputs

@@ -9,11 +9,11 @@ import math
 import re
 import sys
 
-from tokenloom.engine.ahead import Tracer, compile_each
 from tokenloom.engine.config import EngineConfig
-from tokenloom.engine.plan.offline import blueprint_for, compile_step
-from tokenloom.engine.plan.targets import Target
-from tokenloom.engine.programs import Programs
+from tokenloom.engine.runner.precompile import Tracer, compile_each
+from tokenloom.engine.runner.programs import Programs
+from tokenloom.engine.tools.plan.offline import blueprint_for, compile_step
+from tokenloom.engine.tools.plan.targets import Target
 from tokenloom.server.cli.config_file import read_config
 
 MOVES = "all-gather|all-to-all|collective-permute|collective-broadcast|reduce-scatter"

@@ -23,7 +23,7 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    from tokenloom.engine.device import has_tpu, keep_libtpu_offline
+    from tokenloom.engine.distributed.devices import has_tpu, keep_libtpu_offline
 
     jax.config.update("jax_num_cpu_devices", 8)  # in this process; a server has one
     if not has_tpu():
@@ -47,7 +47,7 @@ def pytest_runtest_protocol(item):
 @pytest.fixture
 def one_bucket(monkeypatch):
     """Pads every step to the largest shape, so that an engine compiles in a fifth of the time."""
-    from tokenloom.engine import sizing
+    from tokenloom.engine.runner import memory as sizing
 
     monkeypatch.setattr(sizing, "_buckets", lambda first, limit: (limit,))
 

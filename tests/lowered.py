@@ -10,8 +10,8 @@ import jax
 from jax._src.pallas.mosaic import tpu_info  # noqa: TID251  # nothing public can name the chip
 
 from tokenloom.engine.config import EngineConfig
-from tokenloom.engine.plan.offline import blueprint_for, trace_step
-from tokenloom.engine.plan.targets import Target
+from tokenloom.engine.tools.plan.offline import blueprint_for, trace_step
+from tokenloom.engine.tools.plan.targets import Target
 from tokenloom.server.cli.config_file import read_config
 
 

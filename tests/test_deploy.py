@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from tests.server.process import SMALL_FLAGS, serving
-from tokenloom.engine.plan.targets import Target
+from tokenloom.engine.tools.plan.targets import Target
 from tokenloom.server.cli import build_parser
 from tokenloom.server.cli.config_file import apply_config
 from tokenloom.server.config import ServerConfig

@@ -1,165 +1,42 @@
-"""The XLA backend for a CPU, where copying pages out of the cache would be most of the cost."""
+"""Attention by the native CPU kernel, kernels/cpu/attention.h."""
 
-import functools
-import math
-import operator
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
-from ...sampling.shapes import Array, Float, Int
-from ..limits import RESERVED_PAGE
-from .rules import oldest_seen, sees, soft_cap
-from .xla import Plan, XlaAttention
-
-# LLVM unrolls sums this short, and then vectorises the loop around them.
-KEY_TERMS = 16
-VALUE_TERMS = 8
+from ...sampling.shapes import Array, Float
+from ..kernels.cpu import ops
+from .backend import Heads, Ragged, Windows
 
 
 @dataclass(frozen=True)
-class CpuAttention(XlaAttention):
-    """Each head of a page is one slab, with keys transposed, which is how the products want them.
+class NativeAttention:
+    name: ClassVar[str] = "cpu"
+    page_size: int
 
-    The reshapes are free only in a flat memory: a TPU would copy the whole cache for each.
-    """
+    def cache_shape(
+        self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
+    ) -> jax.ShapeDtypeStruct:
+        # The cache is stored as bits, so that XLA never converts it. Heads fill whole vectors.
+        bits = jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
+        width = head_size + -head_size % ops.LANES
+        return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, width), bits)
 
-    decode_keys: int = 64
-    decode_blocks: int = 16  # at a time: enough for several cores, and few enough for their caches
-    prefill_queries: int = 128
-    prefill_keys: int = 256
+    def plan(self, batch: Ragged, heads: Heads, windows: Windows) -> Ragged:
+        return batch
 
-    def _page_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
-        return 2, kv_heads, self.page_size, head_size
-
-    def _store(
-        self, cache: Array, pages: Array, offsets: Array, keys: Array, values: Array
-    ) -> Array:
-        as_keys = cache.reshape(*cache.shape[:3], -1, self.page_size)
-        cache = as_keys.at[pages, 0, :, :, offsets].set(keys).reshape(cache.shape)
-        return cache.at[pages, 1, :, offsets].set(values)
-
-    def _read(self, cache: Array, pages: Array, dtype: DTypeLike) -> tuple[Array, Array]:
-        tiles, kv_heads, size = pages.shape[0], cache.shape[2], cache.shape[4]
-        key_slabs, value_slabs = _slab_indices(cache, pages)
-        keys = _gather(cache, key_slabs, dtype, size, self.page_size).swapaxes(2, 3)
-        values = _gather(cache, value_slabs, dtype, self.page_size, size)
-        return keys.reshape(tiles, kv_heads, size, -1), values.reshape(tiles, kv_heads, -1, size)
-
-    def _attend_decodes(
-        self, queries: Array, cache: Array, plan: Plan, window: int | None, cap: float | None
-    ) -> Float[Array, "tokens heads size"]:
-        """All rows' blocks of keys are taken as one list, so no row waits on a longer one."""
-        batch, (tokens, heads, size), kv_heads = plan.batch, queries.shape, cache.shape[2]
-        rows, block_pages = (
-            min(tokens, len(batch.slots)),
-            max(1, self.decode_keys // self.page_size),
-        )
-        block, width = block_pages * self.page_size, min(self.decode_blocks, 4 * rows)
-        grouped = queries[:rows].reshape(rows, kv_heads, -1, size).astype(jnp.float32)
-        positions, is_decode = batch.positions[:rows], jnp.arange(rows) < batch.decode_count
-        skipped = oldest_seen(positions, window) // block
-        ends = jnp.cumsum(jnp.where(is_decode, positions // block + 1 - skipped, 0))
-
-        def add_blocks(
-            turn: Array, carry: tuple[Array, Array, Array]
-        ) -> tuple[Array, Array, Array]:
-            peak, total, weighted = carry
-            item = turn * width + jnp.arange(width)
-            row = (ends <= item[:, None]).sum(axis=1)  # past the list, it is out of range
-            last = jnp.where(row < rows, positions[row], -1)[:, None]
-            index = (
-                last // block - (ends[row] - 1 - item)[:, None]
-            )  # counted back from a row's last
-            columns = index * block_pages + jnp.arange(block_pages)
-            in_context = (last >= 0) & (columns * self.page_size <= last)
-            pages = batch.page_table[batch.slots[row][:, None], columns]
-            key_slabs, value_slabs = _slab_indices(
-                cache, jnp.where(in_context, pages, RESERVED_PAGE)
-            )
-            visible = lax.optimization_barrier(
-                sees(last, index * block + jnp.arange(block), window)
-            )
-
-            scores = soft_cap(_score(grouped[row], cache, key_slabs, queries.dtype), cap)
-            scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
-            new_peak = peak.at[row].max(scores.max(axis=-1, keepdims=True), mode="drop")
-            weights, decay = jnp.exp(scores - new_peak[row]), jnp.exp(peak - new_peak)
-            mixed = _mix(weights, visible, cache, value_slabs, queries.dtype)
-            return (
-                new_peak,
-                (total * decay).at[row].add(weights.sum(axis=-1, keepdims=True), mode="drop"),
-                (weighted * decay).at[row].add(mixed, mode="drop"),
-            )
-
-        zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
-        start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros_like(grouped))
-        _, total, weighted = lax.fori_loop(0, -(-ends[-1] // width), add_blocks, start)
-        out = jnp.where(is_decode[:, None, None], (weighted / total).reshape(-1, heads, size), 0)
-        return jnp.pad(out, ((0, tokens - rows), (0, 0), (0, 0)))
-
-
-Slabs = Int[Array, "tiles kv_heads pages"]
-
-
-def _slab_indices(cache: Array, pages: Int[Array, "tiles pages"]) -> tuple[Slabs, Slabs]:
-    """Of keys, and of values. The barrier keeps this arithmetic out of the gathers' inner loops."""
-    kv_heads = cache.shape[2]
-    index = lax.optimization_barrier(
-        pages[:, None] * (2 * kv_heads) + jnp.arange(kv_heads)[:, None]
-    )
-    return index, index + kv_heads
-
-
-def _gather(cache: Array, slabs: Slabs, dtype: DTypeLike, *shape: int) -> Array:
-    found = cache.reshape(-1, *shape).at[slabs]
-    bits = found.get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return lax.bitcast_convert_type(bits, dtype)
-
-
-def _sum_each(products: Sequence[Array], axis: int) -> Sequence[Array]:
-    """XLA fuses a gather into a reduction of several operands, so the pages are read in place.
-
-    A plain sum or a dot would go to a library, which needs them copied out first.
-    """
-    operands = (*products, products[0]) if len(products) == 1 else tuple(products)
-    zeros = (np.float32(0),) * len(operands)
-    sums = lax.reduce(operands, zeros, lambda a, b: tuple(map(operator.add, a, b)), (axis,))
-    return sums[: len(products)]
-
-
-def _add_up(x: Array, axis: int) -> Array:
-    """Spelt out, so that it fuses with what follows."""
-    return functools.reduce(operator.add, jnp.unstack(x, axis=axis))
-
-
-def _score(
-    queries: Float[Array, "tiles kv_heads group size"], cache: Array, slabs: Slabs, dtype: DTypeLike
-) -> Float[Array, "tiles kv_heads group keys"]:
-    tiles, kv_heads, group, size = queries.shape
-    terms = math.gcd(size, KEY_TERMS)
-    keys = _gather(cache, slabs, dtype, size // terms, terms, cache.shape[3]).astype(jnp.float32)
-    queries = lax.optimization_barrier(queries).reshape(tiles, kv_heads, group, 1, -1, terms, 1)
-    parts = _sum_each([keys * query for query in jnp.unstack(queries, axis=2)], axis=4)
-    return jnp.stack([_add_up(part, 3).reshape(tiles, kv_heads, -1) for part in parts], axis=2)
-
-
-def _mix(
-    weights: Float[Array, "tiles kv_heads group keys"],
-    visible: Array,
-    cache: Array,
-    slabs: Slabs,
-    dtype: DTypeLike,
-) -> Float[Array, "tiles kv_heads group size"]:
-    (tiles, kv_heads, pages), (page_size, size) = slabs.shape, cache.shape[3:]
-    terms = math.gcd(page_size, VALUE_TERMS)
-    shape = pages, page_size // terms, terms, 1
-    values = _gather(cache, slabs, dtype, *shape[1:3], size).astype(jnp.float32)
-    values = jnp.where(visible.reshape(tiles, 1, *shape), values, 0)  # the rest may be NaN
-    weights = lax.optimization_barrier(weights).reshape(tiles, kv_heads, -1, *shape)
-    parts = _sum_each([values * weight for weight in jnp.unstack(weights, axis=2)], axis=4)
-    return jnp.stack([_add_up(p.reshape(tiles, kv_heads, -1, size), 2) for p in parts], axis=2)
+    def attend(
+        self,
+        queries: Float[Array, "tokens heads size"],
+        keys: Float[Array, "tokens kv_heads size"],
+        values: Float[Array, "tokens kv_heads size"],
+        cache: Array,
+        plan: Ragged,
+        window: int | None,
+        cap: float | None,
+    ) -> tuple[Float[Array, "tokens heads size"], Array]:
+        q, k, v = (each.astype(jnp.float32) for each in (queries, keys, values))
+        return ops.attend((q, k, v), cache, plan, window, cap)

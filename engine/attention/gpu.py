@@ -17,10 +17,10 @@ from jax.experimental.pallas import triton
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
-from ..dealing import SMALLEST_PRODUCT
-from .gpu_kernels import attend_item, merge_splits
-from .gpu_work import Room, share_out
-from .interface import Heads, Ragged, Windows
+from ..kernels.gpu.attention import attend_item, merge_splits
+from ..kernels.tiling import SMALLEST_PRODUCT
+from .backend import Heads, Ragged, Windows
+from .gpu_split_kv import Room, share_out
 from .interleaved import pad_heads, write
 
 USUAL_HEAD_BYTES = 256  # tiles shrink for larger heads, to stay within shared memory

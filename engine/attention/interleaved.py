@@ -7,8 +7,8 @@ kernel needs.
 import jax.numpy as jnp
 
 from ...sampling.shapes import Array, Float
-from .interface import Ragged
-from .rules import keep_faults_causal
+from ..kernels.masking import keep_faults_causal
+from .backend import Ragged
 
 
 def pad_heads(x: Float[Array, "tokens heads size"], heads: int, size: int) -> Array:

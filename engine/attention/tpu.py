@@ -11,7 +11,7 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
-from .interface import Heads, Ragged, Windows
+from .backend import Heads, Ragged, Windows
 from .interleaved import pad_heads, write
 
 LANES = 128

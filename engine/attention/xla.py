@@ -16,10 +16,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
-from ..dealing import deal
+from ..kernels.masking import keep_faults_causal, oldest_seen, sees, soft_cap
+from ..kernels.tiling import deal
 from ..limits import RESERVED_PAGE
-from .interface import Heads, Ragged, Windows
-from .rules import keep_faults_causal, oldest_seen, sees, soft_cap
+from .backend import Heads, Ragged, Windows
 
 
 class Tiles(NamedTuple):

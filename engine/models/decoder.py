@@ -9,14 +9,16 @@ from flax import nnx
 from jax import lax
 
 from ...sampling.shapes import Array, Float, Int
-from ..attention.interface import Backend
-from ..attention.rules import soft_cap
+from ..architecture import Architecture, LayerKind
+from ..attention.backend import Backend
 from ..config import Numerics
-from ..mesh import AXIS, columns_to_rows, sum_over_devices
-from . import experts, layers, native
-from .architecture import Architecture, LayerKind
-from .layers import Tensors, optional
-from .rotary import Rotation
+from ..distributed.sharding import AXIS, columns_to_rows, sum_over_devices
+from ..kernels.masking import soft_cap
+from ..layers import cpu as native
+from ..layers import linear as layers
+from ..layers import moe as experts
+from ..layers.linear import Tensors, optional
+from ..layers.rotary import Rotation
 
 Hidden = Float[Array, "tokens hidden"]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..architecture import Architecture
 from ..errors import StartupError
-from .architecture import Architecture
 
 Config = Mapping[str, Any]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .architecture import Architecture, LayerKind
+from ..architecture import Architecture, LayerKind
 from .family import (
     Config,
     Family,

@@ -1,6 +1,6 @@
 """GPT-2: learned positions, LayerNorm and a plain MLP."""
 
-from .architecture import Architecture, LayerKind
+from ..architecture import Architecture, LayerKind
 from .family import Config, Family, read_activation, read_positive, read_size, refuse_if_set
 
 _LAYER = "h.{layer}."

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .architecture import Architecture, LayerKind
+from ..architecture import Architecture, LayerKind
 from .family import Config, Family, read_activation, read_positive, read_size
 from .rope_scaling import read_context, read_rotary
 

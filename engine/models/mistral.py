@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .architecture import Architecture, Mixture
+from ..architecture import Architecture, Mixture
 from .family import Config, Family, read_size, read_window, refuse_if_set
 from .llama import LAYER, NAMES, describe_plain
 

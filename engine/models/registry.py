@@ -1,7 +1,7 @@
 """Chooses the family that config.json names."""
 
+from ..architecture import Architecture
 from ..errors import StartupError
-from .architecture import Architecture
 from .family import Config, Family, refuse_if_set
 from .gemma import GEMMA2, GEMMA3, GEMMA3_MULTIMODAL
 from .gpt2 import GPT2

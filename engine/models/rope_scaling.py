@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from ..architecture import Rotary
 from ..errors import StartupError
-from .architecture import Rotary
 from .family import Config, read_positive, read_size
 
 _ORIGINAL = "original_max_position_embeddings"

@@ -6,7 +6,7 @@ a converted checkpoint, so changing one changes its format.
 
 from typing import NamedTuple
 
-from .architecture import Architecture, LayerKind
+from ..architecture import Architecture, LayerKind
 
 SCALE = ".scale"  # in place of ".weight", for the scales of an int8 matrix
 

@@ -15,8 +15,8 @@ from typing import Any
 from tqdm import tqdm
 
 from ...engine.config import EngineConfig
+from ...engine.distributed.multihost import die
 from ...engine.errors import StartupError
-from ...engine.hosts import die
 from ..config import ServerConfig
 from ..errors import error_body
 from ..in_process import LocalRoutes

@@ -87,8 +87,8 @@ def _serve(settings: Settings) -> Iterable[dict[str, Any]]:
 
 
 def _engine(settings: Settings) -> Iterable[dict[str, Any]]:
-    from ...engine.bench.steps import bench_engine
     from ...engine.config import EngineConfig
+    from ...engine.tools.bench.steps import bench_engine
 
     sampling = {name: SAMPLING[name] for name in settings["sampling"]}
     sizes = settings["rows"], settings["context"], settings["steps"]
@@ -96,7 +96,7 @@ def _engine(settings: Settings) -> Iterable[dict[str, Any]]:
 
 
 def _sampler(settings: Settings) -> Iterable[dict[str, Any]]:
-    from ...engine.bench.sampler import bench_sampler
+    from ...engine.tools.bench.sampler import bench_sampler
 
     sizes = settings["rows"], settings["vocab"], settings["repeats"]
     return bench_sampler(*sizes, SAMPLING["everything"])

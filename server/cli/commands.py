@@ -38,7 +38,7 @@ def chat(settings: Settings) -> None:
             server = Remote(settings["url"], next(iter(flags.api_key), None))
             options["model"] = settings.get("model") or server.first_model()
         else:
-            from ...engine import startup
+            from ...engine import engine as startup
             from ..in_process import LocalRoutes
 
             config = pick(EngineConfig, {"model": CHAT_MODEL, "max_num_seqs": 1} | settings)
@@ -64,14 +64,14 @@ def batch(settings: Settings) -> None:
 
 
 def convert(settings: Settings) -> None:
-    from ...engine.convert import convert
+    from ...engine.tools.convert import convert
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # so that it can tidy up
     convert(pick(EngineConfig, settings), settings["out"], overwrite=settings["overwrite"])
 
 
 def plan(settings: Settings) -> None:
-    from ...engine.plan.report import make_plan
+    from ...engine.tools.plan.report import make_plan
 
     if (target := settings.get("target", settings.get("slice"))) is None:
         raise StartupError("name a --target, or a --config that has a slice")
@@ -86,7 +86,7 @@ def bench(settings: Settings) -> None:
 
 
 def doctor(settings: Settings) -> None:
-    from ...engine.doctor.report import examine
+    from ...engine.tools.doctor.report import examine
 
     logging.getLogger("tokenloom").setLevel(logging.ERROR)
     if failed := examine(lambda line: print(line, flush=True)):

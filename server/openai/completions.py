@@ -9,8 +9,8 @@ from pydantic import Field
 from ...engine.collect import has_logprobs
 from ...engine.request import Event, Request
 from ...engine.stream import EventStream
-from ...engine.text import TextStream
-from ...engine.tokenizer import Tokenizer
+from ...engine.tokenizer.detokenizer import TextStream
+from ...engine.tokenizer.tokenizer import Tokenizer
 from ...sampling.errors import InvalidRequestError, check_integer
 from ...sampling.params import MAX_TOP_LOGPROBS
 from ..service import CurrentService, Job, Service

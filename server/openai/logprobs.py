@@ -7,7 +7,7 @@ from typing import Any
 
 from ...engine.request import Event
 from ...engine.results import TokenLogprob
-from ...engine.tokenizer import Tokenizer
+from ...engine.tokenizer.tokenizer import Tokenizer
 from ..replies import LOGPROB_FLOOR as FLOOR
 
 

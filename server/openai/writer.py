@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 from ...engine.collect import by_choice
-from ...engine.logprobs import report_failure
+from ...engine.core.logprobs import report_failure
 from ...engine.request import Event, Request
 from ...engine.stream import EventStream
 from ..errors import ApiError, error_body

@@ -8,15 +8,21 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as tpu_kernel  # noqa: TID251
 
-from tokenloom.engine.attention.check import MANY_TOKENS, Case, disagreement, run_case, tolerance
-from tokenloom.engine.attention.choice import backend_named
-from tokenloom.engine.attention.cpu import CpuAttention
+from tokenloom.engine.attention.backend import Heads, Ragged
 from tokenloom.engine.attention.gpu import GpuAttention
-from tokenloom.engine.attention.gpu_work import Items
-from tokenloom.engine.attention.interface import Heads, Ragged
+from tokenloom.engine.attention.gpu_split_kv import Items
+from tokenloom.engine.attention.self_test import (
+    MANY_TOKENS,
+    Case,
+    disagreement,
+    run_case,
+    tolerance,
+)
 from tokenloom.engine.attention.tpu import TpuAttention
 from tokenloom.engine.attention.xla import XlaAttention
-from tokenloom.engine.doctor.attention import plain_attention
+from tokenloom.engine.attention.xla_cpu import CpuAttention
+from tokenloom.engine.runner.backend_selector import backend_named
+from tokenloom.engine.tools.doctor.attention import plain_attention
 
 PLATFORM = jax.default_backend()
 ROWS = ((0, 1), (15, 1), (300, 1), (0, 37), (128, 1), (61, 70))

@@ -7,11 +7,11 @@ import pytest
 
 from tests.device.test_attention import needs_triton
 from tokenloom.engine import LLM
-from tokenloom.engine.attention import choice
-from tokenloom.engine.device import compilation_count
-from tokenloom.engine.doctor import report, sampler
-from tokenloom.engine.doctor.sharding import MODELS
+from tokenloom.engine.distributed.devices import compilation_count
 from tokenloom.engine.kernels.cpu import build
+from tokenloom.engine.runner import backend_selector as choice
+from tokenloom.engine.tools.doctor import report, sampler
+from tokenloom.engine.tools.doctor.sharding import MODELS
 from tokenloom.sampling import SamplingParams
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.device.test_attention import PLATFORM, needs_triton
 from tokenloom.engine.config import Numerics
-from tokenloom.engine.models.gpu_experts import disagreement
+from tokenloom.engine.kernels.gpu.grouped_matmul import disagreement
 
 
 @needs_triton

@@ -9,9 +9,9 @@ from tests.device.test_attention import PLATFORM, needs_triton
 from tests.engine.helpers import greedy, random_prompts
 from tests.reference import Reference
 from tokenloom.engine import LLM, StartupError
-from tokenloom.engine.attention import gpu_kernels
 from tokenloom.engine.attention.gpu import GpuAttention
-from tokenloom.engine.models import gpu_experts
+from tokenloom.engine.kernels.gpu import attention as gpu_kernels
+from tokenloom.engine.kernels.gpu import grouped_matmul as gpu_experts
 
 
 @needs_triton

@@ -9,8 +9,9 @@ import pytest
 from tests.conftest import SMALL
 from tests.engine.helpers import greedy, random_prompts, run_in_process, tokens_of
 from tests.tiny import edit_json
-from tokenloom.engine import LLM, StartupError, destination
-from tokenloom.engine import convert as converting
+from tokenloom.engine import LLM, StartupError
+from tokenloom.engine.tools import convert as converting
+from tokenloom.engine.tools import destination
 
 FIXTURES = Path(__file__).parent / "checkpoints"
 pytestmark = pytest.mark.usefixtures("one_bucket")

@@ -8,7 +8,7 @@ from tests.conftest import SMALL
 from tests.engine.helpers import greedy
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.config import EngineConfig
-from tokenloom.engine.defaults import read_defaults
+from tokenloom.engine.inputs.generation_config import read_defaults
 from tokenloom.sampling import InvalidRequestError, SamplingParams
 from tokenloom.sampling.defaults import resolve
 

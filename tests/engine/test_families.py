@@ -20,7 +20,7 @@ from tests.reference import Reference, check_entry
 from tests.tiny import CORPUS
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.models.registry import FAMILIES, identify
-from tokenloom.engine.tokenizer import Tokenizer
+from tokenloom.engine.tokenizer.tokenizer import Tokenizer
 
 
 def check_against_transformers(llm, reference, prompts):

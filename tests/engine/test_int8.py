@@ -6,11 +6,12 @@ import torch
 from tests.conftest import SMALL
 from tests.engine.helpers import each_path, greedy, random_prompts
 from tests.reference import Reference
-from tokenloom.engine import LLM, blueprint
+from tokenloom.engine import LLM
 from tokenloom.engine.config import Numerics
-from tokenloom.engine.models import layers
-from tokenloom.engine.models.int8 import quantise_rows, quantise_tokens
-from tokenloom.engine.models.vnni import unsigned_dot
+from tokenloom.engine.kernels.vnni import unsigned_dot
+from tokenloom.engine.layers import linear as layers
+from tokenloom.engine.layers.quantization import quantise_rows, quantise_tokens
+from tokenloom.engine.runner import layout as blueprint
 
 
 def with_rounded_weights(model):

@@ -19,7 +19,7 @@ from tests.engine.helpers import (
     wait_until,
 )
 from tokenloom.engine import LLM, AsyncLLM, GenerationError
-from tokenloom.engine.logprobs import ScoreReader
+from tokenloom.engine.core.logprobs import ScoreReader
 from tokenloom.sampling import InvalidRequestError, SamplingParams
 
 PROMPT = "the quick brown fox"

@@ -7,8 +7,8 @@ from tests.conftest import SMALL
 from tests.engine.helpers import each_path, greedy, random_prompts, tokens_of
 from tests.reference import Reference
 from tokenloom.engine import LLM, StartupError
-from tokenloom.engine.device import compilation_count
-from tokenloom.engine.mesh import choose_mesh
+from tokenloom.engine.distributed.devices import compilation_count
+from tokenloom.engine.distributed.sharding import choose_mesh
 from tokenloom.engine.models.registry import identify
 from tokenloom.sampling import SamplingParams
 

@@ -18,7 +18,7 @@ from tokenloom.engine import StartupError
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.models.registry import identify
 from tokenloom.engine.models.tensors import blocks, specs
-from tokenloom.engine.sizing import choose_page_size
+from tokenloom.engine.runner.memory import choose_page_size
 from tokenloom.server.cli.config_file import read_config, shipped_configs
 
 needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the TPU compiler")

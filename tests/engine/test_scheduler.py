@@ -6,7 +6,7 @@ import pytest
 
 from tokenloom.engine.limits import Limits
 from tokenloom.engine.request import Generation, Request
-from tokenloom.engine.scheduler import Scheduler
+from tokenloom.engine.scheduler.scheduler import Scheduler
 from tokenloom.engine.stats import Stats
 from tokenloom.sampling.defaults import Resolved
 from tokenloom.sampling.rows import Recipe, Vocabulary

@@ -11,12 +11,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from tokenloom.engine.core.step import Stepper
 from tokenloom.engine.limits import Limits
 from tokenloom.engine.request import Request
-from tokenloom.engine.scheduler import Scheduler
+from tokenloom.engine.runner.profiler import Trace
+from tokenloom.engine.scheduler.scheduler import Scheduler
 from tokenloom.engine.stats import Stats
-from tokenloom.engine.stepper import Stepper
-from tokenloom.engine.trace import Trace
 from tokenloom.sampling.defaults import Resolved
 from tokenloom.sampling.rows import Recipe, Vocabulary
 from tokenloom.sampling.step import Failure, Sampled
@@ -131,7 +131,7 @@ class Engine(RuleBasedStateMachine):
 
 
 def test_any_order_of_arrivals_hang_ups_and_steps(monkeypatch):
-    monkeypatch.setattr("tokenloom.engine.stepper.POLL_SECONDS", 0)
+    monkeypatch.setattr("tokenloom.engine.core.step.POLL_SECONDS", 0)
     Engine.TestCase.settings = settings(max_examples=60, stateful_step_count=40)
     Engine.TestCase().runTest()
     assert all(SEEN[kind] for kind in ("preemptions", "hits", "abort", "error", "stop", "length"))

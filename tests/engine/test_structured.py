@@ -26,7 +26,7 @@ from tests.engine.helpers import (
 )
 from tests.schemas import random_schema
 from tokenloom.engine import AsyncLLM
-from tokenloom.engine.device import compilation_count
+from tokenloom.engine.distributed.devices import compilation_count
 from tokenloom.sampling import InvalidRequestError, SamplingParams
 from tokenloom.sampling.grammar import compiler, guide
 from tokenloom.sampling.grammar.spec import Frame, GrammarError

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenloom.engine.text import TextStream
-from tokenloom.engine.tokenizer import Tokenizer
+from tokenloom.engine.tokenizer.detokenizer import TextStream
+from tokenloom.engine.tokenizer.tokenizer import Tokenizer
 
 letters = st.text("ab 语😀", min_size=1, max_size=4)
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from tests.engine.helpers import needs_cpu_kernels
-from tokenloom.engine.attention import check
-from tokenloom.engine.attention.check import Case, run_case
-from tokenloom.engine.attention.native import NativeAttention
-from tokenloom.engine.doctor.attention import plain_attention
+from tokenloom.engine.attention import self_test as check
+from tokenloom.engine.attention.cpu import NativeAttention
+from tokenloom.engine.attention.self_test import Case, run_case
 from tokenloom.engine.kernels.cpu import build, ops
+from tokenloom.engine.tools.doctor.attention import plain_attention
 from tokenloom.sampling import Failure, SamplingParams, make_state
 from tokenloom.sampling.blocks import pad_vocab
 from tokenloom.sampling.draw import draw

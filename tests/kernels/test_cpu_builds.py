@@ -14,9 +14,10 @@ import pytest
 
 from tests.conftest import SMALL
 from tests.engine.helpers import greedy, needs_cpu_kernels, random_prompts
-from tokenloom.engine import LLM, StartupError, device
-from tokenloom.engine.attention import choice
+from tokenloom.engine import LLM, StartupError
+from tokenloom.engine.distributed import devices as device
 from tokenloom.engine.kernels.cpu import build, ops
+from tokenloom.engine.runner import backend_selector as choice
 
 HERE = Path(__file__).parent
 pytestmark = needs_cpu_kernels

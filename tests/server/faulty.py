@@ -3,8 +3,8 @@
 import threading
 
 from tokenloom.engine.request import Generation
-from tokenloom.engine.runner import Runner
-from tokenloom.engine.text import TextStream
+from tokenloom.engine.runner.model_runner import Runner
+from tokenloom.engine.tokenizer.detokenizer import TextStream
 from tokenloom.sampling.grammar.compiler import GrammarCompiler
 from tokenloom.sampling.grammar.guide import Guide
 from tokenloom.server import cli, lifecycle, replies

@@ -12,8 +12,9 @@ import pytest
 from tests.conftest import SMALL
 from tests.engine.helpers import run_in_process
 from tests.server.process import SMALL_FLAGS, serving
-from tokenloom.engine import LLM, trace
-from tokenloom.engine.bench.sampler import sorting_sample
+from tokenloom.engine import LLM
+from tokenloom.engine.runner import profiler as trace
+from tokenloom.engine.tools.bench.sampler import sorting_sample
 from tokenloom.sampling import SamplingParams, make_state, sample
 from tokenloom.server.load import SAMPLING
 

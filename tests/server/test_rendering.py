@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokenloom.engine.tokenizer import Tokenizer
+from tokenloom.engine.tokenizer.tokenizer import Tokenizer
 from tokenloom.server.conversation import Call, Conversation, Message
 from tokenloom.server.rendering import Renderer
 from tokenloom.server.tools import Tool, ToolUse

@@ -20,7 +20,7 @@ from pathlib import Path
 import jax
 import jaxlib.version
 
-from ...device import cache_folder, usable_cores
+from ...distributed.devices import cache_folder, usable_cores
 from ...errors import StartupError
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ....engine.logprobs import report_failure
+from ....engine.core.logprobs import report_failure
 from ....engine.request import Event
 from ...blockwise import BlockWriter, Frames
 from ...conversation import Call, Message, join_assistant_turns

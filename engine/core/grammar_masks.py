@@ -1,0 +1,53 @@
+"""Fills grammar masks on other threads while the device runs, so a slow one delays only itself."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from functools import partial
+
+from ...sampling.grammar.guide import Guide
+from ...sampling.grammar.threads import Threads
+
+SLOW_SECONDS = 0.002
+POLL_SECONDS = 0.001
+
+
+class MaskFiller:
+    """A hand-over to a thread costs more than most masks do, so the quick ones go as one batch."""
+
+    def __init__(self, slots: int) -> None:
+        self._pool = Threads(2 * slots, "tokenloom-mask")
+
+    def fill(self, guides: Sequence[Guide], device_is_idle: Callable[[], bool]) -> None:
+        """Return when every guide has its mask, or once the device waits only for slow ones."""
+        needed = [guide for guide in guides if guide.wants_fill]
+        for guide in needed:
+            guide.wants_fill = False
+        quick = deque(guide for guide in needed if guide.fill_seconds < SLOW_SECONDS)
+        jobs = {
+            self._pool.submit(guide.fill) for guide in needed if guide.fill_seconds >= SLOW_SECONDS
+        }
+        if quick:
+            jobs.add(self._pool.submit(partial(self._drain, quick)))
+        left, since = len(quick), time.monotonic()
+        while jobs := wait(jobs, POLL_SECONDS).not_done:
+            if len(quick) < left:
+                left, since = len(quick), time.monotonic()
+            elif time.monotonic() - since > SLOW_SECONDS:
+                if not quick and device_is_idle():
+                    return
+                if quick:  # one of them has turned slow, and the rest must not wait behind it
+                    jobs.add(self._pool.submit(partial(self._drain, quick)))
+                    since = time.monotonic()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _drain(self, guides: deque[Guide]) -> None:
+        while True:
+            try:
+                guide = guides.popleft()
+            except IndexError:
+                return
+            guide.fill()

@@ -1,0 +1,45 @@
+"""Reads logprobs back from the device. A failure here costs the logprobs, never the text."""
+
+import logging
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...sampling.logprobs import Scores
+from ..errors import first_line
+from ..results import TokenLogprob
+from ..stats import Stats
+
+logger = logging.getLogger(__name__)
+
+
+class ScoreReader:
+    """Fetches a step's scores when the first row asks for them, so unwanted ones never cross."""
+
+    def __init__(self, scores: Scores) -> None:
+        self._scores = scores
+        self._lists: dict[int, list[Any]] = {}  # of all rows, by the number of alternatives
+
+    @cached_property
+    def _on_host(self) -> list[Any]:
+        return [np.asarray(array) for array in self._scores]
+
+    def entry(self, row: int, token: int, alternatives: int) -> TokenLogprob:
+        if (lists := self._lists.get(alternatives)) is None:
+            logprobs, *top = self._on_host
+            lists = [logprobs.tolist(), *(array[:, :alternatives].tolist() for array in top)]
+            self._lists[alternatives] = lists
+        logprob, ids, values = lists[0][row], lists[1][row], lists[2][row]
+        if math.isnan(logprob):
+            raise ValueError("the logprob is NaN")
+        top = dict(zip(ids, values, strict=True))
+        if values and not values[-1] > -math.inf:  # a token that could not be drawn is left out
+            top = {i: value for i, value in top.items() if value > -math.inf}
+        return TokenLogprob(token, logprob, top)
+
+
+def report_failure(stats: Stats, error: Exception) -> None:
+    stats.logprob_failures += 1
+    logger.warning("Logprobs failed, so a reply goes without them: %s", first_line(error))

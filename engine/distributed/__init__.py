@@ -1,0 +1,1 @@
+"""Devices, the mesh over them, and the hosts of a slice."""

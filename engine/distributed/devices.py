@@ -1,0 +1,135 @@
+"""The process's JAX runtime: its devices, free memory, and compilations."""
+
+import contextlib
+import functools
+import logging
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from ..errors import StartupError, first_line
+
+logger = logging.getLogger(__name__)
+
+COMPILATION_CACHE_BYTES = 4 * 2**30
+_GOOGLE = 0x1AE0
+_TPU_MODELS = (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76)
+
+
+def has_tpu() -> bool:
+    """Read from this machine's PCI bus; no network is asked."""
+    with contextlib.suppress(OSError):
+        for device in Path("/sys/bus/pci/devices").iterdir():
+            vendor, model = (int((device / name).read_text(), 16) for name in ("vendor", "device"))
+            if vendor == _GOOGLE and model in _TPU_MODELS:
+                return True
+    return False
+
+
+def keep_libtpu_offline() -> None:
+    """Without these, libtpu asks the cloud's metadata server where it runs."""
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    os.environ.setdefault("TPU_WORKER_ID", "0")
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v6e-4")  # any valid name
+
+
+def find_devices() -> list[Any]:
+    """This host's."""
+    if os.environ.get("TPU_SKIP_MDS_QUERY") and not has_tpu():  # JAX sets it where it sees no TPU
+        keep_libtpu_offline()
+    try:
+        return jax.local_devices()
+    except RuntimeError as error:
+        raise StartupError(f"JAX found no usable device: {first_line(error)}") from None
+
+
+def free_memory(devices: Sequence[Any]) -> int:
+    """What each of these devices of this host can count on."""
+    if devices[0].platform != "cpu" and devices[0].memory_stats():
+        all_stats = (device.memory_stats() for device in devices)
+        return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in all_stats)
+    return free_host_memory() // len(devices)
+
+
+def free_host_memory() -> int:
+    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError, ValueError):
+        bounds.append(1024 * _read_figure("/proc/meminfo", "MemAvailable:"))
+    with contextlib.suppress(OSError, ValueError):  # a container's limit; "max" if it has none
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        bounds.append(limit - _read_figure("/sys/fs/cgroup/memory.stat", "anon"))
+    return min(bounds)
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, within a container's quota of CPU time."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min([cores, *_cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+
+
+def _cpu_quotas(root: Path, membership: Path) -> Iterator[int]:
+    """In cores: cgroup v1's, and v2's at each level from this process's own group up."""
+    files = [[root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"], [root / "cpu.max"]]
+    with contextlib.suppress(OSError):
+        for group in map(Path, re.findall(r"(?m)^0::/(.*)", membership.read_text())):
+            files += [[root / level / "cpu.max"] for level in (group, *group.parents)]
+    for parts in files:
+        with contextlib.suppress(OSError, ValueError):  # no quota is "max" in v2, and -1 in v1
+            quota, period = map(int, " ".join(part.read_text() for part in parts).split())
+            if quota > 0:
+                yield math.ceil(quota / period)
+
+
+def _read_figure(path: str, name: str) -> int:
+    if not (found := re.search(rf"^{name}\s+(\d+)", Path(path).read_text(), re.MULTILINE)):
+        raise ValueError(f"{path} has no {name}")
+    return int(found[1])
+
+
+def cache_folder(name: str) -> Path | None:
+    """A folder in the user's cache, or `None` if it cannot be made."""
+    try:
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        (folder := root / "tokenloom" / name).mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:
+        logger.warning("Compiled programs will not be kept: %s", error)
+        return None
+    return folder
+
+
+@functools.cache
+def persist_compilations() -> None:
+    """Keep compiled programs between runs, in JAX's own folder or else the user's cache."""
+    if jax.config.values["jax_persistent_cache_min_compile_time_secs"] == 1:  # JAX's default
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    if (folder := cache_folder("jax")) is None:
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", COMPILATION_CACHE_BYTES)
+    compilation_cache.reset_cache()  # JAX decides about its cache at its first compilation
+
+
+_compilations = 0
+
+
+def compilation_count() -> int:
+    """Programs built since this process imported the engine, those from the cache included."""
+    return _compilations
+
+
+def _count_compilation(event: str, duration_secs: float, **_: str | int) -> None:
+    global _compilations
+    _compilations += event == "/jax/core/compile/backend_compile_duration"
+
+
+jax.monitoring.register_event_duration_secs_listener(_count_compilation)

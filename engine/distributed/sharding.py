@@ -1,0 +1,149 @@
+"""How a model is spread over devices: one mesh axis, and one table of what is split along it.
+
+The programs run under `shard_map`, so each device computes on its own piece and every collective
+is written out. Weights and caches are opaque pieces, stacked along their first axis.
+"""
+
+import logging
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ...sampling.shapes import Array
+from ..architecture import Architecture
+from ..errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+AXIS = "model"
+PIECES = PartitionSpec(AXIS)
+WHOLE = PartitionSpec()
+
+
+class Split(Enum):
+    EVENLY = auto()
+    REPEATING_HEADS = auto()  # where devices outnumber the heads, each gets a copy of one
+    PADDING = auto()  # with zeros, which add nothing to a sum
+    PADDING_TO_TILES = auto()  # to whole tiles of 128, so that the pieces join without a shift
+
+
+# The sharding rules, by the logical axes of `models/tensors.py`. Other axes are whole everywhere.
+# The cache follows "kv_heads". Every device holds a slice of every expert, so none is ever idle.
+RULES = {
+    "heads": Split.EVENLY,
+    "kv_heads": Split.REPEATING_HEADS,
+    "mlp": Split.PADDING,
+    "expert_mlp": Split.PADDING,
+    "vocab": Split.PADDING_TO_TILES,
+}
+
+
+def divides(arch: Architecture, devices: int) -> bool:
+    return arch.heads % devices == 0 and 0 in (arch.kv_heads % devices, devices % arch.kv_heads)
+
+
+def choose_mesh(
+    arch: Architecture, devices: Sequence[Any], size: int | None, on_one_host: int
+) -> Mesh:
+    """Over `size` devices, or by default as many as the model divides among."""
+    possible = [count for count in range(1, len(devices) + 1) if divides(arch, count)]
+    if len(devices) > on_one_host:  # every host must have a share
+        if len(devices) not in possible or size not in (None, len(devices)):
+            raise StartupError(
+                f"several hosts must use all {len(devices)} of their devices, and this model "
+                f"divides among {', '.join(map(str, possible))}; leave --tensor-parallel-size "
+                "unset, on a slice of one of those sizes"
+            )
+        size = len(devices)
+    elif size is None:
+        size = possible[-1]
+        if size < len(devices):
+            logger.warning(
+                "Using %d of %d devices: %d heads and %d KV heads do not divide among more",
+                *(size, len(devices), arch.heads, arch.kv_heads),
+            )
+    elif size > len(devices):
+        raise StartupError(f"--tensor-parallel-size is {size}, but JAX sees {len(devices)} devices")
+    elif size not in possible:
+        raise StartupError(
+            f"{arch.heads} heads and {arch.kv_heads} KV heads do not divide among {size} devices; "
+            f"--tensor-parallel-size may be {', '.join(map(str, possible))}"
+        )
+    return Mesh(np.array(devices[:size]), (AXIS,))
+
+
+def heads_per_device(arch: Architecture, devices: int) -> tuple[int, int]:
+    """Of queries, and of keys and values."""
+    return arch.heads // devices, max(1, arch.kv_heads // devices)
+
+
+def partition(axes: Sequence[str]) -> PartitionSpec:
+    return PartitionSpec(*(AXIS if axis in RULES else None for axis in axes))
+
+
+def arrival_sharding(mesh: Mesh, axes: Sequence[str], shape: Sequence[int]) -> NamedSharding:
+    """Where a stored tensor goes first. One that is not yet divisible goes everywhere."""
+    even = all(n % mesh.size == 0 for axis, n in zip(axes, shape, strict=True) if axis in RULES)
+    return NamedSharding(mesh, partition(axes) if even else WHOLE)
+
+
+def make_divisible(tensor: Array, axes: Sequence[str], arch: Architecture, devices: int) -> Array:
+    for index, axis in enumerate(axes):
+        before, size, after = tensor.shape[:index], tensor.shape[index], tensor.shape[index + 1 :]
+        rule = RULES.get(axis, Split.EVENLY)
+        unit = {Split.PADDING: devices, Split.PADDING_TO_TILES: 128 * devices}.get(rule)
+        if unit and size % unit and devices > 1:
+            zeros = jnp.zeros((*before, -size % unit, *after), tensor.dtype)
+            tensor = jnp.concatenate([tensor, zeros], axis=index)
+        elif rule is Split.REPEATING_HEADS and devices > arch.kv_heads:
+            heads = tensor.reshape(*before, arch.kv_heads, -1, *after)
+            tensor = heads.repeat(devices // arch.kv_heads, index).reshape(*before, -1, *after)
+    return tensor
+
+
+def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """Each device is sent only its piece. Unlike `device_put`, it does not wait for other hosts."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda piece: array[piece])
+
+
+# The rest run inside `shard_map`.
+
+
+def sum_over_devices(x: Array, sent_as: str | None = None) -> Array:
+    if lax.axis_size(AXIS) == 1:
+        return x
+    return lax.psum(x.astype(sent_as or x.dtype), AXIS).astype(x.dtype)
+
+
+def max_over_devices(x: Array) -> Array:
+    return lax.pmax(x, AXIS) if lax.axis_size(AXIS) > 1 else x
+
+
+def own_rows(x: Array) -> Array:
+    """This device's share of rows that all devices hold."""
+    if (devices := lax.axis_size(AXIS)) == 1:
+        return x
+    return x.reshape(devices, -1, *x.shape[1:])[lax.axis_index(AXIS)]
+
+
+def all_rows(x: Array) -> Array:
+    """The inverse of `own_rows`."""
+    return lax.all_gather(x, AXIS, tiled=True) if lax.axis_size(AXIS) > 1 else x
+
+
+def columns_to_rows(x: Array) -> Array:
+    """From this device's columns of every row, to every column of its own rows."""
+    if lax.axis_size(AXIS) == 1:
+        return x
+    return lax.all_to_all(x, AXIS, x.ndim - 2, x.ndim - 1, tiled=True)
+
+
+def all_columns(x: Array) -> Array:
+    """Every device's columns, side by side."""
+    return lax.all_gather(x, AXIS, axis=x.ndim - 1, tiled=True)

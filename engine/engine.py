@@ -1,0 +1,170 @@
+"""From settings to a warm, running engine."""
+
+import functools
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import jax
+
+from ..sampling.grammar.compiler import GrammarCompiler
+from ..sampling.rows import Vocabulary
+from .architecture import Architecture
+from .config import EngineConfig
+from .core.loop import EngineLoop
+from .core.step import Stepper
+from .distributed.devices import free_memory, persist_compilations
+from .distributed.multihost import Hosts
+from .distributed.sharding import choose_mesh
+from .errors import StartupError, first_line
+from .inputs.generation_config import read_defaults
+from .inputs.processor import Intake
+from .kernels.cpu import build
+from .limits import Limits
+from .loader.assemble import load_weights
+from .loader.checkpoint import ModelSource
+from .loader.dummy import dummy_reader
+from .runner.backend_selector import choose_backend
+from .runner.executor import Command, Executor
+from .runner.layout import Blueprint, draw_up
+from .runner.memory import gigabytes
+from .runner.model_runner import Runner
+from .runner.precompile import compile_ahead
+from .runner.profiler import Trace
+from .runner.programs import Programs
+from .scheduler.scheduler import Scheduler
+from .stats import Stats
+from .tokenizer.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What the Python API and the server are both built on."""
+
+    intake: Intake
+    loop: EngineLoop
+    stats: Stats
+    limits: Limits
+
+    def close(self) -> None:
+        self.loop.close()
+        self.intake.grammars.close()
+
+
+def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
+    """Raises `StartupError`. Cheap checks come before downloads, and those before compilation."""
+    hosts, trace = hosts or Hosts(), Trace(config.profile_dir)
+    logger.info("Opening %s", config.model)
+    source = ModelSource(config)
+    defaults = read_defaults(config, source.folder)
+    for key, default in defaults.describe().items():
+        logger.info("Default %s: %s (%s)", key, json.dumps(default["value"]), default["source"])
+    tokenizer = Tokenizer.load(source.folder, config.chat_template)
+    if tokenizer is None:
+        logger.warning(
+            "%s has no tokenizer: prompts must be token ids, and text is empty", config.model
+        )
+    end_ids = source.end_token_ids() | defaults.end_token_ids
+    vocabulary = _vocabulary(source.arch, tokenizer, end_ids)
+    with _explaining_memory():
+        runner = Runner(start_executor(config, source, hosts), hosts.announce)
+        runner.warm_up()
+    _report(runner.executor.blueprint)
+
+    stats = Stats()
+    scheduler = Scheduler(runner.limits, stats, prefix_caching=config.enable_prefix_caching)
+    grammars = GrammarCompiler(lambda: _text_pieces(vocabulary, tokenizer))
+    intake = Intake(vocabulary, tokenizer, runner.limits.context, defaults, grammars)
+    loop = EngineLoop(Stepper(scheduler, runner, tokenizer, trace), config.step_timeout)
+    hosts.on_loss = loop.fail
+    return Engine(intake, loop, stats, runner.limits)
+
+
+def follow(config: EngineConfig, hosts: Hosts) -> None:
+    """Run the leader's commands, its warm-up included, until it says to stop."""
+    with _explaining_memory():
+        executor = start_executor(config, ModelSource(config), hosts)
+    logger.info("Following the leader, which serves HTTP")
+    for command, arrays in hosts.commands():
+        executor.run(Command(command), *arrays)
+
+
+def start_executor(config: EngineConfig, source: ModelSource, hosts: Hosts) -> Executor:
+    devices, arch = hosts.devices(), source.arch
+    persist_compilations()
+    flags = [config.attention_backend, config.tensor_parallel_size, config.load_format]
+    hosts.check_alike("their model or flags", repr([arch, source.quantization, flags]))
+    mesh = choose_mesh(arch, devices, config.tensor_parallel_size, jax.local_device_count())
+    free = hosts.least(free_memory(mesh.local_devices))
+    choose = functools.partial(choose_backend, all_agree=lambda passed: bool(hosts.least(passed)))
+    blueprint = draw_up(config, source, mesh, free, choose)
+    numerics = blueprint.numerics
+    hosts.check_alike("their flags", repr([numerics, blueprint.limits]))
+
+    dummy = config.load_format == "dummy"
+    read = dummy_reader(arch, numerics.dtype, mesh) if dummy else source.reader()
+    # First, so that the compilers' memory does not come on top of the weights and the cache.
+    logger.info("Warming up: compiling every shape, or loading it from an earlier run")
+    compile_ahead(blueprint, programs := Programs(blueprint))
+    hosts.least(0)
+    logger.info(
+        "Loading %s of %s in %s",
+        gigabytes(blueprint.shapes.bytes_per_device * mesh.size),
+        "random weights" if dummy else "weights",
+        source.quantization or numerics.weight_dtype,
+    )
+    executor = Executor(blueprint, programs, load_weights(read, arch, numerics, mesh))
+    hosts.least(0)  # a host that starts slowly would make the first collective time out
+    return executor
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise StartupError(
+            "not enough memory; lower --kv-cache-tokens, --max-num-seqs or "
+            f"--max-num-batched-tokens ({first_line(error)})"
+        ) from None
+
+
+def _report(blueprint: Blueprint) -> None:
+    mesh, limits = blueprint.mesh, blueprint.limits
+    logger.info(
+        "Device: %d x %s, with %s",
+        *(mesh.size, mesh.devices[0].device_kind, type(blueprint.backend).__name__),
+    )
+    if blueprint.numerics.native:
+        logger.info("CPU kernels: %s", build.describe())
+    logger.info(
+        "KV cache: %s tokens of %s in %s; context %s tokens; %d requests at once",
+        f"{limits.pages * limits.page_size:,}",
+        blueprint.numerics.dtype,
+        gigabytes(blueprint.cache_bytes_per_device * mesh.size),
+        f"{limits.context:,}",
+        limits.slots,
+    )
+
+
+def _vocabulary(arch: Architecture, tokenizer: Tokenizer | None, end_ids: set[int]) -> Vocabulary:
+    size = arch.vocab_size
+    if tokenizer is not None and tokenizer.end_token_id is not None:
+        end_ids.add(tokenizer.end_token_id)
+    usable = size if tokenizer is None else min(size, tokenizer.size)
+    ends = frozenset(token for token in end_ids if 0 <= token < usable)
+    return Vocabulary(size, usable, ends, None if tokenizer is None else tokenizer.encode)
+
+
+def _text_pieces(vocabulary: Vocabulary, tokenizer: Tokenizer | None) -> list[bytes]:
+    """Each token's bytes, or none if it is special, an end token, or unknown to the tokenizer."""
+    assert tokenizer is not None
+    hidden = (tokenizer.special_ids - tokenizer.marker_ids) | vocabulary.end_ids
+    pieces = [b"" if t in hidden else tokenizer.piece(t) for t in range(vocabulary.usable)]
+    return pieces + [b""] * (vocabulary.size - vocabulary.usable)

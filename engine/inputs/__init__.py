@@ -1,0 +1,1 @@
+"""Checks prompts and options against the model, for HTTP and Python alike."""

@@ -1,0 +1,81 @@
+"""The operator's sampling defaults, read once at start-up, and where each came from."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...sampling.defaults import resolve
+from ...sampling.errors import InvalidRequestError, check_integer
+from ...sampling.params import SamplingParams
+from ..config import EngineConfig
+from ..errors import StartupError, nearest
+from ..loader.checkpoint import GENERATION_CONFIG, parse_json, read_end_tokens, read_json
+
+KEYS = (
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "repetition_detection"),
+)
+CAP = "max_new_tokens"
+OVERRIDE = "--override-generation-config"
+PRESETS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "vllm": {},
+    "tokenloom": {},
+    "lmdeploy": {"temperature": 0.8, "top_k": 50},
+}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    params: SamplingParams
+    sources: Mapping[str, str]  # of the values that are not built in
+    max_new_tokens: int | None  # a cap on every request
+    end_token_ids: frozenset[int]  # of a file that the operator named
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        values = vars(resolve(self.params)) | {CAP: self.max_new_tokens}
+        return {
+            key: {"value": values[key], "source": self.sources.get(key, "built-in")}
+            for key in (*KEYS, CAP, "logprobs_mode")
+        }
+
+
+def read_defaults(config: EngineConfig, model_folder: Path) -> Defaults:
+    """For each key the override wins, then the file, then what is built in."""
+    mode, end_ids = config.generation_config, set()
+    if mode in PRESETS:
+        source, base = mode, PRESETS[mode]
+    else:
+        path = model_folder if mode == "auto" else Path(os.path.expanduser(mode))
+        path = path / GENERATION_CONFIG if os.path.isdir(path) else path
+        content = {} if mode == "auto" and not path.exists() else read_json(path)
+        source, base = "file", _checked(content, str(path))
+        end_ids = read_end_tokens(content, str(path))
+
+    override = config.override_generation_config
+    if isinstance(override, str):
+        override = parse_json(override.removeprefix("\ufeff"), OVERRIDE)
+    for key in override or ():
+        if key not in (*KEYS, CAP):
+            raise StartupError(f"{OVERRIDE}: unknown key {key!r}; {nearest(key, (*KEYS, CAP))}")
+    override = _checked(override or {}, OVERRIDE, with_cap=True)
+
+    sources = dict.fromkeys(base, source) | dict.fromkeys(override, "override")
+    if config.logprobs_mode is not None:
+        sources["logprobs_mode"] = "flag"
+    cap = override.pop(CAP, None)
+    params = SamplingParams(**base | override, logprobs_mode=config.logprobs_mode)
+    return Defaults(params, sources, cap, frozenset(end_ids))
+
+
+def _checked(content: Mapping[str, Any], origin: str, *, with_cap: bool = False) -> dict[str, Any]:
+    values = {key: content[key] for key in KEYS if content.get(key) is not None}
+    try:
+        SamplingParams(**values)
+        if with_cap and content.get(CAP) is not None:
+            values[CAP] = check_integer(CAP, content[CAP], 1)
+    except InvalidRequestError as error:
+        raise StartupError(f"{origin}: {error}") from None
+    return values

@@ -1,0 +1,1 @@
+"""Kernels for CUDA GPUs, in Pallas on Triton. They are imported on demand."""

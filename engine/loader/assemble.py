@@ -1,0 +1,104 @@
+"""Builds the decoder's modules on their devices, a block at a time, from tensors as stored."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from tqdm import tqdm
+
+from ...sampling.shapes import Array
+from ..architecture import Architecture, LayerKind
+from ..config import Numerics
+from ..distributed.sharding import PIECES, arrival_sharding, make_divisible, partition, place
+from ..layers.quantization import quantise_rows
+from ..models.decoder import Ends, Layer
+from ..models.tensors import SCALE, Block, Spec, blocks, specs
+
+# Yields the tensors of a block under the names of `models/tensors.py`.
+Reader = Callable[[Block], Iterable[tuple[str, Any]]]
+
+
+class Flat(NamedTuple):
+    """A module as plain leaves, which cost far less to pass to a program than its state."""
+
+    leaves: list[Any]
+    structure: Any
+
+
+class Weights(NamedTuple):
+    ends: Flat
+    layers: list[Flat]
+
+    @property
+    def bytes_per_device(self) -> int:
+        leaves = (leaf for flat in (self.ends, *self.layers) for leaf in flat.leaves)
+        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), donate_argnums=0)
+def _assemble(
+    tensors: dict[str, Array],
+    arch: Architecture,
+    kind: LayerKind | None,
+    numerics: Numerics,
+    mesh: Mesh,
+) -> Any:
+    def build(own: dict[str, Array]) -> Any:
+        return Ends(own, arch, numerics) if kind is None else Layer(own, arch, kind, numerics)
+
+    described = specs(arch, kind, numerics.int8)
+    if numerics.int8:
+        tensors = quantise_block(tensors, described)
+    even = {n: make_divisible(t, described[n].axes, arch, mesh.size) for n, t in tensors.items()}
+    split = {name: partition(described[name].axes) for name in even}
+    return jax.shard_map(build, mesh=mesh, in_specs=(split,), out_specs=PIECES, check_vma=False)(
+        even
+    )
+
+
+def load_weights(read: Reader, arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weights:
+    loaded = []
+    for block in tqdm(blocks(arch), desc="Loading weights", disable=None, leave=False):
+        described, tensors = specs(arch, block.kind, numerics.int8), {}
+        for name, tensor in read(block):
+            if isinstance(tensor, np.ndarray):
+                # Waiting keeps the host from reading ahead of the transfers.
+                tensor = place(tensor, arrival_sharding(mesh, *described[name])).block_until_ready()
+            tensors[name] = tensor
+        with warnings.catch_warnings():  # a tensor that changes its shape or dtype cannot be reused
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            module = _assemble(tensors, arch, block.kind, numerics, mesh)
+        loaded.append(Flat(*jax.tree.flatten(jax.block_until_ready(module))))
+    return Weights(loaded[0], loaded[1:])
+
+
+def abstract_weights(arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weights:
+    """The shapes and shardings that `load_weights` gives, at no cost in memory."""
+    sharding = NamedSharding(mesh, PIECES)
+
+    @functools.cache
+    def abstract(kind: LayerKind | None) -> Flat:
+        stored = {n: jax.ShapeDtypeStruct(s.shape, "float32") for n, s in specs(arch, kind).items()}
+        leaves, structure = jax.tree.flatten(
+            _assemble.eval_shape(stored, arch, kind, numerics, mesh)
+        )
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in leaves]
+        return Flat(shapes, structure)
+
+    return Weights(abstract(None), [abstract(kind) for kind in arch.layers])
+
+
+def quantise_block(tensors: dict[str, Array], specs: dict[str, Spec]) -> dict[str, Array]:
+    """Each large matrix by output channel, unless it is int8 already."""
+    tensors = dict(tensors)
+    for name, spec in specs.items():
+        if name.endswith(".weight") and spec.is_large and tensors[name].dtype != jnp.int8:
+            scale = name.removesuffix(".weight") + SCALE
+            tensors[name], tensors[scale] = quantise_rows(tensors[name])
+    return tensors

@@ -1,0 +1,109 @@
+"""Reads what a model's files say: its architecture, its end tokens and how its weights are kept."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..config import EngineConfig
+from ..errors import StartupError
+from ..models.registry import identify
+from .download import ModelFiles, is_url
+from .manifest import MANIFEST, UNFINISHED, WEIGHTS, Manifest
+from .orbax import OrbaxReader
+from .safetensors import SafetensorsReader
+
+GENERATION_CONFIG = "generation_config.json"
+_INDEX = "model.safetensors.index.json"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return parse_json(path.read_bytes(), str(path))  # from bytes, so that a BOM is understood
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{origin} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{origin} must hold a JSON object")
+    return content
+
+
+def read_end_tokens(content: dict[str, Any], origin: str) -> set[int]:
+    value = content.get("eos_token_id")
+    listed = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in listed):
+        raise StartupError(f"{origin}: eos_token_id must be token ids, got {value!r}")
+    return set(listed)
+
+
+class ModelSource:
+    """The weights are fetched last, so that a model we cannot serve is refused before that.
+
+    `folder` is on this machine, and holds at least the small files.
+    """
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.files = ModelFiles(config)
+        self.model, self.folder = config.model, self.files.folder
+        if (self.folder / UNFINISHED).exists():
+            raise StartupError(f"{self.model} is a convert that did not finish; convert it again")
+        self._manifest = None
+        if (self.folder / MANIFEST).is_file():
+            content = read_json(self.folder / MANIFEST)
+            self._manifest = Manifest.from_json(content, f"{self.model}/{MANIFEST}")
+        if not (self.folder / "config.json").is_file():
+            raise StartupError(f"{self.model} has no config.json, so it is not a model")
+        self._config = read_json(self.folder / "config.json")
+        self._family, self.arch = identify(self._config)
+        stored = self._manifest or Manifest(None, None)
+        self.dtype = stored.dtype if config.dtype == "auto" else config.dtype
+        self.quantization = config.quantization or stored.quantization
+        self._dummy = config.load_format == "dummy"
+        self._reader: SafetensorsReader | OrbaxReader | None = None
+
+    def end_token_ids(self) -> set[int]:
+        """Those of config.json and generation_config.json."""
+        found = read_end_tokens(self._config, "config.json")
+        found |= read_end_tokens(self._config.get("text_config") or {}, "config.json")
+        if (path := self.folder / GENERATION_CONFIG).is_file():
+            found |= read_end_tokens(read_json(path), str(path))
+        return found
+
+    def stored_dtype(self) -> str:
+        """The narrowest type that holds every matrix exactly. It fetches the weights."""
+        found = {"float32"} if self._dummy else self.reader().matrix_dtypes()
+        return found.pop() if len(found) == 1 else "float32"
+
+    def reader(self) -> SafetensorsReader | OrbaxReader:
+        self._reader = self._reader or self._open()
+        return self._reader
+
+    def _open(self) -> SafetensorsReader | OrbaxReader:
+        if self._manifest is None:
+            if is_url(self.model):
+                raise StartupError(f"{self.model} has no {MANIFEST}; see `tokenloom convert`")
+            return SafetensorsReader(self._safetensors_files(), self._family, self.arch)
+        from etils import epath
+
+        self.files.fetch_weights([f"{WEIGHTS}/*"])
+        weights = epath.Path(self.files.root) / WEIGHTS
+        return OrbaxReader(weights, self.arch, int8=bool(self._manifest.quantization))
+
+    def _safetensors_files(self) -> list[Path]:
+        names = ["model.safetensors"]
+        # As in transformers, a single file outranks an index, which may be left from an older save.
+        if (self.folder / _INDEX).is_file() and not (self.folder / names[0]).is_file():
+            shards = read_json(self.folder / _INDEX).get("weight_map")
+            if not isinstance(shards, dict):
+                raise StartupError(f"{self.folder / _INDEX} has no weight_map")
+            names = sorted(set(map(str, shards.values())))
+        self.files.fetch_weights(names)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise StartupError(f"{self.model} has no {name}; only safetensors weights are read")
+        return [self.folder / name for name in names]

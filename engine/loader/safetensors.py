@@ -1,0 +1,162 @@
+"""Reads a Hugging Face checkpoint, one tensor at a time."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ..architecture import Architecture
+from ..errors import StartupError, first_line
+from ..models.family import Family
+from ..models.tensors import Block, Spec, blocks, specs
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+class _Stored(NamedTuple):
+    file: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class _Origin(NamedTuple):
+    """Where one of our tensors lies in the checkpoint."""
+
+    names: list[str]  # one, or one for each expert
+    shape: tuple[int, ...]  # of each, as stored
+    transposed: bool
+    rows: slice
+
+
+class SafetensorsReader:
+    """Every name, shape and dtype is checked at once, before any tensor is loaded."""
+
+    def __init__(self, files: list[Path], family: Family, arch: Architecture) -> None:
+        self._family, self._arch = family, arch
+        self._stored = {
+            self._usual_name(each.name): each for file in files for each in _list_tensors(file)
+        }
+        embedding, head = (family.names[module] + ".weight" for module in ("embedding", "head"))
+        if arch.tied_embeddings and embedding not in self._stored and head in self._stored:
+            self._stored[embedding] = self._stored.pop(head)  # either name may be the one saved
+        unused = dict(self._stored)
+        for block in blocks(arch):
+            for name, spec in specs(arch, block.kind).items():
+                origin = self._locate(block, name, spec)
+                for theirs in origin.names:
+                    self._check(theirs, origin.shape)
+                    unused.pop(theirs, None)
+        if unused.pop(head, None):
+            self._check_tied(self._stored[head], self._stored[embedding])
+        if names := sorted(name for name in unused if not re.search(family.unused, name)):
+            logger.warning(
+                "config.json has no use for %d tensors, such as %s", len(names), names[0]
+            )
+
+    def __call__(self, block: Block) -> Iterator[tuple[str, np.ndarray]]:
+        for name, spec in specs(self._arch, block.kind).items():
+            yield name, self._gather(self._locate(block, name, spec), spec)
+
+    def matrix_dtypes(self) -> set[str]:
+        return {
+            _DTYPES[self._stored[theirs].dtype]
+            for block in blocks(self._arch)
+            for name, spec in specs(self._arch, block.kind).items()
+            if spec.is_large
+            for theirs in self._locate(block, name, spec).names
+        }
+
+    def _gather(self, origin: _Origin, spec: Spec) -> np.ndarray:
+        parts = (_read(self._stored[theirs]) for theirs in origin.names)
+        if len(spec.shape) == 3:
+            return np.stack(list(parts))
+        tensor = next(parts).T if origin.transposed else next(parts)
+        return np.ascontiguousarray(tensor[origin.rows])
+
+    def _usual_name(self, name: str) -> str:
+        for prefix, usual in self._family.renames.items():
+            if name.startswith(prefix):
+                return usual + name.removeprefix(prefix)
+        return name
+
+    def _locate(self, block: Block, name: str, spec: Spec) -> _Origin:
+        module, part = name.split(".")
+        template = f"{self._family.names[module]}.{part}"
+        if len(spec.shape) == 3:
+            names = [template.format(layer=block.layer, expert=e) for e in range(spec.shape[0])]
+            return _Origin(names, spec.shape[1:], False, slice(None))
+        sharers = [m for m, t in self._family.names.items() if t == self._family.names[module]]
+        size, start = spec.shape[0], spec.shape[0] * sharers.index(module)
+        shape = (size * len(sharers), *spec.shape[1:])
+        transposed = self._family.transposed and block.layer is not None
+        return _Origin(
+            [template.format(layer=block.layer)],
+            shape[::-1] if transposed else shape,
+            transposed,
+            slice(start, start + size),
+        )
+
+    def _check(self, name: str, shape: tuple[int, ...]) -> None:
+        if (stored := self._stored.get(name)) is None:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        if stored.dtype not in _DTYPES:
+            raise StartupError(
+                f"the tensor {stored.name} is {stored.dtype}, which is not supported"
+            )
+        if stored.shape != shape:
+            raise StartupError(
+                f"the tensor {stored.name} has shape {stored.shape}; the config says {shape}"
+            )
+
+    def _check_tied(self, head: _Stored, embedding: _Stored) -> None:
+        self._check(self._usual_name(head.name), embedding.shape)
+        if not np.array_equal(_read(head), _read(embedding)):
+            raise StartupError(
+                f"config.json ties {head.name} to the embeddings, but the checkpoint's differs "
+                "from them; set tie_word_embeddings to false"
+            )
+
+
+def _list_tensors(file: Path) -> list[_Stored]:
+    with _opened(file) as tensors:
+        views = {name: tensors.get_slice(name) for name in list(tensors.keys())}
+        return [_Stored(file, n, v.get_dtype(), tuple(v.get_shape())) for n, v in views.items()]
+
+
+def _read(stored: _Stored) -> np.ndarray:
+    # Opened for each tensor, so that the file's mapped pages do not pile up in memory.
+    with _opened(stored.file) as tensors:
+        return tensors.get_tensor(stored.name)
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    try:
+        with safe_open(file, framework="numpy") as tensors:
+            yield tensors
+    except (SafetensorError, OSError) as error:
+        if name := _first_truncated(file):
+            raise StartupError(
+                f"{file} is cut short in the tensor {name}; fetch it again"
+            ) from None
+        raise StartupError(f"cannot read {file}: {first_line(error)}") from None
+
+
+def _first_truncated(file: Path) -> str | None:
+    """The library does not say. A file is 8 bytes of length, a JSON header, and then the data."""
+    with suppress(OSError, ValueError, LookupError, TypeError), file.open("rb") as stream:
+        header_size = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(min(header_size, 10**8)))
+        ends = {name: header[name]["data_offsets"][1] for name in header if name != "__metadata__"}
+        present = file.stat().st_size - stream.tell()
+        return min((name for name in ends if ends[name] > present), key=ends.__getitem__)
+    return None

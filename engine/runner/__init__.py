@@ -1,0 +1,1 @@
+"""Lays the model out on its devices, compiles its programs and runs them."""

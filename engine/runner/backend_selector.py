@@ -1,0 +1,117 @@
+"""Chooses the attention backend, and lets a kernel prove itself before it is trusted."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+
+from jax.sharding import Mesh
+
+from ..architecture import Architecture
+from ..attention.backend import Backend
+from ..attention.cpu import NativeAttention
+from ..attention.self_test import FEW_TOKENS, MANY_TOKENS, SHORT_WINDOW, Case, disagreement
+from ..attention.xla import XlaAttention
+from ..attention.xla_cpu import CpuAttention
+from ..config import Numerics
+from ..distributed.sharding import heads_per_device
+from ..errors import StartupError, first_line
+from ..kernels.cpu import build
+from . import cpu_self_test as native_check
+
+logger = logging.getLogger(__name__)
+
+ChooseBackend = Callable[[str, int, Architecture, Numerics, Mesh], Backend]
+
+
+def backend_named(name: str, page_size: int, platform: str) -> Backend:
+    """Kernels are imported only when they are wanted, since Pallas is slow to import."""
+    name = platform if name == "auto" else name
+    if name == "tpu" == platform:
+        from ..attention.tpu import TpuAttention
+
+        return TpuAttention(page_size)
+    if name == "gpu" and platform != "tpu":
+        from ..attention.gpu import GpuAttention
+
+        return GpuAttention(page_size, interpret=platform == "cpu")
+    if name == "cpu" == platform:
+        return (CpuAttention if build.why_unavailable() else NativeAttention)(page_size)
+    if name != "xla":
+        raise StartupError(f"--attention-backend {name} cannot run on a {platform.upper()}")
+    return (CpuAttention if platform == "cpu" else XlaAttention)(page_size)
+
+
+def choose_backend(
+    name: str,
+    page_size: int,
+    arch: Architecture,
+    numerics: Numerics,
+    mesh: Mesh,
+    all_agree: Callable[[bool], bool] = bool,
+) -> Backend:
+    """A backend brings its chip's other kernels too. `all_agree` asks the other hosts."""
+    backend = backend_named(name, page_size, numerics.platform)
+    if backend.name == "xla":
+        if name != "xla":
+            logger.warning(
+                "The slower XLA path serves in place of the CPU kernels: %s",
+                build.why_unavailable(),
+            )
+            all_agree(False)
+        return backend
+    find = find_cpu_fault if backend.name == "cpu" else _first_fault
+    fault = find(backend, arch, numerics, mesh.size)
+    if all_agree(fault is None):
+        return backend
+    logger.error(
+        "A KERNEL FAILED ITS CHECK: %s. Falling back to the XLA backend, which is "
+        "slower. Please report this, with the output of `tokenloom doctor`.",
+        fault or "it failed on another host",
+    )
+    return backend_named("xla", page_size, numerics.platform)
+
+
+def _first_fault(
+    backend: Backend, arch: Architecture, numerics: Numerics, devices: int
+) -> str | None:
+    case = Case(*heads_per_device(arch, devices), arch.head_size, numerics.dtype)
+    # The batch is short, so a short window stands in for the model's.
+    windows = {kind.window and min(kind.window, SHORT_WINDOW) for kind in arch.layers}
+    # The CPU's kernel has one kind of launch.
+    batches = (MANY_TOKENS,) if backend.name == "cpu" else (FEW_TOKENS, MANY_TOKENS)
+    cases = (
+        replace(case, window=window, cap=arch.attention_cap, rows=rows)
+        for window in windows
+        for rows in batches
+    )
+    checks: list[tuple[str, Callable[[], float]]] = [
+        ("attention", partial(disagreement, backend, case)) for case in cases
+    ]
+    if arch.mixture and backend.name == "gpu":
+        from ..kernels.gpu import grouped_matmul as gpu_experts
+
+        hidden, inner = arch.hidden_size, -(-arch.mixture.mlp_size // devices)
+        checks += [
+            ("the experts' product", partial(gpu_experts.disagreement, numerics, *sizes))
+            for sizes in ((hidden, 2 * inner), (inner, hidden))
+        ]
+    if backend.name == "cpu":
+        checks += [
+            ("a layer", partial(native_check.layer_disagreement, arch, kind, numerics))
+            for kind in {kind.sparse: kind for kind in arch.layers}.values()
+        ]
+        checks.append(("the sampler", native_check.sampler_disagreement))
+    return next(filter(None, (_find_fault(*check) for check in checks)), None)
+
+
+# A process loads one build of the CPU kernels, so a second engine need not check it again.
+find_cpu_fault = cache(_first_fault)
+
+
+def _find_fault(kernel: str, measure: Callable[[], float]) -> str | None:
+    try:
+        error = measure()
+    except Exception as failure:  # lowering, the compilers and the runtime each have their own
+        return f"{kernel} does not compile or run ({first_line(failure)[:300]})"
+    return None if error <= 1 else f"{kernel} differs from its reference by {error:.3g} tolerances"

@@ -1,0 +1,104 @@
+"""Compares the native CPU kernels with the XLA path, on a narrow copy of the model.
+
+Each result is the largest difference as a multiple of what is tolerated. Attention has its own
+check, in attention/check.py.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from ...sampling import SamplingParams, make_state
+from ...sampling.bitmask import ALL_ONES, grammar_word_count
+from ...sampling.shapes import Array
+from ...sampling.step import XLA_KERNELS, choose
+from ..architecture import Architecture, LayerKind
+from ..config import Numerics
+from ..distributed.sharding import AXIS, WHOLE
+from ..kernels.cpu.ops import SAMPLER_KERNELS
+from ..layers.rotary import rotation_at
+from ..loader.assemble import quantise_block
+from ..models.decoder import Ends, Layer
+from ..models.tensors import specs
+
+ROWS = 32
+LIVE_ROWS = (*range(1, 13), 29)  # every height of a tile, and several tiles
+FILTERS: list[dict[str, Any]] = [
+    {"temperature": 0},
+    {"temperature": 0.7, "top_k": 5},
+    {"top_k": 300, "top_p": 0.8},
+    {"temperature": 1.7, "top_p": 0.9},
+    {"min_p": 0.05, "repetition_penalty": 1.5, "allowed_token_ids": range(0, 1000, 3)},
+    {"frequency_penalty": 0.5, "presence_penalty": 1},
+]
+
+
+class _NoAttention:
+    """Stands in for a backend, with a result that depends on every query, key and value."""
+
+    def attend(self, q: Array, k: Array, v: Array, *_: Any) -> tuple[Array, None]:
+        return q + k + v, None
+
+
+def layer_disagreement(arch: Architecture, kind: LayerKind, numerics: Numerics) -> float:
+    """For one layer and the LM head, with weights of the type that is served."""
+    mixture = arch.mixture and replace(arch.mixture, experts=5, chosen=2, mlp_size=40)
+    narrow = {"hidden_size": 72, "mlp_size": 100, "vocab_size": 150, "context_length": ROWS}
+    arch = replace(arch, **narrow, heads=2, kv_heads=1, mixture=mixture)
+    rng, described = np.random.default_rng(0), specs(arch, kind) | specs(arch, None)
+    tensors = {
+        name: rng.normal(0, spec.shape[-1] ** -0.5 if spec.is_large else 0.5, spec.shape)
+        .astype(numerics.weight_dtype)
+        .astype(np.float32)
+        for name, spec in described.items()
+    }
+    x = rng.normal(0, 1, (ROWS, arch.hidden_size)).astype(np.float32)
+    backend: Any = _NoAttention()
+
+    def compiled(numerics: Numerics) -> Any:
+        def run(tensors: dict[str, Array], x: Array, live: Array) -> Array:
+            tensors = quantise_block(tensors, described) if numerics.int8 else tensors
+            rotation = kind.rotary and rotation_at(jnp.arange(ROWS), kind.rotary)
+            y, _ = Layer(tensors, arch, kind, numerics)(x, live, x, rotation, backend, None)
+            return jnp.concatenate([y, Ends(tensors, arch, numerics).logits(x, live)], axis=1)
+
+        mesh = Mesh(np.array(jax.local_devices()[:1]), (AXIS,))
+        return jax.jit(
+            jax.shard_map(run, mesh=mesh, in_specs=WHOLE, out_specs=WHOLE, check_vma=False)
+        )
+
+    native, plain = compiled(numerics), compiled(Numerics("float32", "cpu", numerics.int8))
+    expected = np.asarray(plain(tensors, x, np.int32(ROWS)))
+    errors = [
+        np.abs(np.asarray(native(tensors, x, np.int32(live)))[:live] - expected[:live]).max()
+        for live in LIVE_ROWS
+    ]
+    # A last bit can move an activation to the next of its 255 levels.
+    return float(np.nan_to_num(np.max(errors) / (5e-2 if numerics.int8 else 1e-3), nan=np.inf))
+
+
+def sampler_disagreement() -> float:
+    vocab, rows = 1003, len(FILTERS)
+    logits = np.random.default_rng(0).normal(0, 3, (rows, vocab)).astype(np.float32)
+    common = {"seed": 0, "top_logprobs": 20, "logprobs_mode": "processed_logprobs"}
+    state = make_state(
+        [SamplingParams(**each, **common) for each in FILTERS], [range(0, vocab, 2)] * rows, vocab
+    )
+    state = state._replace(
+        counts=np.arange(state.counts.size, dtype=np.int32).reshape(rows, -1) % 5
+    )
+    grammar = np.full((rows, grammar_word_count(vocab)), ALL_ONES, np.int32)
+    inputs = logits, state, grammar, np.arange(rows)
+    native, plain = (
+        jax.device_get(jax.jit(choose, static_argnums=4)(*inputs, kernels))
+        for kernels in (SAMPLER_KERNELS, XLA_KERNELS)
+    )
+    drawable = np.isfinite(plain.top_logprobs)
+    if (native.tokens != plain.tokens).any() or (native.top_ids != plain.top_ids)[drawable].any():
+        return np.inf
+    found, expected = (np.exp(np.c_[s.logprobs, s.top_logprobs]) for s in (native, plain))
+    return float(np.nan_to_num(np.abs(found - expected).max() / 1e-4, nan=np.inf))

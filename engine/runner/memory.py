@@ -1,0 +1,132 @@
+"""Chooses the sizes of the cache, its pages and the shape buckets for a model on its devices."""
+
+import logging
+
+from ..architecture import Architecture
+from ..config import EngineConfig
+from ..errors import StartupError
+from ..limits import Limits
+
+logger = logging.getLogger(__name__)
+
+CPU_CACHE_BYTES = 2 * 10**9
+WORKSPACE_BYTES = 10**9  # activations, logits and compiled programs
+ACCELERATOR_SHARE = 0.9
+TPU_PAGE_SIZES = 64, 128, 256, 512, 1024
+TPU_PAGE_TABLE_ENTRIES = 2**17  # the kernel keeps the table in 1 MiB of scalar memory
+
+
+class DoesNotFitError(StartupError):
+    pass
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:,.2f} GB"
+
+
+def float32_fits(weight_bytes: int, free: int, devices: int) -> bool:
+    """A CPU computes in float32 wherever that leaves room for the usual cache."""
+    return weight_bytes + CPU_CACHE_BYTES // devices + WORKSPACE_BYTES <= free
+
+
+def _step_tokens_and_slots(config: EngineConfig, platform: str) -> tuple[int, int]:
+    usual_tokens, usual_slots = (256, 32) if platform == "cpu" else (2048, 256)
+    step_tokens = config.max_num_batched_tokens or max(usual_tokens, config.max_num_seqs or 0)
+    return step_tokens, min(config.max_num_seqs or usual_slots, step_tokens)
+
+
+def _context(config: EngineConfig, arch: Architecture) -> int:
+    context = config.max_model_len or arch.context_length
+    if context > arch.context_length:
+        raise StartupError(
+            f"--max-model-len {context:,} exceeds the model's context of {arch.context_length:,}"
+        )
+    return context
+
+
+def choose_page_size(config: EngineConfig, arch: Architecture, platform: str) -> int:
+    if platform != "tpu" or config.attention_backend == "xla":
+        return config.block_size or 16
+    slots, context = _step_tokens_and_slots(config, platform)[1], _context(config, arch)
+    for size in [config.block_size] if config.block_size else TPU_PAGE_SIZES:
+        if slots * _round_up(-(-context // size), 128) <= TPU_PAGE_TABLE_ENTRIES:  # rows are padded
+            return size
+    raise DoesNotFitError(
+        "the page table overflows a TPU's scalar memory; lower --max-num-seqs (1,024 at most) or "
+        "--max-model-len, or leave --block-size unset"
+    )
+
+
+def choose_limits(
+    config: EngineConfig,
+    arch: Architecture,
+    platform: str,
+    *,
+    native: bool,
+    devices: int,
+    weight_bytes: int,
+    page_bytes: int,
+    free: int,
+) -> Limits:
+    """All bytes are those of one device."""
+    on_cpu, page_size = platform == "cpu", choose_page_size(config, arch, platform)
+    step_tokens, slots = _step_tokens_and_slots(config, platform)
+    context = _context(config, arch)
+
+    # The counts, and a few copies of this device's share of the logits.
+    sampler_bytes = 4 * arch.vocab_size * (slots + 5 * -(-slots // devices))
+    fixed = weight_bytes + sampler_bytes + WORKSPACE_BYTES
+    room = int(free * (1 if on_cpu else ACCELERATOR_SHARE)) - fixed
+    if config.kv_cache_tokens:
+        pages = -(-config.kv_cache_tokens // page_size)
+    else:
+        pages = max(
+            1, (min(room, CPU_CACHE_BYTES // devices) if on_cpu else room) // page_bytes - 1
+        )
+        pages = min(pages, slots * -(-arch.context_length // page_size))
+    if (cache_bytes := (pages + 1) * page_bytes) > room:
+        remedy = "lower --kv-cache-tokens"
+        if room <= 2 * page_bytes:
+            narrower = "--quantization int8, " * (config.quantization is None)
+            narrower += "--dtype bfloat16, " * (config.dtype == "float32")
+            remedy = f"try {narrower}a lower --max-num-seqs, or more devices"
+        raise DoesNotFitError(
+            f"not enough memory: weights ({gigabytes(weight_bytes)}), cache "
+            f"({gigabytes(cache_bytes)}) and workspace ({gigabytes(fixed - weight_bytes)}) do not "
+            f"fit in the {gigabytes(free)} free on each {platform.upper()}; {remedy}"
+        )
+    context = min(context, pages * page_size)
+    step_tokens = min(step_tokens, max(slots, pages * page_size))
+    # The CPU kernels skip padding, so they need few buckets.
+    first_buckets = (1, 4, 8, 16, 32, 64, 128, 192, 256) if on_cpu else (16,)
+    row_buckets = _buckets((1, 4, 16) if on_cpu else (8,), slots)  # the devices share each out
+    return Limits(
+        context=context,
+        slots=slots,
+        step_tokens=step_tokens,
+        page_size=page_size,
+        pages=pages,
+        token_buckets=_buckets((1, 4, 16, 64) if native else first_buckets, step_tokens),
+        row_buckets=tuple(sorted({_round_up(rows, devices) for rows in row_buckets})),
+        score_rows=_round_up(min(64 if on_cpu else 256, step_tokens), devices),
+    )
+
+
+def warn_of_cuts(config: EngineConfig, arch: Architecture, limits: Limits) -> None:
+    if limits.slots < (config.max_num_seqs or 0):
+        logger.warning("--max-num-batched-tokens lets only %d requests run at once", limits.slots)
+    if limits.context < _context(config, arch):
+        logger.warning(
+            "The cache limits the context to %d tokens; raise --kv-cache-tokens for more",
+            limits.context,
+        )
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _buckets(first: tuple[int, ...], limit: int) -> tuple[int, ...]:
+    """The sizes in `first`, then doublings, ending on exactly `limit`."""
+    doublings = (first[-1] << shift for shift in range(1, limit.bit_length()))
+    return (*(size for size in (*first, *doublings) if size < limit), limit)

@@ -1,0 +1,94 @@
+"""Turns the scheduler's steps into commands for the executor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from ...sampling.logprobs import Scores
+from ...sampling.state import Rows, flatten_row
+from ...sampling.step import Sampled
+from ..request import Generation
+from ..scheduler.scheduler import Chunk
+from .executor import Command, Executor, idle_row
+from .input_batch import bucket_for, pack_pairs, pack_step
+
+RECOUNT_TOKENS = 1024
+
+Pairs = Sequence[tuple[int, int]]
+Announce = Callable[[int, Sequence[np.ndarray]], None]
+
+
+class Runner:
+    def __init__(self, executor: Executor, announce: Announce) -> None:
+        """`announce` sends each command to the other hosts."""
+        self.executor = executor
+        self.limits = executor.blueprint.limits
+        self._announce = announce
+
+    def warm_up(self) -> None:
+        """Run every program at every shape, as the step will call it, on padding alone."""
+        limits = self.limits
+        shapes = len(limits.token_buckets) + len(limits.row_buckets) + 1
+        with tqdm(total=shapes, desc="Warming up", disable=None, leave=False) as bar:
+            vocab_size = self.executor.blueprint.arch.vocab_size
+            self._write_slot(limits.spare_slot, [], idle_row(vocab_size))
+            self._recount(limits.spare_slot, [])
+            for bucket in limits.token_buckets:
+                self._run(Command.FORWARD, pack_step([], limits, bucket))
+                self.executor.hidden.block_until_ready()
+                bar.update()
+            for bucket in limits.row_buckets:
+                self._draw([], {}, bucket).tokens.block_until_ready()
+                bar.update()
+            jax.block_until_ready(self.score([]))
+            bar.update()
+
+    def admit(self, generation: Generation) -> None:
+        """Rebuild all of a slot from the record, so that nothing of its last holder remains."""
+        request, output = generation.request, generation.output
+        assert generation.slot is not None
+        row = request.recipe.row(request.prompt, output, generation.choice)
+        self._write_slot(generation.slot, generation.pages, row)
+        if request.recipe.uses_counts:
+            for start in range(0, len(output), RECOUNT_TOKENS):
+                self._recount(generation.slot, output[start : start + RECOUNT_TOKENS])
+
+    def forward(self, chunks: Sequence[Chunk]) -> None:
+        bucket = bucket_for(sum(chunk.size for chunk in chunks), self.limits.token_buckets)
+        self._run(Command.FORWARD, pack_step(chunks, self.limits, bucket))
+
+    def forward_is_done(self) -> bool:
+        return self.executor.hidden.is_ready()
+
+    def draw(self, pairs: Pairs, masks: Mapping[int, np.ndarray]) -> Sampled:
+        """Draw for each pair of a token's index in the step and a slot. Some rows have masks."""
+        return self._draw(pairs, masks, bucket_for(len(pairs), self.limits.row_buckets))
+
+    def score(self, pairs: Pairs) -> Scores:
+        """Score up to `score_rows` pairs of a token's index in the step and the token after it."""
+        return self._run(Command.SCORE, pack_pairs(pairs, self.limits.score_rows, padding=0))
+
+    def _run(self, command: Command, *arrays: np.ndarray) -> Any:
+        self._announce(command, arrays)
+        return self.executor.run(command, *arrays)
+
+    def _draw(self, pairs: Pairs, masks: Mapping[int, np.ndarray], bucket: int) -> Sampled:
+        packed = np.empty((len(masks), 1 + self.executor.mask_words), np.int32)
+        for line, (row, mask) in zip(packed, masks.items(), strict=True):
+            line[0], line[1:] = row, mask
+        sampled = self._run(Command.DRAW, pack_pairs(pairs, bucket, self.limits.spare_slot), packed)
+        sampled.tokens.copy_to_host_async()
+        return sampled
+
+    def _write_slot(self, slot: int, pages: list[int], row: Rows) -> None:
+        head = np.zeros(1 + self.limits.pages_for(self.limits.context), np.int32)
+        head[: 1 + len(pages)] = slot, *pages
+        self._run(Command.ADMIT, np.concatenate([head, flatten_row(row)]))
+
+    def _recount(self, slot: int, tokens: list[int]) -> None:
+        packed = np.full(1 + RECOUNT_TOKENS, -1, np.int32)
+        packed[: 1 + len(tokens)] = slot, *tokens
+        self._run(Command.RECOUNT, packed)

@@ -1,0 +1,200 @@
+"""The engine's compiled programs: pure functions of arrays, with their large arguments donated.
+
+The forward pass is bucketed by tokens and the sampler by rows. Between them the hidden states have
+one fixed shape, so the buckets add up rather than multiply.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from ...sampling.blocks import pad_vocab
+from ...sampling.logprobs import Scores
+from ...sampling.shapes import Array, Int
+from ...sampling.state import SamplerState, count_tokens, write_slot
+from ...sampling.step import XLA_KERNELS, Sampled, advance, choose
+from ..architecture import LayerKind
+from ..attention.backend import Heads, Ragged
+from ..distributed.sharding import PIECES, WHOLE, all_rows, heads_per_device, own_rows
+from ..kernels.cpu.ops import SAMPLER_KERNELS
+from ..layers.rotary import Rotation, rotation_at
+from ..models.decoder import Ends, Hidden
+from .input_batch import FROM_DEVICE, fields
+from .layout import Blueprint
+
+Leaves = list[Array]
+
+_IN_PIECES = ("weights", "caches", "grammar")  # every other argument is whole on every device
+_DONATED = ("caches", "page_table", "state")
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512},  # where the processor has them
+}
+
+
+class Shared(NamedTuple):
+    """What every layer of a step reads."""
+
+    live: Int[Array, ""]  # how many tokens are not padding
+    rotations: list[Rotation | None]
+    plan: Any
+
+
+def group_layers(kinds: Sequence[LayerKind]) -> list[range]:
+    """Runs of layers that are one program each. Runs that are alike share theirs.
+
+    Compile time grows with the layers in distinct programs, and dispatch with the number of runs.
+    """
+
+    def cost(groups: list[range]) -> int:
+        return sum(map(len, {tuple(kinds[i] for i in group) for group in groups})) + len(groups)
+
+    layers = range(len(kinds))
+    options = ([layers[i : i + size] for i in layers[::size]] for size in range(1, len(kinds) + 1))
+    return min(options, key=cost)
+
+
+class Programs:
+    """Each runs once on every device. Weights are arguments, or they would be compiled in."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._mesh = blueprint.mesh
+        arch, backend, limits = blueprint.arch, blueprint.backend, blueprint.limits
+        ends: Callable[[Leaves], Ends] = blueprint.shapes.ends.structure.unflatten
+        rotaries = list(dict.fromkeys(kind.rotary for kind in arch.layers))
+        windows = list(dict.fromkeys(kind.window for kind in arch.layers))
+        heads = Heads(
+            *heads_per_device(arch, self._mesh.size), arch.head_size, blueprint.numerics.dtype
+        )
+
+        kernels = SAMPLER_KERNELS if blueprint.numerics.native else XLA_KERNELS
+
+        def begin(
+            weights: Leaves, packed: Array, page_table: Array, last_tokens: Array
+        ) -> tuple[Hidden, Shared, Array]:
+            step = fields(packed, limits.slots)
+            # A failed draw is negative. Its request ends, but one more step is already under way.
+            drawn = jnp.maximum(last_tokens[step.token_slots], 0)
+            ids = jnp.where(step.ids == FROM_DEVICE, drawn, step.ids)
+            # The table stays on the device, and learns each new page from the token written there.
+            columns = step.positions // limits.page_size
+            page_table = page_table.at[step.token_slots, columns].set(step.write_pages)
+            batch = Ragged(
+                positions=step.positions,
+                write_pages=step.write_pages,
+                row_count=step.counts[0],
+                decode_count=step.counts[1],
+                query_starts=step.query_starts,
+                context_lengths=step.context_lengths,
+                slots=step.row_slots,
+                page_table=page_table,
+            )
+            rotations = [rotary and rotation_at(step.positions, rotary) for rotary in rotaries]
+            x = ends(weights).embed(ids, step.positions)
+            plan = backend.plan(batch, heads, windows)
+            return x, Shared(step.query_starts[-1], rotations, plan), page_table
+
+        @functools.partial(jax.jit, static_argnums=0)  # traced once for each kind of layer
+        def one_layer(
+            kind: LayerKind, weights: Leaves, x: Hidden, cache: Array, shared: Shared
+        ) -> Any:
+            layer = blueprint.shapes.layers[arch.layers.index(kind)].structure.unflatten(weights)
+            rotation = shared.rotations[rotaries.index(kind.rotary)]
+            return layer(x, shared.live, cache, rotation, backend, shared.plan)
+
+        def run_layers(
+            kinds: Sequence[LayerKind],
+            weights: list[Leaves],
+            x: Hidden,
+            caches: list[Array],
+            shared: Shared,
+        ) -> tuple[Hidden, list[Array]]:
+            written = []
+            for kind, leaves, cache in zip(kinds, weights, caches, strict=True):
+                x, cache = one_layer(kind, leaves, x, cache, shared)
+                written.append(cache)
+            return x, written
+
+        @functools.cache
+        def layers_of(kinds: tuple[LayerKind, ...]) -> Any:
+            def layers(
+                weights: list[Leaves], x: Hidden, caches: list[Array], shared: Shared
+            ) -> tuple[Hidden, list[Array]]:
+                return run_layers(kinds, weights, x, caches, shared)
+
+            return self._compiled(layers, outputs=(WHOLE, PIECES))
+
+        def widen(x: Hidden) -> Hidden:
+            return jnp.pad(x, ((0, limits.step_tokens - x.shape[0]), (0, 0)))
+
+        def forward(
+            weights: tuple[Leaves, list[Leaves]],
+            packed: Array,
+            page_table: Array,
+            last_tokens: Array,
+            caches: list[Array],
+        ) -> tuple[Hidden, Array, list[Array]]:
+            x, shared, page_table = begin(weights[0], packed, page_table, last_tokens)
+            x, caches = run_layers(arch.layers, weights[1], x, caches, shared)
+            return widen(x), page_table, caches
+
+        def draw(
+            weights: Leaves,
+            hidden: Hidden,
+            pairs: Int[Array, "rows 2"],
+            grammar: Int[Array, "own_rows words"],
+            state: SamplerState,
+            last_tokens: Array,
+        ) -> tuple[Sampled, SamplerState, Array]:
+            slots = pairs[:, 1]
+            live = (slots != limits.spare_slot).sum(dtype=jnp.int32)
+            logits = ends(weights).logits(hidden[pairs[:, 0]], live)
+            chosen = choose(logits, state, grammar, own_rows(slots), kernels)
+            sampled = jax.tree.map(all_rows, chosen)
+            tokens = sampled.tokens
+            return sampled, advance(state, slots, tokens), last_tokens.at[slots].set(tokens)
+
+        def score_prompt(weights: Leaves, hidden: Hidden, pairs: Int[Array, "rows 2"]) -> Scores:
+            logits = pad_vocab(ends(weights).logits(hidden[pairs[:, 0]], jnp.int32(len(pairs))))
+            return jax.tree.map(all_rows, kernels.score(logits, own_rows(pairs[:, 1])))
+
+        def admit(
+            packed: Array, page_table: Array, state: SamplerState
+        ) -> tuple[Array, SamplerState]:
+            slot, pages, row = jnp.split(packed, [1, 1 + page_table.shape[1]])
+            return page_table.at[slot[0]].set(pages), write_slot(state, slot[0], row)
+
+        def recount(packed: Array, state: SamplerState) -> SamplerState:
+            return count_tokens(state, packed[0], packed[1:])
+
+        # Calls to the CPU kernels compile in no time, and there each dispatch takes a core from
+        # them. So `forward` is one program, in place of `begin`, `layers` and `widen`.
+        native = blueprint.numerics.native
+        self.forward = self._compiled(forward, outputs=(WHOLE, WHOLE, PIECES)) if native else None
+        self.groups = [range(len(arch.layers))] if native else group_layers(arch.layers)
+        self.layers = [layers_of(tuple(arch.layers[i] for i in group)) for group in self.groups]
+        self.begin = self._compiled(begin)
+        self.widen = self._compiled(widen)
+        self.draw = self._compiled(draw)
+        self.score_prompt = self._compiled(score_prompt)
+        self.admit = self._compiled(admit)
+        self.recount = self._compiled(recount)
+
+    def _compiled(self, function: Callable[..., Any], outputs: Any = WHOLE) -> Any:
+        names = list(inspect.signature(function).parameters)
+        inputs = tuple(PIECES if name in _IN_PIECES else WHOLE for name in names)
+        on_each_device = jax.shard_map(
+            function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
+        pinned = jax.tree.map(lambda spec: NamedSharding(self._mesh, spec), (inputs, outputs))
+        return jax.jit(
+            on_each_device,
+            in_shardings=pinned[0],
+            out_shardings=pinned[1],
+            compiler_options=_COMPILER_OPTIONS.get(self._mesh.devices[0].platform),
+            donate_argnums=[index for index, name in enumerate(names) if name in _DONATED],
+        )

@@ -1,0 +1,159 @@
+"""The model's tokenizer: text to ids, conversations to text, and each token's bytes."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...sampling.grammar.spec import MARKERS
+from ..errors import StartupError, first_line
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_PROCESSOR_TEMPLATE = "chat_template.json"  # of multimodal models; AutoTokenizer does not read it
+_SLICE = 2**16
+_CUT_TOKENS = 64  # more than cutting a text in two can add
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others from U+0100 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Safe to use from several threads: nothing changes the backend's settings after loading."""
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+        self.size = max(backend.get_vocab().values()) + 1
+        added = backend.added_tokens_decoder
+        self.special_ids = frozenset(
+            {*backend.all_special_ids, *(i for i, token in added.items() if token.special)}
+        )
+        self.marker_ids = frozenset(i for i, token in added.items() if token.content in MARKERS)
+        self._pieces = {i: token.content.encode() for i, token in added.items() if token.special}
+        self.ordinary_pieces: dict[int, bytes] = {}  # those spelt so far that are not special
+        self._added = {i: token.content for i, token in added.items()}
+        steps = _decoder_steps(backend.backend_tokenizer.decoder)
+        self._byte_level, self._byte_fallback = "ByteLevel" in steps, "ByteFallback" in steps
+        self._anchor = self.encode("a")[-1:]
+
+    @classmethod
+    def load(cls, folder: Path, chat_template: str | None) -> "Tokenizer | None":
+        if not any((folder / name).is_file() for name in _FILES):
+            if chat_template is not None:
+                raise StartupError("--chat-template needs a tokenizer, and the model has none")
+            return None
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        except Exception as error:  # transformers and tokenizers raise every kind
+            raise StartupError(
+                f"cannot load the tokenizer in {folder}: {first_line(error)}"
+            ) from None
+        if chat_template is not None:
+            from jinja2 import TemplateSyntaxError
+
+            tokenizer.backend.chat_template = _read_template(chat_template)
+            try:
+                tokenizer.render([{"role": "user", "content": "a"}])
+            except TemplateSyntaxError as error:
+                raise StartupError(
+                    f"--chat-template, line {error.lineno}: {first_line(error)}"
+                ) from None
+            except Exception:  # it compiles, and may refuse this one conversation
+                pass
+        elif not tokenizer.has_chat_template and (folder / _PROCESSOR_TEMPLATE).is_file():
+            tokenizer.backend.chat_template = _read_processor_template(folder / _PROCESSOR_TEMPLATE)
+        return tokenizer
+
+    @property
+    def end_token_id(self) -> int | None:
+        return self.backend.eos_token_id
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.backend.chat_template)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Counts a slice at a time, since tokenising takes about 100 bytes for each character."""
+        count = 0
+        for start in range(0, len(text) - _SLICE, _SLICE):
+            count += len(self.encode(text[start : start + _SLICE])) - _CUT_TOKENS
+            if count > tokens:
+                return True
+        return False
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.backend_tokenizer.decode(list(ids), skip_special_tokens=False)
+
+    def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Where each token of `encode(text)` starts in the text."""
+        encoded = self.backend(
+            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
+        )
+        return [start for start, _ in encoded["offset_mapping"]]
+
+    def render(self, messages: Sequence[dict[str, Any]], **variables: Any) -> str:
+        return self.backend.apply_chat_template(list(messages), tokenize=False, **variables)
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token adds in the middle of a text. They may be part of a character."""
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._spell(token)
+            if token not in self.special_ids:
+                self.ordinary_pieces[token] = piece
+        return piece
+
+    def _spell(self, token: int) -> bytes:
+        if (name := self.backend.backend_tokenizer.id_to_token(token)) is None:
+            return b""
+        if self._byte_level:
+            if token in self._added or not all(letter in _ALPHABET for letter in name):
+                return name.encode()
+            return bytes(_ALPHABET[letter] for letter in name)
+        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(name)):
+            return bytes.fromhex(byte[1])
+        # Decoders treat the start of a text specially, so the token is decoded after another.
+        before = self.decode(self._anchor)
+        return self.decode([*self._anchor, token])[len(before) :].encode()
+
+
+def _decoder_steps(decoder: Any) -> set[str]:
+    if decoder is None:
+        return set()
+    description = json.loads(decoder.__getstate__())
+    return {step["type"] for step in description.get("decoders", [description])}
+
+
+def _read_processor_template(path: Path) -> str:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from None
+    if not isinstance(content, dict) or not isinstance(content.get("chat_template"), str):
+        raise StartupError(f"{path} has no chat_template; correct it, or pass --chat-template")
+    return content["chat_template"]
+
+
+def _read_template(template: str) -> str:
+    """The template itself, or the file that holds it."""
+    if "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(os.path.expanduser(template)).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(
+            f"--chat-template is neither Jinja nor a readable file: {error}"
+        ) from None

@@ -1,0 +1,1 @@
+"""What the commands `bench`, `convert`, `doctor` and `plan` run."""

@@ -1,0 +1,87 @@
+"""Times the sampling step for each option, beside a sampler that sorts."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ....sampling import SamplingParams, bitmask, make_state, sample
+from ....sampling.blocks import pad_vocab
+from ....sampling.masks import keep_permitted, permitted_tokens
+from ....sampling.params import MAX_TOP_LOGPROBS
+from ....sampling.penalties import add_sparse, penalise
+from ....sampling.shapes import Array
+from ....sampling.state import SamplerState
+from ....sampling.step import Sampled, advance
+from ...distributed.devices import find_devices
+from .ceilings import median_seconds
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "temperature": {"temperature": 0.8},
+    "top_k": {"top_k": 40},
+    "top_p": {"top_p": 0.95},
+    "min_p": {"min_p": 0.05},
+    "penalties": {"repetition_penalty": 1.1, "frequency_penalty": 0.3, "presence_penalty": 0.3},
+    "logit_bias": {"logit_bias": dict.fromkeys(range(32), -2)},
+    "logprobs": {"top_logprobs": 5},
+}
+
+
+def sorting_sample(
+    logits: Array, state: SamplerState, grammar: Array
+) -> tuple[Sampled, SamplerState]:
+    """The usual way: sort each row, cut it, and draw with noise for the whole vocabulary."""
+    rows, raw = state.rows, pad_vocab(logits)
+    grammar = jnp.pad(grammar, ((0, 0), (0, bitmask.word_count(raw.shape[1]) - grammar.shape[1])))
+    scores = keep_permitted(penalise(raw, state.counts, rows), permitted_tokens(grammar, rows))
+    scores = add_sparse(scores, rows.bias_ids, rows.bias_values, rows.bias_size)
+    scores /= rows.temperature[:, None]
+    ranked = -jnp.sort(-scores, axis=-1)
+    in_top_k = (jnp.arange(raw.shape[1]) < rows.top_k[:, None]) | (rows.top_k[:, None] == 0)
+    shares = jax.nn.softmax(jnp.where(in_top_k, ranked, -jnp.inf))
+    kept = in_top_k & (shares.cumsum(axis=-1) - shares < rows.top_p[:, None])
+    kept &= shares >= rows.min_p[:, None] * shares[:, :1]
+    floor = jnp.where(kept, ranked, jnp.inf).min(axis=-1, keepdims=True)
+    key = jax.random.fold_in(jax.random.key(0), rows.position[0])
+    tokens = jax.random.categorical(key, jnp.where(scores >= floor, scores, -jnp.inf))
+    logprobs, slots = jax.nn.log_softmax(raw), jnp.arange(len(raw))
+    top, top_ids = jax.lax.top_k(logprobs, MAX_TOP_LOGPROBS)
+    return Sampled(tokens, logprobs[slots, tokens], top_ids, top), advance(state, slots, tokens)
+
+
+def bench_sampler(
+    rows: int, vocab: int, repeats: int, everything: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """The state is donated from step to step, as in the engine."""
+    find_devices()
+    rng = np.random.default_rng(0)
+    logits = jnp.asarray(rng.normal(0, 3, (rows, vocab)), jnp.float32)
+    words = bitmask.grammar_word_count(vocab)
+    grammar = jnp.asarray(rng.integers(-(2**31), 2**31, (rows, words)) | 1, jnp.int32)
+    prompts = rng.integers(0, vocab, (rows, 128)).tolist()
+
+    def milliseconds(step: Any, options: Mapping[str, Any]) -> float:
+        state = make_state([SamplingParams(**options)] * rows, prompts, vocab)
+
+        def once() -> Sampled:
+            nonlocal state
+            sampled, state = step(logits, state, grammar)
+            return sampled
+
+        return round(1000 * median_seconds(once, repeats), 3)
+
+    ours, sorting = (jax.jit(step, donate_argnums=1) for step in (sample, sorting_sample))
+    for name, options in _OPTIONS.items():
+        yield {"options": name, "ms": milliseconds(ours, options)}
+    # A min-p that cuts more than top-p would spares top-p its search, so that is timed too.
+    for name, changes in ("everything", {}), ("everything but min_p", {"min_p": 0}):
+        fast, slow = (milliseconds(step, {**everything, **changes}) for step in (ours, sorting))
+        yield {
+            "options": name,
+            "ms": fast,
+            "sorting_ms": slow,
+            "times_faster": round(slow / fast, 1),
+        }

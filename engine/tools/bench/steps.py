@@ -1,0 +1,133 @@
+"""Times the real engine's steps, from the moments at which it delivers their tokens."""
+
+import math
+import random
+import statistics
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import pairwise
+from typing import Any
+
+from ....sampling.errors import InvalidRequestError
+from ....sampling.params import SamplingParams
+from ...config import EngineConfig
+from ...distributed.devices import find_devices
+from ...engine import Engine, start_engine
+from ...errors import StartupError
+from ...models.tensors import specs
+from ...request import Event, Request
+from ...runner.layout import Blueprint
+from ..roofline import decode_bytes
+from .ceilings import matmul_rate, read_bandwidth
+
+Options = Mapping[str, Any]
+
+
+def bench_engine(
+    config: EngineConfig,
+    rows: Sequence[int],
+    context: int,
+    steps: int,
+    sampling: Mapping[str, Options],
+) -> Iterator[dict[str, Any]]:
+    """One record for the device, one for prefill, and one for each batch size and `sampling`."""
+    device = find_devices()[0]
+    bandwidth = read_bandwidth()  # first, while the memory is free
+    rates = {dtype: matmul_rate(dtype) for dtype in ("float32", "bfloat16")}
+    with closing(start_engine(config)) as engine:
+        assert engine.loop.stepper is not None
+        blueprint = engine.loop.stepper.runner.executor.blueprint
+        devices, rate = blueprint.mesh.size, rates[blueprint.numerics.dtype]
+        yield {
+            "device": f"{devices} x {device.device_kind}",
+            "attention": type(blueprint.backend).__name__,
+            "read_gb_per_s": round(bandwidth / 1e9, 1),
+            "matmul_gflops": round(rate / 1e9),
+        }
+        count = max(3, 4 * blueprint.limits.step_tokens // context)
+        started = time.perf_counter()
+        _run(
+            engine, _requests(engine, count, context, {"temperature": 0, "max_tokens": 1}), count, 0
+        )
+        speed = count * context / (time.perf_counter() - started)
+        prefill: dict[str, Any] = {"prefill_context": context, "tokens_per_s": round(speed)}
+        if not (blueprint.numerics.int8 and device.platform == "cpu"):  # it multiplies integers
+            share = speed * _operations_per_token(blueprint) / rate / devices
+            prefill["share_of_matmul_rate"] = round(share, 2)
+        yield prefill
+        for size in rows:
+            for name, options in sampling.items():
+                step, host, length = _time_decoding(engine, size, context, steps, options)
+                limit = decode_bytes(blueprint, size, length) / bandwidth
+                yield {
+                    "decode_rows": size,
+                    "sampling": name,
+                    "mean_context": length,
+                    "step_ms": round(1000 * step, 2),
+                    "limit_ms": round(1000 * limit, 2),
+                    "times_limit": round(step / limit, 2),
+                    "thread_ms": round(1000 * host, 2),
+                    "tokens_per_s": round(size / step, 1),
+                }
+
+
+def _operations_per_token(blueprint: Blueprint) -> float:
+    """In the layers' matrices. Attention is left out, so the share of the rate errs low."""
+    arch = blueprint.arch
+    chosen = arch.mixture.chosen / arch.mixture.experts if arch.mixture else 1
+    matrices = (
+        spec.shape for kind in arch.layers for spec in specs(arch, kind).values() if spec.is_large
+    )
+    return 2 * sum(math.prod(shape) * (chosen if len(shape) == 3 else 1) for shape in matrices)
+
+
+def _requests(engine: Engine, count: int, length: int, options: Options) -> list[Request]:
+    """Random prompts, so that the prefix cache is of no help."""
+    params, ids = SamplingParams(**options, ignore_eos=True), range(engine.intake.vocabulary.usable)
+    try:
+        return [engine.intake.prepare(random.choices(ids, k=length), params) for _ in range(count)]
+    except InvalidRequestError as error:
+        raise StartupError(f"--context is too long: {error}") from None
+
+
+def _time_decoding(
+    engine: Engine, rows: int, context: int, steps: int, options: Options
+) -> tuple[float, float, int]:
+    """Median seconds a step, on the clock and on the engine's thread, and the mean context."""
+    limits = engine.limits
+    # The first rows decode while the last are still prefilled.
+    length = steps + 3 + 2 * -(-rows * context // max(1, limits.step_tokens - rows + 1))
+    if rows > limits.slots or rows * (limits.pages_for(context + length) + 1) > limits.pages:
+        raise StartupError(
+            f"{rows} rows of {context + length:,} tokens cannot run at once; raise --max-num-seqs, "
+            "--max-num-batched-tokens or --kv-cache-tokens, or lower --rows or --context"
+        )
+    requests = _requests(engine, rows, context, {**options, "max_tokens": length})
+    marks = _run(engine, requests, rows * length, steps + 1)
+    clock, thread = (statistics.median(b[i] - a[i] for a, b in pairwise(marks)) for i in (0, 1))
+    return clock, thread, context + int(marks[len(marks) // 2][2]) // rows
+
+
+def _run(
+    engine: Engine, requests: list[Request], tokens: int, full_steps: int
+) -> list[tuple[float, float, float]]:
+    """Until `tokens` have come, or `full_steps` steps have each had a token for every request."""
+    marks, errors, done, seen = [], [], threading.Event(), 0
+
+    def note(events: list[Event]) -> None:
+        nonlocal seen
+        seen += len(events)
+        errors.extend(event.error for event in events if event.error)
+        if len(events) == len(requests):
+            marks.append((time.perf_counter(), time.thread_time(), seen))
+        if errors or seen == tokens or 0 < full_steps <= len(marks):
+            done.set()
+
+    engine.loop.submit(requests, note)
+    done.wait()
+    engine.loop.cancel(requests)
+    if errors:
+        raise StartupError(f"a request failed: {errors[0]}")
+    return marks

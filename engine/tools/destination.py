@@ -1,0 +1,139 @@
+"""The folder that a convert writes. Only what an earlier convert wrote is ever removed."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from ..errors import StartupError, first_line
+from ..loader.download import TEMPLATES, bucket_path, is_url
+from ..loader.manifest import MANIFEST, UNFINISHED, WEIGHTS
+
+# Named one by one, so that a user's own JSON file in OUT is not taken for a copy.
+_COPIED = (
+    *("config.json", "generation_config.json"),
+    *("tokenizer.json", "tokenizer.*.json", "tokenizer_config.json", "tokenizer.model"),
+    *("vocab.json", "merges.txt", "tekken.json", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja"),
+)
+_BLOCK = re.compile(rf"{WEIGHTS}/(ends|layer_\d+)(\.orbax-checkpoint-tmp.*)?")
+
+
+def is_copied(name: str) -> bool:
+    """Whether a checkpoint takes this file from its source."""
+    return any(fnmatchcase(name, pattern) for pattern in _COPIED)
+
+
+def list_entries(folder: Any) -> Iterator[str]:
+    """What a model's folder holds, with the contents of its two subfolders in place of them."""
+    for entry in sorted(folder.iterdir()):
+        if entry.name in (WEIGHTS, TEMPLATES) and entry.is_dir():
+            yield from (f"{entry.name}/{inner.name}" for inner in sorted(entry.iterdir()))
+        else:
+            yield entry.name
+
+
+class Destination:
+    """Refuses a bad OUT at once, and changes nothing until `writing`."""
+
+    def __init__(self, out: str, source_root: str, *, overwrite: bool) -> None:
+        self._out, self._overwrite = out, overwrite
+        with self._explaining():
+            local = os.path.realpath(os.path.expanduser(out))
+            self._target = bucket_path(out) if is_url(out) else epath.Path(local)
+            self._check_source(epath.Path(source_root))
+            self._check_contents()
+            # The old checkpoint stays whole until the new one is, but a bucket cannot rename.
+            self._by_renaming = not is_url(out) and (self._target / MANIFEST).exists()
+        if self._by_renaming and os.path.ismount(self._target):
+            raise StartupError(
+                f"{out} is a mount point, which cannot be replaced; "
+                "empty it, or choose a folder inside it as OUT"
+            )
+
+    @contextmanager
+    def writing(self) -> Iterator[Any]:
+        """A folder that counts as a checkpoint only once the caller has finished with it."""
+        with self._explaining():
+            self._check_contents()  # again, since a download may have taken long
+            if self._by_renaming:
+                with _replacing(Path(self._target)) as new:
+                    with _marked_unfinished(folder := epath.Path(new)):
+                        yield folder
+                    self._check_contents()  # and so may the convert
+            else:
+                with _marked_unfinished(self._target):
+                    yield self._target
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ImportError, NotImplementedError, ValueError) as error:
+            raise StartupError(f"cannot write {self._out}: {first_line(error)}") from None
+
+    def _check_source(self, source: Any) -> None:
+        if self._target in source.parents:
+            raise StartupError(f"the model {source} lies inside {self._out}; choose another OUT")
+        if self._target == source and is_url(self._out):
+            raise StartupError(
+                f"{self._out} is the model itself, and a bucket cannot be converted in place; "
+                "choose another OUT"
+            )
+
+    def _check_contents(self) -> None:
+        target, marks = self._target, (MANIFEST, UNFINISHED)
+        if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+            return
+        if not target.is_dir() or not any((target / name).exists() for name in marks):
+            raise StartupError(
+                f"{target} exists and is not a converted checkpoint; choose another OUT"
+            )
+        for name in list_entries(target):
+            if not (name in marks or is_copied(name) or _BLOCK.fullmatch(name)):
+                raise StartupError(
+                    f"{target} holds {name}, which is no part of a checkpoint; "
+                    "move it, or choose another OUT"
+                )
+        if not self._overwrite:
+            raise StartupError(f"{target} exists; pass --overwrite to replace it")
+
+
+@contextmanager
+def _marked_unfinished(folder: Any) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / UNFINISHED).write_text("`tokenloom convert` has not finished this folder.\n")
+    for entry in list(folder.iterdir()):  # an earlier model's files would mix with this one's
+        if entry.is_dir():
+            entry.rmtree()
+        elif entry.name != UNFINISHED:
+            entry.unlink()
+    yield
+    (folder / UNFINISHED).unlink()
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}-", dir=target.parent))
+    old, new = scratch / "old", scratch / "new"
+    try:
+        yield new
+        target.rename(old)
+        new.rename(target)
+    finally:
+        if old.exists() and new.exists():  # it stopped between the renames
+            try:
+                old.rename(target)
+            except OSError as error:
+                raise StartupError(
+                    f"cannot replace {target} ({first_line(error)}); "
+                    f"the old and the new checkpoint are kept in {scratch}"
+                ) from None
+        shutil.rmtree(scratch, ignore_errors=True)

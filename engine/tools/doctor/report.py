@@ -1,0 +1,51 @@
+"""Runs every check, and writes a report that can be pasted into a bug ticket."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import time
+from collections.abc import Callable
+
+from ...distributed.devices import find_devices, free_memory, persist_compilations
+from ...errors import first_line
+from ...kernels.cpu import build
+from ...runner.memory import gigabytes
+from . import attention, cpu, experts, sampler, sharding
+
+_PACKAGES = r"tokenloom|jax.*|libtpu|flax|transformers|xgrammar|orbax-checkpoint"
+_VARIABLES = ("JAX_PLATFORMS", "XLA_FLAGS", "XLA_PYTHON_CLIENT_MEM_FRACTION", "LIBTPU_INIT_ARGS")
+
+
+def examine(write: Callable[[str], None]) -> int:
+    """Returns how many checks failed. The report holds no host name, path or secret."""
+    devices = find_devices()
+    persist_compilations()
+    found = {f"{d.name} {d.version}" for d in importlib.metadata.distributions()}
+    write(f"system    {platform.platform()}, Python {platform.python_version()}")
+    write(f"packages  {', '.join(sorted(p for p in found if re.match(f'({_PACKAGES}) ', p)))}")
+    write(f"devices   {len(devices)} x {devices[0].device_kind}")
+    write(f"memory    {gigabytes(free_memory(devices))} free on each")
+    if devices[0].platform == "cpu":
+        write(f"kernels   {build.describe()}")
+    for name in filter(os.environ.get, _VARIABLES):
+        write(f"variable  {name}={os.environ[name]}")
+    failed = 0
+    for name, check in (
+        *attention.checks(),
+        *cpu.checks(),
+        *experts.checks(),
+        *sampler.checks(),
+        *sharding.checks(),
+    ):
+        started = time.monotonic()
+        try:
+            finding = check()
+            passed = finding.passed
+            detail = f"{finding.measure} {finding.value:.2g}, limit {finding.limit:g}"
+        except Exception as error:  # one broken check must not hide the others
+            passed, detail = False, f"{type(error).__name__}: {first_line(error)[:500]}"
+        failed += not passed
+        seconds = time.monotonic() - started
+        write(f"{'ok' if passed else 'FAILED':10}{name}: {detail} ({seconds:.0f} s)")
+    return failed

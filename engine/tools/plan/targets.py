@@ -1,0 +1,121 @@
+"""The machines that can be planned for, and devices that stand in for them in the compiler."""
+
+import importlib.metadata
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.experimental.topologies import get_topology_desc
+
+from ...distributed.devices import keep_libtpu_offline
+from ...errors import StartupError, first_line
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Chip:
+    """The figures are those of one JAX device, which on a tpu7x is half a chip."""
+
+    memory: float  # bytes that a program may use
+    bandwidth: float  # bytes a second, as published
+    topologies: dict[int, str]  # by the number in the slice's name
+    cores_per_device: int = 1  # the name of a v5p slice counts cores
+
+
+_FLAT = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8"}
+_CUBIC = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4"}
+_H100_MEMORY = 84_942_979_072
+CHIPS = {
+    "v5e": Chip(15.75 * GIB, 819e9, _FLAT),
+    "v6e": Chip(31.25 * GIB, 1640e9, _FLAT),
+    "v5p": Chip(95.74 * GIB, 2765e9, _CUBIC, cores_per_device=2),
+    "tpu7x": Chip(94.75 * GIB, 3690e9, _CUBIC),
+    # JAX takes three quarters of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
+    "h100": Chip(0.75 * _H100_MEMORY, 3350e9, {n: f"1x1x{n}" for n in (1, 2, 4, 8)}),
+}
+
+# XLA's GpuTargetConfigProto for an H100 SXM.
+_H100_DEVICE = {
+    "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
+    "device_memory_size": _H100_MEMORY,
+    "memory_bandwidth": int(CHIPS["h100"].bandwidth),
+    "l2_cache_size": 50 * 2**20,
+    "clock_rate_ghz": 1.98,
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "shared_memory_per_core": 228 * 1024,
+    "shared_memory_per_block": 48 * 1024,
+    "shared_memory_per_block_optin": 227 * 1024,
+    **dict.fromkeys(("registers_per_core_limit", "registers_per_block_limit"), 2**16),
+    "threads_per_warp": 32,
+    "threads_per_core_limit": 2048,
+    **dict.fromkeys(("threads_per_block_limit", "thread_dim_limit_x", "thread_dim_limit_y"), 1024),
+    "thread_dim_limit_z": 64,
+    "block_dim_limit_x": 2**31 - 1,
+    **dict.fromkeys(("block_dim_limit_y", "block_dim_limit_z"), 2**16 - 1),
+}
+_H100 = (
+    'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
+    "dnn_version_info { major: 9 minor: 10 } "
+    f"gpu_device_info {{ {' '.join(f'{key}: {value}' for key, value in _H100_DEVICE.items())} }}"
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    family: str
+    size: int
+
+    @classmethod
+    def named(cls, name: str) -> "Target":
+        found = re.fullmatch(r"(\w+)(?:-(\d{1,4}))?", name.lower().replace("v5litepod", "v5e"))
+        if found and found[1] in CHIPS and int(found[2] or 1) in CHIPS[found[1]].topologies:
+            return cls(found[1], int(found[2] or 1))
+        known = (
+            f"{family}-{'|'.join(map(str, chip.topologies))}" for family, chip in CHIPS.items()
+        )
+        raise StartupError(f"cannot plan for {name!r}; the targets are {', '.join(known)}")
+
+    @property
+    def chip(self) -> Chip:
+        return CHIPS[self.family]
+
+    @property
+    def platform(self) -> str:
+        return "gpu" if self.family == "h100" else "tpu"
+
+    @property
+    def devices_on_a_host(self) -> int:
+        return 8 // self.chip.cores_per_device  # no machine has more
+
+    @property
+    def memory(self) -> int:
+        fraction = os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+        if self.platform == "gpu" and fraction:
+            return int(float(fraction) * _H100_MEMORY)
+        return int(self.chip.memory)
+
+    def devices(self) -> list[Any]:
+        """They compile, and cannot run. No accelerator is opened, even where there is one."""
+        is_gpu, topology = self.platform == "gpu", self.chip.topologies[self.size]
+        installed = [d.name.replace("_", "-") for d in importlib.metadata.distributions()]
+        if not any(re.match("jax-cuda.*-pjrt" if is_gpu else "libtpu", n) for n in installed):
+            extra = "cuda" if is_gpu else "tpu"
+            raise StartupError(f"this needs the compiler in the `{extra}` extra: jax[{extra}]")
+        keep_libtpu_offline()
+        os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_enable_compilation_cache", False)  # they cannot load from it
+        try:
+            jax.devices()  # registers the plugins
+            if is_gpu:
+                found = get_topology_desc("h100", "cuda", target_config=_H100, topology=topology)
+            else:
+                found = get_topology_desc(f"{self.family}:{topology}", "tpu")
+        except RuntimeError as error:
+            raise StartupError(f"the compiler did not start: {first_line(error)}") from None
+        return list(found.devices)[: self.size // self.chip.cores_per_device]
