@@ -19,7 +19,7 @@ from tokenloom.engine import LLM
 from tokenloom.engine.core.step import Stepper
 from tokenloom.engine.runner.executor import Executor
 from tokenloom.sampling import SamplingParams
-from tokenloom.server.load import SAMPLING
+from tokenloom.server.cli.loadgen import SAMPLING
 
 ROWS = 256
 

@@ -19,8 +19,8 @@ from huggingface_hub.constants import HF_HOME
 from benchmarks.rounds import MODEL, alternate, server, throughput
 from tokenloom.engine import LLM
 from tokenloom.sampling import SamplingParams
-from tokenloom.server.load import Load
-from tokenloom.server.remote import Remote
+from tokenloom.server.cli.client import Remote
+from tokenloom.server.cli.loadgen import Load
 
 GREEDY = Load(sampling="greedy")
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.server.process import serving
-from tokenloom.server.load import Load, run_load
-from tokenloom.server.remote import Remote
+from tokenloom.server.cli.client import Remote
+from tokenloom.server.cli.loadgen import Load, run_load
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.rounds import server, take_turns, throughput
-from tokenloom.server.load import SAMPLING, Load
+from tokenloom.server.cli.loadgen import SAMPLING, Load
 
 HERE = Path(__file__).parent
 LOADS = {

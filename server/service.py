@@ -13,18 +13,18 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import fastapi
 
+from ..engine.chat.conversation import Conversation
+from ..engine.chat.parser import Expectation
+from ..engine.chat.renderer import Renderer
 from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.stream import EventStream
 from ..sampling.errors import InvalidRequestError, check_integer
 from ..sampling.grammar.spec import Frame, check_structured_outputs
 from ..sampling.params import MAX_CHOICES, SamplingParams
-from .conversation import Conversation
-from .errors import ApiError
-from .limits import LARGE_BODY_BYTES, MAX_COUNTED_TOKENS, MAX_PROMPTS, check_prompts_size
-from .parsing import Expectation
-from .rendering import Renderer
-from .replies import while_connected
+from .http.errors import ApiError
+from .http.limits import LARGE_BODY_BYTES, MAX_COUNTED_TOKENS, MAX_PROMPTS, check_prompts_size
+from .http.responses import while_connected
 
 Prompt = str | list[int] | Conversation
 T = TypeVar("T")

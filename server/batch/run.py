@@ -18,8 +18,8 @@ from ...engine.config import EngineConfig
 from ...engine.distributed.multihost import die
 from ...engine.errors import StartupError
 from ..config import ServerConfig
-from ..errors import error_body
-from ..in_process import LocalRoutes
+from ..http.errors import error_body
+from ..launch.in_process import LocalRoutes
 from .ledger import Ledger
 from .tasks import Task, read_tasks
 

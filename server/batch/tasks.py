@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import ApiError
-from ..limits import check_json_size
+from ..http.errors import ApiError
+from ..http.limits import check_json_size
 from .disk_set import DiskSet
 
 ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate"

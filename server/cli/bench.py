@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..load import SAMPLING, Load
 from .flags import Parser, add_engine_flags
+from .loadgen import SAMPLING, Load
 from .settings import Settings, pick
 
 
@@ -79,8 +79,8 @@ def _add_engine_flags(parser: Parser) -> None:
 
 def _serve(settings: Settings) -> Iterable[dict[str, Any]]:
     from ..config import ServerConfig
-    from ..load import run_load
-    from ..remote import Remote
+    from .client import Remote
+    from .loadgen import run_load
 
     remote = Remote(settings["url"], next(iter(pick(ServerConfig, settings).api_key), None))
     yield run_load(remote, settings.get("served") or remote.first_model(), pick(Load, settings))

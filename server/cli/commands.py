@@ -18,15 +18,15 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def serve(settings: Settings) -> None:
     from ...engine.config import SliceConfig
     from ..config import ServerConfig
-    from ..serve import serve
+    from ..launch.serve import serve
 
     serve(pick(EngineConfig, settings), pick(ServerConfig, settings), pick(SliceConfig, settings))
 
 
 def chat(settings: Settings) -> None:
     from ..config import ServerConfig
-    from ..remote import Remote
-    from ..terminal import converse
+    from .chat import converse
+    from .client import Remote
 
     flags = pick(ServerConfig, settings)
     options = {name: settings[name] for name in ("temperature", "max_tokens") if name in settings}
@@ -39,7 +39,7 @@ def chat(settings: Settings) -> None:
             options["model"] = settings.get("model") or server.first_model()
         else:
             from ...engine import engine as startup
-            from ..in_process import LocalRoutes
+            from ..launch.in_process import LocalRoutes
 
             config = pick(EngineConfig, {"model": CHAT_MODEL, "max_num_seqs": 1} | settings)
             logging.getLogger(__name__).info("Loading %s; a first run compiles it", config.model)

@@ -7,8 +7,10 @@ from tokenloom.engine.runner.model_runner import Runner
 from tokenloom.engine.tokenizer.detokenizer import TextStream
 from tokenloom.sampling.grammar.compiler import GrammarCompiler
 from tokenloom.sampling.grammar.guide import Guide
-from tokenloom.server import cli, lifecycle, replies
-from tokenloom.server.openai.completions import CompletionWriter
+from tokenloom.server import cli
+from tokenloom.server.http import responses as replies
+from tokenloom.server.launch import http_server as lifecycle
+from tokenloom.server.routes.openai.completions import CompletionWriter
 
 STEP_FAILS, STEP_STALLS, NO_RECORD, NO_TEXT, NO_MASK, NO_REPLY = range(9001, 9007)
 NO_GRAMMAR = "unlucky"  # a regex

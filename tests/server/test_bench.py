@@ -16,7 +16,7 @@ from tokenloom.engine import LLM
 from tokenloom.engine.runner import profiler as trace
 from tokenloom.engine.tools.bench.sampler import sorting_sample
 from tokenloom.sampling import SamplingParams, make_state, sample
-from tokenloom.server.load import SAMPLING
+from tokenloom.server.cli.loadgen import SAMPLING
 
 
 @pytest.fixture

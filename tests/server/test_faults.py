@@ -31,7 +31,8 @@ from tokenloom.engine.stats import Stats
 from tokenloom.engine.stream import EventStream
 from tokenloom.sampling.grammar.compiler import GrammarCompiler
 from tokenloom.sampling.grammar.spec import GrammarError
-from tokenloom.server import gate, lifecycle
+from tokenloom.server.app import middleware as gate
+from tokenloom.server.launch import http_server as lifecycle
 
 FAULTY = [sys.executable, faulty.__file__]
 POISON = 200  # a token whose embedding is NaN

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenloom.engine.chat.conversation import Message
+from tokenloom.engine.chat.limits import MAX_MESSAGES
+from tokenloom.engine.chat.template_adapter import Fitter
+from tokenloom.engine.chat.tools import HERMES, Tool
 from tokenloom.sampling.errors import InvalidRequestError
-from tokenloom.server import limits
-from tokenloom.server.chat_limits import MAX_MESSAGES
-from tokenloom.server.conversation import Message
-from tokenloom.server.errors import ApiError
-from tokenloom.server.fitting import Fitter
-from tokenloom.server.tools import HERMES, Tool
+from tokenloom.server.http import limits
+from tokenloom.server.http.errors import ApiError
 
 USER = {"role": "user", "content": "a"}
 JSON = {"content-type": "application/json"}

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.sampling.test_grammar import compiled, texts
-from tokenloom.server.parsing import Expectation, ReplyParser
-from tokenloom.server.tools import (
+from tokenloom.engine.chat.parser import Expectation, ReplyParser
+from tokenloom.engine.chat.tools import (
     HERMES,
     LLAMA,
     MISTRAL,

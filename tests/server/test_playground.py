@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.engine.helpers import wait_until
 from tests.server.process import SMALL_FLAGS, serving
-from tokenloom.server.fields import SamplingFields
+from tokenloom.server.protocol.sampling_fields import SamplingFields
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
 KEY = "open-sesame"

@@ -12,8 +12,8 @@ import pytest
 
 from tests.server.process import SMALL_FLAGS, serving
 from tests.server.protocols import PROTOCOLS, user
-from tokenloom.server.errors import ApiError
-from tokenloom.server.openai.responses import store
+from tokenloom.server.http.errors import ApiError
+from tokenloom.server.routes.openai.responses import store
 
 WORDS = {"allowed_token_ids": list(range(261, 340)), "ignore_eos": True}
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS.values(), ids=PROTOCOLS)

@@ -2,10 +2,10 @@
 
 import pytest
 
+from tokenloom.engine.chat.conversation import Call, Conversation, Message
+from tokenloom.engine.chat.renderer import Renderer
+from tokenloom.engine.chat.tools import Tool, ToolUse
 from tokenloom.engine.tokenizer.tokenizer import Tokenizer
-from tokenloom.server.conversation import Call, Conversation, Message
-from tokenloom.server.rendering import Renderer
-from tokenloom.server.tools import Tool, ToolUse
 
 TEMPLATE = (
     "{% for t in tools or [] %}({{ t.function.name }}){% endfor %}{% for m in messages %}"

@@ -10,8 +10,8 @@ import pytest
 from tests.engine.helpers import run_in_process
 from tests.server.process import SMALL_FLAGS, serving
 from tokenloom.engine.scheduler.page_pool import page_key, root_key
-from tokenloom.server import serve
 from tokenloom.server.config import ServerConfig
+from tokenloom.server.launch import serve
 
 KEY, ORIGIN = "the-right-key", "https://app.example"
 PRIVATE = "my-private-words"

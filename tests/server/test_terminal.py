@@ -13,8 +13,8 @@ from tests.engine.helpers import run_in_process
 from tests.server.process import COMMAND, SMALL_FLAGS
 from tokenloom import engine
 from tokenloom.engine.errors import StartupError
-from tokenloom.server.remote import Remote
-from tokenloom.server.terminal import converse
+from tokenloom.server.cli.chat import converse
+from tokenloom.server.cli.client import Remote
 
 DONE = b"data: [DONE]\n"
 
@@ -154,7 +154,7 @@ def test_ctrl_c_clears_a_line_or_stops_a_reply_and_no_empty_turn_is_kept(type_in
 
 
 def test_the_engines_exports_are_lazy_so_the_client_needs_no_jax():
-    script = "import sys; sys.modules['jax'] = None; import tokenloom.server.terminal"
+    script = "import sys; sys.modules['jax'] = None; import tokenloom.server.cli.chat"
     subprocess.run([sys.executable, "-c", script], check=True)
     assert [getattr(engine, name).__name__ for name in engine.__all__] == engine.__all__
     assert not hasattr(engine, "Missing")

@@ -1,0 +1,133 @@
+"""Renders a conversation as a prompt, and says what its reply may hold."""
+
+import hashlib
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from ...sampling.errors import InvalidRequestError
+from ...sampling.grammar.spec import THINK_END, THINK_START, Thinking
+from ..errors import first_line
+from ..tokenizer.tokenizer import Tokenizer
+from .conversation import Conversation, Message
+from .limits import check_conversation_size
+from .parser import Expectation
+from .template_adapter import PROBE, Fitter, parse_arguments
+from .tools import HERMES, CallFormat, Tool, ToolUse, choose_format
+
+
+class Renderer:
+    def __init__(
+        self, tokenizer: Tokenizer | None, tool_call_parser: str, reasoning_parser: str
+    ) -> None:
+        self._tokenizer = tokenizer
+        self.template = str(tokenizer and tokenizer.backend.chat_template)
+        # These are no template variables: they would steer transformers, or swap the template.
+        self._reserved = {"messages"}
+        if tokenizer is not None:
+            self._reserved |= {*inspect.signature(tokenizer.backend.apply_chat_template).parameters}
+        knows_developer = any(q in self.template for q in ('"developer"', "'developer'"))
+        self._fitter = Fitter(self._shows_probe, knows_developer=knows_developer)
+        self._format = choose_format(tool_call_parser, self.template)
+        self._reasons = THINK_END in self.template or THINK_START in self.template
+        if reasoning_parser != "auto":
+            self._reasons = reasoning_parser != "none"
+
+    def render(self, conversation: Conversation) -> tuple[str, Expectation]:
+        """The prompt, with any BOS that the template writes, and what its reply may hold."""
+        tokenizer = self._tokenizer
+        if tokenizer is None or not tokenizer.has_chat_template:
+            message = "messages: this model has no chat template; serve it with --chat-template"
+            raise InvalidRequestError("messages", message)
+        if clash := sorted(self._reserved & conversation.template_variables.keys()):
+            message = f"chat_template_kwargs may not set {clash[0]}"
+            raise InvalidRequestError("chat_template_kwargs", message)
+        check_conversation_size(conversation)
+        use = conversation.tools
+        form = self._call_format(use)
+        tools = list(use.tools) if use.active else []
+        try:
+            prompt = self._apply(
+                tokenizer,
+                self._fitter.fit(conversation.messages, tools, self._format or HERMES),
+                tools if self._fitter.shows_tools else [],
+                add_generation_prompt=conversation.open_new_turn,
+                continue_final_message=conversation.continue_last_turn,
+                **conversation.template_variables,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            message = f"messages: refused by the chat template: {first_line(error)}"
+            raise InvalidRequestError("messages", message) from None
+        names = frozenset(tool.name for tool in use.tools)
+        return prompt, Expectation(self._thinking(conversation, prompt), form, names, use.enforced)
+
+    def unread_effort(self, field: str, effort: str | None) -> list[str]:
+        """The field, if its level means nothing here. Agents always send one, so it is no error."""
+        if effort == "none":
+            return [field] * (self._reasons and "enable_thinking" not in self.template)
+        return [field] * (effort is not None and "reasoning_effort" not in self.template)
+
+    def settle_tools(self, use: ToolUse) -> ToolUse:
+        """A model with no call format of its own does not know when to stop: it gets one call."""
+        return replace(use, parallel=False) if use.mode == "required" and not self._format else use
+
+    def _call_format(self, use: ToolUse) -> CallFormat | None:
+        if not use.active:
+            return None
+        if use.mode == "auto" and not (self._fitter.shows_tools and self._format):
+            remedy = (
+                "its way of writing calls is unknown; serve it with --tool-call-parser"
+                if self._fitter.shows_tools
+                else "its chat template cannot show tools; serve it with a --chat-template that can"
+            )
+            message = f"tool_choice auto does not work on this model: {remedy}, or require a tool"
+            raise InvalidRequestError("tool_choice", message)
+        return self._format or HERMES
+
+    def _thinking(self, conversation: Conversation, prompt: str) -> Thinking:
+        ending = prompt[-100:].rstrip()
+        if not self._reasons or ending.endswith(THINK_END):
+            return "no"
+        if conversation.continue_last_turn:
+            text = conversation.messages[-1].text
+            return "open" if text.rfind(THINK_START) > text.rfind(THINK_END) else "no"
+        return "open" if ending.endswith(THINK_START) else "optional"
+
+    def _as_dict(self, message: Message) -> dict[str, Any]:
+        calls = [
+            {
+                "id": self._call_id(id),
+                "type": "function",
+                "function": {"name": name, "arguments": parse_arguments(text)},
+            }
+            for id, name, text in message.calls
+        ]
+        optional = {
+            "name": message.name,
+            "reasoning_content": message.reasoning,
+            "tool_calls": calls,
+        }
+        optional["tool_call_id"] = message.call_id and self._call_id(message.call_id)
+        return {"role": message.role, "content": message.text} | {
+            k: v for k, v in optional.items() if v
+        }
+
+    def _call_id(self, given: str) -> str:
+        """Mistral's templates insist on nine letters or digits."""
+        if "[TOOL_CALLS]" not in self.template:
+            return given
+        return hashlib.sha256(given.encode()).hexdigest()[:9]
+
+    def _apply(
+        self, tokenizer: Tokenizer, messages: list[Message], tools: list[Tool], **variables: Any
+    ) -> str:
+        shown = [tool.for_template() for tool in tools] or None
+        return tokenizer.render([*map(self._as_dict, messages)], tools=shown, **variables)
+
+    def _shows_probe(self, messages: list[Message], tools: list[Tool]) -> bool:
+        try:
+            return self._tokenizer is not None and PROBE in self._apply(
+                self._tokenizer, messages, tools
+            )
+        except Exception:
+            return False

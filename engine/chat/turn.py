@@ -1,0 +1,106 @@
+"""One choice's reply as blocks of reasoning, text and calls, which every chat protocol shows."""
+
+import math
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ..request import Event
+from .parser import Expectation, Part, ReplyParser
+
+# A stream cannot take a call back, so one that no grammar guards is held until it is whole, unless
+# its arguments grow longer than this.
+HELD_CHARACTERS = 200
+
+
+@dataclass(eq=False)
+class Block:
+    kind: Literal["reasoning", "text", "call"]
+    index: int  # among the blocks that were opened
+    name: str = ""
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
+    whole: bool = True
+    events: list[Event] = field(default_factory=list)  # of the tokens that spell a text
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class Change(NamedTuple):
+    action: Literal["open", "add", "close"]
+    block: Block
+    text: str = ""
+    events: tuple[Event, ...] = ()
+
+
+class Turn:
+    def __init__(self, expected: Expectation, *, stream: bool) -> None:
+        hold = math.inf if not stream else 0 if expected.enforced else HELD_CHARACTERS
+        self._parser = ReplyParser(expected, hold)
+        self._open: Block | None = None
+        self._unshown: list[Event] = []
+        self.blocks: list[Block] = []
+        self.token_ids: list[int] = []
+        self.reasoning_tokens = 0
+        self.last: Event | None = None
+
+    @property
+    def cut_off(self) -> bool:
+        return self.last is not None and self.last.finish_reason in ("length", "repetition")
+
+    @property
+    def calls_tools(self) -> bool:
+        """It ended of its own accord, with calls that can be run."""
+        calls = [block.whole for block in self.blocks if block.kind == "call"]
+        return bool(calls) and all(calls) and not self.cut_off
+
+    def of_kind(self, kind: str) -> list[Block]:
+        return [block for block in self.blocks if block.kind == kind]
+
+    def add(self, event: Event) -> list[Change]:
+        self.last, was_reasoning = event, self._parser.is_reasoning
+        if event.finish_reason:
+            parts = self._parser.finish(event.text, cut_off=self.cut_off)
+        else:
+            parts = self._parser.feed(event.text)
+        if event.token_id is not None:
+            self.token_ids.append(event.token_id)
+            self.reasoning_tokens += was_reasoning or self._parser.is_reasoning
+            self._unshown += [event] if event.piece else []
+        changes = [change for part in parts for change in self._apply(part)]
+        if parts or was_reasoning:
+            self._unshown.clear()
+        if event.finish_reason and self._open:
+            self._open.whole = not self.cut_off
+            changes += self._close()
+        return changes
+
+    def _apply(self, part: Part) -> Iterator[Change]:
+        if part.kind in ("end", "cut", "retract"):
+            assert self._open is not None
+            self._open.whole = part.kind == "end"
+            yield from self._close()
+            return
+        if part.kind != "arguments" and not (self._open and self._open.kind == part.kind):
+            yield from self._close()
+            self._open = Block(
+                part.kind, len(self.blocks), part.text if part.kind == "call" else ""
+            )
+            self.blocks.append(self._open)
+            yield Change("open", self._open)
+        if part.kind != "call":
+            assert self._open is not None
+            events, self._unshown = (
+                (self._unshown, []) if part.kind == "text" else ([], self._unshown)
+            )
+            self._open.pieces.append(part.text)
+            self._open.events += events
+            yield Change("add", self._open, part.text, tuple(events))
+
+    def _close(self) -> Iterator[Change]:
+        if self._open is not None:
+            block, self._open = self._open, None
+            yield Change("close", block)

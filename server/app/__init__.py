@@ -1,0 +1,1 @@
+"""The ASGI application: every route, behind the middleware."""

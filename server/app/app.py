@@ -1,0 +1,79 @@
+"""Puts the routes of every protocol, and the operator's, into one application."""
+
+import logging
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from ...engine.chat.renderer import Renderer
+from ...engine.engine import Engine
+from ...engine.errors import GenerationError
+from ...sampling.errors import InvalidRequestError
+from ..config import ServerConfig
+from ..http.errors import ApiError, error_body, to_api_error
+from ..http.responses import json_response
+from ..routes import anthropic, openai, playground
+from ..routes import generate as native
+from ..service import Service
+from .metrics import create_registry
+from .middleware import Gate
+from .openapi import describe_replies
+
+logger = logging.getLogger(__name__)
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        return describe_replies(super().openapi(), anthropic.PREFIX)
+
+
+def _error_response(
+    path: str, error: ApiError, headers: Mapping[str, str] | None = None
+) -> Response:
+    shape = anthropic.error_body if path.startswith(anthropic.PREFIX) else error_body
+    return json_response(shape(error), error.status, headers or error.headers)
+
+
+def create_app(engine: Engine, model: str, flags: ServerConfig) -> Gate:
+    renderer = Renderer(engine.intake.tokenizer, flags.tool_call_parser, flags.reasoning_parser)
+    service = Service(
+        engine, flags.served_model_name or [model], renderer, flags.max_waiting_requests
+    )
+    app = _App(title="tokenloom", version=version("tokenloom"), redoc_url=None)
+    app.state.service = service
+    for protocol in openai, anthropic, native, playground:
+        app.include_router(protocol.router)
+    registry = create_registry(service.engine.stats, service.names[0])
+
+    @app.get("/v1/defaults")
+    async def defaults() -> Response:
+        """What applies to a request that leaves an option unset, and where it came from."""
+        return json_response(service.engine.intake.defaults.describe())
+
+    @app.get("/health")
+    async def health() -> Response:
+        """200 while the engine is warm and its loop is alive."""
+        alive = service.engine.loop.alive
+        return json_response({"status": "ok" if alive else "stopped"}, 200 if alive else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        """Prometheus metrics, under vLLM's names."""
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def on_error(request: Request, error: Exception) -> Response:
+        if isinstance(error, GenerationError):
+            logger.warning("A request failed: %s", error.summary)
+        headers = error.headers if isinstance(error, HTTPException) else None
+        return _error_response(request.scope["path"], to_api_error(error), headers)
+
+    # Starlette logs only what reaches the handler for `Exception`, so expected kinds are listed.
+    expected = ApiError, GenerationError, HTTPException, InvalidRequestError, RequestValidationError
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, on_error)
+    return Gate(app, _error_response, api_keys=flags.api_key, max_body_bytes=flags.max_body_bytes)

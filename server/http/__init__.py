@@ -1,0 +1,1 @@
+"""Responses, errors and size limits, in no protocol's form."""

@@ -1,0 +1,1 @@
+"""Starts an engine and serves the application: on a socket, or within this process."""

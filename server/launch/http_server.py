@@ -1,0 +1,105 @@
+"""A running server's life: its periodic line, draining on a signal, and ending with its engine."""
+
+import logging
+import resource
+import signal
+import socket
+import time
+from contextlib import suppress
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from ...engine.engine import Engine
+from ..app.middleware import SHUTTING_DOWN, Gate
+
+logger = logging.getLogger(__name__)
+
+REPORT_SECONDS = 10
+FAILURE_SECONDS = 2  # for which a failed engine's /health is still answered
+FLUSH_SECONDS = 2  # for the last errors to reach their clients
+UNREAD_SECONDS = 120  # after which a client that takes no more of its reply is dropped
+OPEN_FILES = 65_535
+
+
+def _raise_open_file_limit() -> None:
+    """Each waiting client has a socket, and the usual 1,024 would run out long before the queue."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class Server(uvicorn.Server):
+    """The port stays open while it drains, so that /health can fail and say why."""
+
+    def __init__(self, app: ASGIApp, gate: Gate, engine: Engine, drain_seconds: int) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                timeout_keep_alive=75,  # longer than load balancers keep an idle connection
+                timeout_graceful_shutdown=FLUSH_SECONDS,
+            )
+        )
+        self._gate, self._engine, self._drain_seconds = gate, engine, drain_seconds
+        self._deadline: float | None = None
+        self._reported = time.monotonic(), 0, 0
+        self._terminated = False
+        self.interrupted = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        _raise_open_file_limit()
+        # Only Linux has it. Connections inherit it, and the kernel ends one that makes no progress.
+        if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+            for listener in sockets or ():
+                with suppress(OSError):
+                    listener.setsockopt(socket.IPPROTO_TCP, option, 1000 * UNREAD_SECONDS)
+        await super().startup(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.interrupted |= sig == signal.SIGINT
+        self._terminated = self._gate.draining = True
+
+    async def on_tick(self, counter: int) -> bool:
+        await super().on_tick(counter)
+        now, loop = time.monotonic(), self._engine.loop
+        if now - self._reported[0] >= REPORT_SECONDS:
+            self._report(now)
+        if self._deadline is None and loop.failure:
+            self._deadline = now + FAILURE_SECONDS
+        elif self._deadline is None and self._terminated:
+            self._deadline = now + self._drain_seconds
+            if not self.interrupted:
+                logger.info("Draining; running requests have %d seconds", self._drain_seconds)
+        if self._deadline is None:
+            return False
+        if self.interrupted or now >= self._deadline or (self._terminated and not self._busy()):
+            self._gate.draining = True
+            loop.stop(SHUTTING_DOWN)
+            return True
+        return False
+
+    def _busy(self) -> bool:
+        """A route has ended once its reply is buffered, which may be long before it is read."""
+        return self._gate.active > 0 or any(
+            connection.transport.get_write_buffer_size()
+            for connection in self.server_state.connections
+        )
+
+    def _report(self, now: float) -> None:
+        stats, (then, prompt, output) = self._engine.stats, self._reported
+        self._reported = now, stats.prompt_tokens, stats.generation_tokens
+        if self._reported[1:] != (prompt, output) or stats.running or stats.waiting:
+            logger.info(
+                "%.0f prompt and %.0f output tokens a second; %d running, %d waiting; "
+                "cache %.0f%% used",
+                (stats.prompt_tokens - prompt) / (now - then),
+                (stats.generation_tokens - output) / (now - then),
+                *(stats.running, stats.waiting, 100 * stats.cache_usage),
+            )

@@ -1,0 +1,71 @@
+"""The routes without a socket, for the commands that run a model in their own process."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from starlette.datastructures import Headers
+from starlette.types import Message
+
+from ...engine.config import EngineConfig
+from ...engine.engine import start_engine
+from ..app.app import create_app
+from ..config import ServerConfig
+
+
+class LocalRoutes:
+    def __init__(self, config: EngineConfig, flags: ServerConfig) -> None:
+        self.engine = start_engine(config)
+        # The caller is the only client, and paces itself.
+        flags = replace(flags, api_key=(), max_waiting_requests=2**31)
+        self._app = create_app(self.engine, config.model, flags)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def call(self, path: str, body: bytes, on_line: Callable[[bytes], None]) -> None:
+        """As `Remote.call`, but a refusal is passed on as a line."""
+
+        failures: list[Exception] = []
+
+        async def read() -> None:
+            task = asyncio.current_task()
+            assert task is not None
+
+            def on_part(part: bytes) -> None:
+                try:
+                    for line in part.splitlines():
+                        on_line(line)
+                except Exception as error:  # the caller's own, so the route sees only a hang-up
+                    failures.append(error)
+                    task.cancel()
+
+            await self.post(path, body, on_part)
+
+        try:
+            asyncio.run(read())
+        finally:
+            if failures:
+                raise failures[0] from None
+
+    async def post(
+        self, path: str, body: bytes, on_part: Callable[[bytes], None]
+    ) -> tuple[int, Headers]:
+        """The status and headers. A stream's parts are whole frames. Cancelling hangs up."""
+        unsent, start = [body], {}
+
+        async def receive() -> Message:
+            if not unsent:
+                await asyncio.Event().wait()
+            return {"type": "http.request", "body": unsent.pop()}
+
+        async def send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                start.update(message)
+            on_part(message.get("body", b""))
+
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
+        await self._app(
+            scope | {"headers": [(b"content-type", b"application/json")]}, receive, send
+        )
+        return start["status"], Headers(raw=start["headers"])

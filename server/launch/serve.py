@@ -1,0 +1,110 @@
+"""Starts the server process: joins the slice, takes the port, and starts the engine."""
+
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from ...engine.config import EngineConfig, SliceConfig
+from ...engine.distributed.multihost import Hosts, die
+from ...engine.distributed.rendezvous import join
+from ...engine.engine import follow, start_engine
+from ...engine.errors import StartupError, first_line
+from ..app.app import create_app
+from ..config import ServerConfig
+from .http_server import FLUSH_SECONDS, Server
+
+logger = logging.getLogger(__name__)
+
+
+def serve(config: EngineConfig, flags: ServerConfig, slice_config: SliceConfig) -> None:
+    hosts = join(slice_config)
+    try:
+        if hosts.leads:
+            _lead(config, flags, hosts)
+        else:
+            _outlast_the_leader(flags.drain_seconds + 2 * FLUSH_SECONDS)
+            follow(config, hosts)
+    except BaseException as error:
+        if type(hosts) is Hosts:
+            raise
+        if not isinstance(error, StartupError | KeyboardInterrupt):
+            logger.exception("This host failed")
+        die(first_line(error))
+    hosts.close()
+
+
+def _outlast_the_leader(seconds: int) -> None:
+    """SIGTERM reaches every host at once, and the leader needs this one while it drains."""
+
+    def exit_later(*_: object) -> None:
+        timer = threading.Timer(seconds, die, ["SIGTERM came, and the leader did not stop"])
+        timer.daemon = True
+        timer.start()
+
+    signal.signal(signal.SIGTERM, exit_later)
+
+
+def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
+    # Bound first, so that a taken port fails at once. It listens only once the engine is warm.
+    with _bind(flags) as listener, closing(start_engine(config, hosts)) as engine:
+        if engine.intake.tokenizer is not None:
+            logger.info("Starting the grammar compiler")
+            engine.intake.grammars.warm_up()
+        gate = create_app(engine, config.model, flags)
+        server = Server(_with_cors(gate, flags), gate, engine, flags.drain_seconds)
+        gc.collect()
+        gc.freeze()  # start-up's objects stay for good, so later collections need not walk them
+        for each in signal.SIGINT, signal.SIGTERM:  # uvicorn takes them over only once it runs
+            signal.signal(each, server.handle_exit)
+        with _explaining_address(flags):
+            listener.listen(server.config.backlog)
+        host = f"[{flags.host}]" if ":" in flags.host else flags.host
+        url, names = f"http://{host}:{listener.getsockname()[1]}", flags.served_model_name
+        name = names[0] if names else config.model
+        logger.info("Serving %s at %s/v1; the playground is on %s/", name, url, url)
+        server.run([listener])
+    if engine.loop.failure:
+        die(engine.loop.failure)
+    if server.interrupted:
+        raise KeyboardInterrupt
+
+
+def _with_cors(app: ASGIApp, flags: ServerConfig) -> ASGIApp:
+    if not flags.allowed_origins:
+        return app
+    exposed = "x-request-id", "x-ignored-fields", "retry-after"
+    return CORSMiddleware(
+        app, flags.allowed_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
+    )
+
+
+def _bind(flags: ServerConfig) -> socket.socket:
+    with _explaining_address(flags):
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            flags.host, flags.port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((address[0], flags.port))
+    if not flags.api_key and not ipaddress.ip_address(address[0]).is_loopback:
+        logger.warning("Anyone who can reach %s may use this server; set --api-key", flags.host)
+    return listener
+
+
+@contextmanager
+def _explaining_address(flags: ServerConfig) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise StartupError(
+            f"cannot listen on {flags.host}:{flags.port}: {reason}; choose another --port or --host"
+        ) from None

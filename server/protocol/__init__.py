@@ -1,0 +1,1 @@
+"""Request fields and reply writers that several protocols share."""

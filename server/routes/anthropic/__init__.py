@@ -1,0 +1,35 @@
+"""Anthropic's protocol: POST /v1/messages and /v1/messages/count_tokens."""
+
+import fastapi
+from fastapi import APIRouter, Response
+
+from ...http.responses import json_response
+from ...protocol.base import report_ignored
+from ...service import CurrentService
+from .body import CountBody, MessagesBody
+from .writer import MessagesWriter
+from .writer import error_body as error_body
+
+PREFIX = "/v1/messages"
+router = APIRouter(prefix=PREFIX)
+
+
+@router.post("")
+async def create_message(
+    body: MessagesBody, client: fastapi.Request, service: CurrentService
+) -> Response:
+    """Anthropic's Messages."""
+    writer = MessagesWriter(body, await service.accept(body.to_job(), client), service)
+    unread = service.renderer.unread_effort("output_config.effort", body.effort)
+    if body.thinking and body.thinking.type == "disabled":
+        unread += service.renderer.unread_effort("thinking", "none")
+    return writer.reply(body, unread)
+
+
+@router.post("/count_tokens")
+async def count_tokens(
+    body: CountBody, client: fastapi.Request, service: CurrentService
+) -> Response:
+    """The size of the prompt that these messages make."""
+    tokens = await service.tokenize(body.to_job(), client)
+    return json_response({"input_tokens": len(tokens)}, headers=report_ignored(body))

@@ -1,0 +1,104 @@
+"""The reply of /generate."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ....engine.collect import by_choice, has_logprobs
+from ....engine.request import Event, Request
+from ....engine.results import TokenLogprob
+from ...http.errors import ApiError, error_body
+from ...http.responses import DONE, LOGPROB_FLOOR, data_frame
+from .body import GenerateBody
+
+
+class GenerateWriter:
+    """A flat chunk holds what is new. A nested one holds all so far, as SGLang's clients expect."""
+
+    def __init__(self, wire: GenerateBody, requests: Sequence[Request]) -> None:
+        self._wire, self._requests = wire, requests
+        self._prompt_index = {request: index for index, request in enumerate(requests)}
+        self._is_list = wire.prompts()[2] or requests[0].params.n > 1
+        self._so_far: defaultdict[int, list[Event]] = defaultdict(list)
+        self._id = uuid.uuid4().hex
+
+    def body(self, events: list[Event]) -> Any:
+        choices = [each for group in by_choice(self._requests, events).values() for each in group]
+        results = [self._result(each, each, scores_prompt=True) for each in choices]
+        return results if self._is_list else results[0]
+
+    def frames(self, events: list[Event]) -> Iterator[str]:
+        for request, choices in by_choice(
+            [*dict.fromkeys(e.request for e in events)], events
+        ).items():
+            for new in filter(None, choices):
+                so_far = self._so_far[self._index(request, new[0].choice)]
+                nested = self._wire.is_nested
+                # In every chunk, a prompt's logprobs would cost its length times the reply's.
+                scores_prompt = not so_far or (nested and new[-1].finish_reason is not None)
+                so_far += new
+                yield data_frame(self._result(so_far if nested else new, so_far, scores_prompt))
+
+    def closing_frames(self) -> list[str]:
+        return [DONE]
+
+    def error_frames(self, error: ApiError) -> list[str]:
+        return [data_frame(error_body(error)), DONE]
+
+    def _index(self, request: Request, choice: int) -> int:
+        return self._prompt_index[request] * request.params.n + choice
+
+    def _result(
+        self, shown: list[Event], so_far: list[Event], scores_prompt: bool
+    ) -> dict[str, Any]:
+        last = shown[-1]
+        request, index = last.request, self._index(last.request, last.choice)
+        count = len(so_far) - (last.token_id is None)  # only a last event can lack a token
+        meta = {
+            "id": f"{self._id}-{index}",
+            "prompt_tokens": len(request.prompt),
+            "completion_tokens": count,
+            "cached_tokens": request.cached_tokens,
+            "finish_reason": self._finish_reason(last, count),
+        }
+        if self._wire.return_logprob:
+            scored = [event.logprob for event in shown if event.logprob]
+            meta |= self._logprobs("output", scored if has_logprobs(shown) else None, [])
+        if scores_prompt and (start := self._wire.scores_prompt_from) is not None:
+            scored = request.prompt_logprobs
+            meta |= self._logprobs("input", scored and scored[start:], request.prompt)
+        return {
+            "text": "".join(event.text for event in shown),
+            "output_ids": [event.token_id for event in shown if event.token_id is not None],
+            "meta_info": meta,
+            **({"index": index} if self._is_list else {}),
+        }
+
+    def _finish_reason(self, last: Event, count: int) -> dict[str, Any] | None:
+        if last.finish_reason is None:
+            return None
+        reason: dict[str, Any] = {"type": last.finish_reason}
+        if self._wire.is_nested and last.finish_reason == "length":
+            reason["length"] = count
+        elif self._wire.is_nested and last.finish_reason == "stop":
+            reason["matched"] = last.token_id if last.stop_reason is None else last.stop_reason
+        return reason
+
+    def _logprobs(
+        self, side: str, scored: Sequence[TokenLogprob | None] | None, prompt: list[int]
+    ) -> dict[str, Any]:
+        """Null where they failed. A prompt's first token has no logprob."""
+
+        def entry(token: int, logprob: float | None) -> list[Any]:
+            value = logprob if logprob is None else max(logprob, LOGPROB_FLOOR)
+            return [value, token, None] if self._wire.is_nested else [value, token]
+
+        own = scored and [
+            entry(s.token_id, s.logprob) if s else entry(prompt[0], None) for s in scored
+        ]
+        fields: dict[str, Any] = {f"{side}_token_logprobs": own}
+        if self._wire.top_logprobs_num:
+            top = scored and [s and [entry(*item) for item in s.top.items()] for s in scored]
+            fields[f"{side}_top_logprobs"] = top
+        return fields

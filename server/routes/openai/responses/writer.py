@@ -1,0 +1,208 @@
+"""The reply of /v1/responses, whole or as its events."""
+
+import itertools
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .....engine.chat.conversation import Call, Message, join_assistant_turns
+from .....engine.chat.turn import Block, Change
+from .....engine.core.logprobs import report_failure
+from .....engine.request import Event
+from ....http.errors import ApiError, error_body
+from ....http.responses import to_json
+from ....protocol.block_writer import BlockWriter, Frames
+from ....service import Accepted, Service
+from ..logprobs import TokenNames, chat_logprobs
+from .body import FunctionTool, ResponsesBody
+from .store import ResponseStore
+
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+
+
+def _as_message(block: Block) -> Message:
+    if block.kind == "call":
+        return Message("assistant", calls=(Call(f"call_{block.id}", block.name, block.text),))
+    return (
+        Message("assistant", block.text)
+        if block.kind == "text"
+        else Message("assistant", reasoning=block.text)
+    )
+
+
+class ResponsesWriter(BlockWriter):
+    def __init__(
+        self,
+        wire: ResponsesBody,
+        accepted: Accepted,
+        service: Service,
+        store: ResponseStore,
+        history: tuple[Message, ...],
+    ) -> None:
+        super().__init__(
+            accepted, service, stream=bool(wire.stream), with_ids=bool(wire.return_token_ids)
+        )
+        self._wire, self._store, self._history = wire, store, history
+        self._id, self._created = f"resp_{uuid.uuid4().hex}", int(time.time())
+        self._sequence = itertools.count()
+
+    def encode(self, frames: Frames) -> Iterator[str]:
+        return super().encode(frame | {"sequence_number": next(self._sequence)} for frame in frames)
+
+    def opening(self) -> Frames:
+        for name in "created", "in_progress":
+            yield {"type": f"response.{name}", "response": self._response("in_progress")}
+
+    def change(self, change: Change) -> Frames:
+        block = change.block
+        place = {"output_index": block.index}
+        inside = place | {"item_id": self._item_id(block)}
+        inside |= {} if block.kind == "call" else {"content_index": 0}
+        stream = f"response.{_STREAMS[block.kind]}"
+        if change.action == "open":
+            yield {
+                "type": "response.output_item.added",
+                **place,
+                "item": self._item(block, done=False),
+            }
+            if block.kind != "call":
+                part = self._part(block, "", ())
+                yield {"type": "response.content_part.added", **inside, "part": part}
+        elif change.action == "add":
+            scores = (
+                {"logprobs": self._logprobs(change.events) or []} if block.kind == "text" else {}
+            )
+            yield {"type": f"{stream}.delta", **inside, "delta": change.text, **scores}
+        else:
+            item = self._item(block, done=True)
+            if block.kind == "call":
+                yield {
+                    "type": f"{stream}.done",
+                    **inside,
+                    "name": block.name,
+                    "arguments": block.text,
+                }
+            else:
+                (part,) = item["content"]
+                scores = {"logprobs": part["logprobs"] or []} if block.kind == "text" else {}
+                yield {"type": f"{stream}.done", **inside, "text": block.text, **scores}
+                yield {"type": "response.content_part.done", **inside, "part": part}
+            yield {"type": "response.output_item.done", **place, "item": item}
+
+    def closing(self) -> Frames:
+        response = self.whole()
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def error_frames(self, error: ApiError) -> Iterator[str]:
+        flat = {"code": error.code, "message": error.message, "param": error.field}
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        failed = self._response("failed") | {"error": {"code": code, "message": error.message}}
+        return self.encode(
+            [
+                *(self.opening() if self.turn.last is None else ()),
+                {"type": "error", **flat, **error_body(error)},  # the SDK raises on the second form
+                {"type": "response.failed", "response": failed},
+            ]
+        )
+
+    def whole(self) -> dict[str, Any]:
+        turn, prompt_tokens = self.turn, len(self.request.prompt)
+        response = self._response("incomplete" if turn.cut_off else "completed") | self.extras()
+        response["output"] = [self._item(block, done=True) for block in turn.blocks]
+        response["usage"] = {
+            "input_tokens": prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": self.request.cached_tokens,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": len(turn.token_ids),
+            "output_tokens_details": {"reasoning_tokens": turn.reasoning_tokens},
+            "total_tokens": prompt_tokens + len(turn.token_ids),
+        }
+        if self._wire.store is not False:
+            reply = join_assistant_turns([*map(_as_message, turn.blocks)]) or [Message("assistant")]
+            self._store.put(self._id, to_json(response), (*self._history, *reply))
+        return response
+
+    def _response(self, status: str) -> dict[str, Any]:
+        wire, params, choice = self._wire, self.request.params, self._wire.tool_choice
+        text = (
+            wire.text
+            and wire.text.format
+            and wire.text.format.model_dump(by_alias=True, exclude_none=True)
+        )
+        if text and text["type"] == "json_schema":
+            text.setdefault("name", "response")
+        return {
+            "id": self._id,
+            "object": "response",
+            "created_at": self._created,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
+            "model": self.service.model_name(wire.model),
+            "output": [],
+            "usage": None,
+            "instructions": wire.instructions,
+            "previous_response_id": wire.previous_response_id,
+            "store": wire.store is not False,
+            "metadata": wire.metadata or {},
+            "max_output_tokens": wire.max_output_tokens,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "top_logprobs": params.top_logprobs,
+            "text": {"format": text or {"type": "text"}},
+            "tools": [
+                tool.model_dump(include=set(FunctionTool.model_fields)) for tool in wire.tools or ()
+            ],
+            "tool_choice": (
+                {"type": "function", "name": choice.name}
+                if isinstance(choice, FunctionTool)
+                else choice or "auto"
+            ),
+            "parallel_tool_calls": wire.parallel_tool_calls is not False,
+            "truncation": "disabled",
+        }
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{block.id}"
+
+    def _item(self, block: Block, *, done: bool) -> dict[str, Any]:
+        status = "in_progress" if not done else "completed" if block.whole else "incomplete"
+        item = {"id": self._item_id(block), "status": status}
+        if block.kind == "call":
+            call = {
+                "call_id": f"call_{block.id}",
+                "name": block.name,
+                "arguments": block.text * done,
+            }
+            return item | {"type": "function_call", **call}
+        content = [self._part(block, block.text, block.events)] if done else []
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": content}
+        return item | {"type": "reasoning", "summary": [], "content": content}
+
+    def _part(self, block: Block, text: str, events: Sequence[Event]) -> dict[str, Any]:
+        if block.kind == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {
+            "type": "output_text",
+            "text": text,
+            "annotations": [],
+            "logprobs": self._logprobs(events),
+        }
+
+    def _logprobs(self, events: Sequence[Event]) -> list[Any] | None:
+        """None if they failed; the text goes out all the same."""
+        if self.request.params.top_logprobs is None:
+            return []
+        try:
+            entries = chat_logprobs(events, TokenNames(self.service.tokenizer))["content"]
+        except Exception as error:
+            report_failure(self.service.engine.stats, error)
+            return None
+        return entries if len(entries) == len(events) else None

@@ -1,0 +1,124 @@
+"""The envelope that chat and legacy completions share: ids, choices, usage and frames."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
+
+from ....engine.collect import by_choice
+from ....engine.core.logprobs import report_failure
+from ....engine.request import Event, Request
+from ....engine.stream import EventStream
+from ...http.errors import ApiError, error_body
+from ...http.responses import DONE, Reply, data_frame
+from ...protocol.base import report_ignored
+from ...service import Service
+from .body import OpenAIBody
+from .logprobs import TokenNames, prompt_logprobs
+
+
+class OpenAIWriter(ABC):
+    """A chunk and a whole choice come from the same code, so joined chunks equal the whole."""
+
+    id_prefix: ClassVar[str]
+    body_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    lead_in: ClassVar[dict[str, Any]] = {}  # a chunk that goes just ahead of a choice's first token
+
+    def __init__(self, wire: OpenAIBody, events: EventStream, service: Service) -> None:
+        self.wire = wire
+        self.speller = TokenNames(service.tokenizer)
+        self._events = events
+        self._stats = service.engine.stats
+        self.prompt_index = {request: index for index, request in enumerate(events.requests)}
+        self._started: set[int] = set()
+        self._output_tokens = 0
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if wire.stream else self.body_object,
+            "created": int(time.time()),
+            "model": service.model_name(wire.model),
+        }
+
+    @abstractmethod
+    def content(self, events: list[Event], first: bool) -> dict[str, Any]:
+        """The route's own part of a choice, from some of its events; `first` if they open it."""
+
+    def opening(self) -> dict[str, Any]:
+        """What the route adds at the top level of the body, or of the first chunk."""
+        return {}
+
+    def reply(self, also_ignored: Iterable[str] = ()) -> Reply:
+        headers = report_ignored(self.wire, also_ignored)
+        return Reply(self._events, self, stream=bool(self.wire.stream), headers=headers)
+
+    def body(self, events: list[Event]) -> dict[str, Any]:
+        grouped = by_choice(self._events.requests, events)
+        choices = [self._choice(each) for choices in grouped.values() for each in choices]
+        return {**self._head, "choices": choices, "usage": self._usage(), **self.opening()}
+
+    def frames(self, events: list[Event]) -> Iterator[str]:
+        usage = {"usage": None} if self.wire.include_usage else {}
+        for event in events:
+            opening = {} if self._started else self.opening()
+            index = self._index(event)
+            if self.lead_in and index not in self._started:
+                choice = {"index": index, **self.lead_in, "finish_reason": None}
+                yield data_frame({**self._head, "choices": [choice], **usage, **opening})
+                opening = {}
+            yield data_frame({**self._head, "choices": [self._choice([event])], **usage, **opening})
+
+    def closing_frames(self) -> Iterator[str]:
+        if self.wire.include_usage:
+            yield data_frame({**self._head, "choices": [], "usage": self._usage()})
+        yield DONE
+
+    def error_frames(self, error: ApiError) -> list[str]:
+        return [data_frame(error_body(error)), DONE]
+
+    def or_null(self, format_logprobs: Callable[[], Any]) -> Any:
+        """If logprobs cannot be formatted, the text still goes out."""
+        try:
+            return format_logprobs()
+        except Exception as error:
+            report_failure(self._stats, error)
+            return None
+
+    def prompt_fields(self, request: Request) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if self.wire.return_token_ids:
+            fields["prompt_token_ids"] = request.prompt
+        if (alternatives := self.wire.prompt_logprobs) is not None:
+            scored = request.prompt_logprobs
+            fields["prompt_logprobs"] = scored and self.or_null(
+                lambda: prompt_logprobs(scored, alternatives, self.speller)
+            )
+        return fields
+
+    def _index(self, event: Event) -> int:
+        return self.prompt_index[event.request] * event.request.params.n + event.choice
+
+    def _choice(self, events: list[Event]) -> dict[str, Any]:
+        last = events[-1]
+        index = self._index(last)
+        first = index not in self._started
+        self._started.add(index)
+        token_ids = [event.token_id for event in events if event.token_id is not None]
+        self._output_tokens += len(token_ids)
+        choice = {"index": index, "finish_reason": last.finish_reason} | self.content(events, first)
+        if last.finish_reason:
+            choice["stop_reason"] = last.stop_reason
+        if self.wire.return_token_ids:
+            choice["token_ids"] = token_ids
+        return choice
+
+    def _usage(self) -> dict[str, Any]:
+        requests = self._events.requests
+        prompt_tokens = sum(len(request.prompt) for request in requests)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._output_tokens,
+            "total_tokens": prompt_tokens + self._output_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in requests)},
+        }
