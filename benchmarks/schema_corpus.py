@@ -11,8 +11,8 @@ from pathlib import Path
 
 import xgrammar
 
-from tokenloom.sampling.grammar.jobs import Compiler, to_source
 from tokenloom.sampling.grammar.spec import GrammarError
+from tokenloom.sampling.grammar.worker import Compiler, to_source
 
 DIALECTS = {
     "draft4": "http://json-schema.org/draft-04/schema#",

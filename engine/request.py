@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..sampling.defaults import Resolved
 from ..sampling.grammar.compiler import Grammar
-from ..sampling.grammar.guide import Guide
+from ..sampling.grammar.matcher import Guide
 from ..sampling.grammar.spec import Frame
 from ..sampling.repetition import RepetitionDetector
 from ..sampling.rows import Recipe

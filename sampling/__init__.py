@@ -1,10 +1,10 @@
 """Logits in, tokens out. Knows no model, scheduler or HTTP."""
 
 from .errors import InvalidRequestError
+from .ops.sampler import Failure, Sampled, sample
+from .ops.state import SamplerState
 from .params import SamplingParams
 from .rows import make_state
-from .state import SamplerState
-from .step import Failure, Sampled, sample
 
 __all__ = [
     "Failure",

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import jax.numpy as jnp
 import numpy as np
 
-from .blocks import padded_size
+from .ops.blocks import padded_size
 from .shapes import Array, Bool, Int
 
 ALL_ONES = -1

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import bitmask
-from .blocks import padded_size
 from .defaults import Resolved, resolve
 from .errors import InvalidRequestError, check_token_ids
+from .ops.blocks import padded_size
+from .ops.state import BadWords, Logprobs, Rows, SamplerState, VocabSize
 from .params import BAN, MAX_BAD_WORD_TOKENS, MAX_BIAS_ENTRIES, SamplingParams
-from .state import BadWords, Logprobs, Rows, SamplerState, VocabSize
 
 logger = logging.getLogger(__name__)
 

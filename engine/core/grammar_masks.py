@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from functools import partial
 
-from ...sampling.grammar.guide import Guide
+from ...sampling.grammar.matcher import Guide
 from ...sampling.grammar.threads import Threads
 
 SLOW_SECONDS = 0.002

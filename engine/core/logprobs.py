@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...sampling.logprobs import Scores
+from ...sampling.ops.logprobs import Scores
 from ..errors import first_line
 from ..results import TokenLogprob
 from ..stats import Stats

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...sampling.errors import InvalidRequestError
-from ...sampling.grammar.guide import Guide
-from ...sampling.logprobs import Scores
-from ...sampling.step import Failure, Sampled
+from ...sampling.grammar.matcher import Guide
+from ...sampling.ops.logprobs import Scores
+from ...sampling.ops.sampler import Failure, Sampled
 from ..errors import GenerationError
 from ..request import Event, Generation, Request, Sink
 from ..runner.model_runner import Runner

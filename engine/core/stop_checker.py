@@ -1,7 +1,7 @@
 """Adds a drawn token to its generation, and decides whether that ends it."""
 
 from ...sampling.errors import InvalidRequestError
-from ...sampling.step import Failure
+from ...sampling.ops.sampler import Failure
 from ..errors import GenerationError
 from ..request import Event, Generation
 from ..tokenizer.tokenizer import Tokenizer

@@ -14,8 +14,8 @@ from jax.sharding import Mesh
 
 from ...sampling import SamplingParams, make_state
 from ...sampling.bitmask import ALL_ONES, grammar_word_count
+from ...sampling.ops.sampler import XLA_KERNELS, choose
 from ...sampling.shapes import Array
-from ...sampling.step import XLA_KERNELS, choose
 from ..architecture import Architecture, LayerKind
 from ..config import Numerics
 from ..distributed.sharding import AXIS, WHOLE

@@ -10,11 +10,11 @@ from jax.sharding import NamedSharding
 
 from ...sampling.bitmask import ALL_ONES, grammar_word_count
 from ...sampling.defaults import Resolved
-from ...sampling.logprobs import Scores
+from ...sampling.ops.logprobs import Scores
+from ...sampling.ops.sampler import Sampled
+from ...sampling.ops.state import Rows, SamplerState
 from ...sampling.rows import Recipe, Vocabulary, stack_rows
 from ...sampling.shapes import Int
-from ...sampling.state import Rows, SamplerState
-from ...sampling.step import Sampled
 from ..distributed.sharding import PIECES, WHOLE, place
 from ..loader.assemble import Weights
 from .layout import Blueprint

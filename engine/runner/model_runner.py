@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from ...sampling.logprobs import Scores
-from ...sampling.state import Rows, flatten_row
-from ...sampling.step import Sampled
+from ...sampling.ops.logprobs import Scores
+from ...sampling.ops.sampler import Sampled
+from ...sampling.ops.state import Rows, flatten_row
 from ..request import Generation
 from ..scheduler.scheduler import Chunk
 from .executor import Command, Executor, idle_row

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from ...sampling.blocks import pad_vocab
-from ...sampling.logprobs import Scores
+from ...sampling.ops.blocks import pad_vocab
+from ...sampling.ops.logprobs import Scores
+from ...sampling.ops.sampler import XLA_KERNELS, Sampled, advance, choose
+from ...sampling.ops.state import SamplerState, count_tokens, write_slot
 from ...sampling.shapes import Array, Int
-from ...sampling.state import SamplerState, count_tokens, write_slot
-from ...sampling.step import XLA_KERNELS, Sampled, advance, choose
 from ..architecture import LayerKind
 from ..attention.backend import Heads, Ragged
 from ..distributed.sharding import PIECES, WHOLE, all_rows, heads_per_device, own_rows

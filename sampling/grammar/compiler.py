@@ -133,7 +133,7 @@ class GrammarCompiler:
             if self._closed:
                 raise EOFError("the compiler is closed")
             if self._tools is None:
-                from .jobs import Compiler
+                from .worker import Compiler
 
                 lexicon = Lexicon.of(self._read_pieces())
                 self._tools = lexicon, Sandbox(lexicon.pieces), Compiler(lexicon.pieces)

@@ -123,7 +123,7 @@ def serve_forks() -> None:
     """The parent process."""
     with contextlib.suppress(EOFError, OSError), Connection(os.dup(0)) as connection:
         pieces, control = connection.recv(), socket.socket(fileno=0)
-        from .jobs import Jobs
+        from .worker import Jobs
 
         jobs = Jobs(pieces)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system reaps the workers

@@ -18,8 +18,8 @@ from tokenloom.engine.runner.profiler import Trace
 from tokenloom.engine.scheduler.scheduler import Scheduler
 from tokenloom.engine.stats import Stats
 from tokenloom.sampling.defaults import Resolved
+from tokenloom.sampling.ops.sampler import Failure, Sampled
 from tokenloom.sampling.rows import Recipe, Vocabulary
-from tokenloom.sampling.step import Failure, Sampled
 
 PAGE, END, POISON = 2, 7, 8
 SIZES = {"context": 24, "slots": 4, "step_tokens": 7, "page_size": PAGE, "pages": 12}

@@ -28,7 +28,8 @@ from tests.schemas import random_schema
 from tokenloom.engine import AsyncLLM
 from tokenloom.engine.distributed.devices import compilation_count
 from tokenloom.sampling import InvalidRequestError, SamplingParams
-from tokenloom.sampling.grammar import compiler, guide
+from tokenloom.sampling.grammar import compiler
+from tokenloom.sampling.grammar import matcher as guide
 from tokenloom.sampling.grammar.spec import Frame, GrammarError
 
 PROMPT = "the quick brown fox"

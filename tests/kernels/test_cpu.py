@@ -16,9 +16,9 @@ from tokenloom.engine.attention.self_test import Case, run_case
 from tokenloom.engine.kernels.cpu import build, ops
 from tokenloom.engine.tools.doctor.attention import plain_attention
 from tokenloom.sampling import Failure, SamplingParams, make_state
-from tokenloom.sampling.blocks import pad_vocab
-from tokenloom.sampling.draw import draw
-from tokenloom.sampling.step import XLA_KERNELS, choose
+from tokenloom.sampling.ops.blocks import pad_vocab
+from tokenloom.sampling.ops.gumbel import draw
+from tokenloom.sampling.ops.sampler import XLA_KERNELS, choose
 
 pytestmark = needs_cpu_kernels
 

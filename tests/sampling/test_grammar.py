@@ -18,9 +18,9 @@ from tests.schemas import Formats, Kitchen, Tree, random_schema
 from tokenloom.sampling import InvalidRequestError, SamplingParams
 from tokenloom.sampling.defaults import Resolved
 from tokenloom.sampling.grammar.compiler import Grammar, Lexicon
-from tokenloom.sampling.grammar.guide import Guide
-from tokenloom.sampling.grammar.jobs import Compiler, to_source
+from tokenloom.sampling.grammar.matcher import Guide
 from tokenloom.sampling.grammar.spec import GrammarError
+from tokenloom.sampling.grammar.worker import Compiler, to_source
 from tokenloom.sampling.rows import Recipe, Vocabulary
 
 # Every byte, tokens that straddle JSON's punctuation, and at the end an end token.

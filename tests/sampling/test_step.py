@@ -9,8 +9,8 @@ from scipy.stats import chisquare
 
 from tests.reference import processed_logprobs
 from tokenloom.sampling import Failure, InvalidRequestError, SamplingParams, make_state, sample
-from tokenloom.sampling.blocks import largest, pad_vocab
-from tokenloom.sampling.filters import find_cutoff
+from tokenloom.sampling.ops.blocks import largest, pad_vocab
+from tokenloom.sampling.ops.filters import find_cutoff
 
 VOCAB = 9001  # no multiple of 32, and past the size at which searches go by blocks
 ROWS = 4

@@ -6,7 +6,7 @@ from tokenloom.engine.request import Generation
 from tokenloom.engine.runner.model_runner import Runner
 from tokenloom.engine.tokenizer.detokenizer import TextStream
 from tokenloom.sampling.grammar.compiler import GrammarCompiler
-from tokenloom.sampling.grammar.guide import Guide
+from tokenloom.sampling.grammar.matcher import Guide
 from tokenloom.server import cli
 from tokenloom.server.http import responses as replies
 from tokenloom.server.launch import http_server as lifecycle

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct, lax
 
-from ....sampling.logprobs import Scores
+from ....sampling.ops.logprobs import Scores
+from ....sampling.ops.sampler import SamplerKernels
+from ....sampling.ops.state import Rows
 from ....sampling.params import MAX_TOP_LOGPROBS
 from ....sampling.shapes import Array, Bool, Float, Int
-from ....sampling.state import Rows
-from ....sampling.step import SamplerKernels
 from .build import ffi_target
 
 LANES = 16

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ....sampling import SamplingParams, bitmask, make_state, sample
-from ....sampling.blocks import pad_vocab
-from ....sampling.masks import keep_permitted, permitted_tokens
+from ....sampling.ops.blocks import pad_vocab
+from ....sampling.ops.masks import keep_permitted, permitted_tokens
+from ....sampling.ops.penalties import add_sparse, penalise
+from ....sampling.ops.sampler import Sampled, advance
+from ....sampling.ops.state import SamplerState
 from ....sampling.params import MAX_TOP_LOGPROBS
-from ....sampling.penalties import add_sparse, penalise
 from ....sampling.shapes import Array
-from ....sampling.state import SamplerState
-from ....sampling.step import Sampled, advance
 from ...distributed.devices import find_devices
 from .ceilings import median_seconds
 

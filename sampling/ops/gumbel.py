@@ -7,8 +7,8 @@ hardly ever changes its token when logits differ by rounding, as they do between
 import jax
 import jax.numpy as jnp
 
+from ..shapes import Array, Float, Int, UInt
 from .blocks import BLOCK, pick, split
-from .shapes import Array, Float, Int, UInt
 
 
 def draw(

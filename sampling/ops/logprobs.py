@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from ..params import MAX_TOP_LOGPROBS
+from ..shapes import Array, Float, Int
 from .blocks import largest, pick
-from .params import MAX_TOP_LOGPROBS
-from .shapes import Array, Float, Int
 
 
 class Scores(NamedTuple):

@@ -9,13 +9,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from . import patterns as p
+from .. import patterns as p
+from ..ebnf import Rule, Rules, Symbol, quoted
+from ..regex.converter import Speller
+from ..regex.parser import any_match, whole_match
 from .document import Case, Document, Node, cannot_enforce
-from .exclusive import exclude_rivals
-from .regex import any_match, whole_match
-from .rules import Rule, Rules, Symbol, quoted
+from .one_of import exclude_rivals
 from .scalars import Scalars, blaming, size_limits, string_pattern, why_empty
-from .speller import Speller
 
 WHITESPACE = r" ?|\n[ \t]{0,16}"
 _UNSUPPORTED = {

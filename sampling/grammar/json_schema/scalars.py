@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import patterns as p
-from .automata import automaton
+from .. import patterns as p
+from ..ebnf import Rule, Rules, quoted
+from ..patterns import Pattern
+from ..regex.converter import MAX_STATES, Speller
+from ..regex.dfa import automaton
+from ..regex.parser import any_match, whole_match
+from ..spec import GrammarError
 from .document import KEYWORDS_BY_TYPE, Case, cannot_enforce
 from .formats import BESIDE_A_PATTERN, FORMATS
-from .numerals import Bound, numbers
-from .patterns import Pattern
-from .regex import any_match, whole_match
-from .rules import Rule, Rules, quoted
-from .spec import GrammarError
-from .speller import MAX_STATES, Speller
+from .numbers import Bound, numbers
 
 QUOTE = quoted('"')
 # Between a JSON string's quotes. Half a surrogate pair is left out, since parsers refuse it.

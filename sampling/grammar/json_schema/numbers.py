@@ -7,10 +7,10 @@ from fractions import Fraction
 from string import digits
 from typing import NamedTuple
 
-from . import patterns as p
-from .patterns import Pattern
-from .regex import whole_match
-from .spec import GrammarError
+from .. import patterns as p
+from ..patterns import Pattern
+from ..regex.parser import whole_match
+from ..spec import GrammarError
 
 MAX_LISTED_MULTIPLES = 10_000
 HUGE = 10**40

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
-from .shapes import Array, Float, Int
+from ..shapes import Array, Float, Int
 
 BLOCK = 128
 

@@ -8,8 +8,8 @@ unnormalised probability is exp(-gap).
 import jax.numpy as jnp
 from jax import lax
 
+from ..shapes import Array, Float, Int
 from .blocks import largest, pick
-from .shapes import Array, Float, Int
 
 # Most cutoffs fall among this many best tokens. The rest are bisected, to the same result.
 CANDIDATES = 64

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from . import bitmask
+from .. import bitmask
+from ..shapes import Array, Bool, Float, Int
 from .blocks import best, pad_vocab
-from .draw import draw
 from .filters import find_cutoff
+from .gumbel import draw
 from .logprobs import Scores, no_scores, score
 from .masks import advance_bad_words, ban_bad_words, keep_permitted, permitted_tokens
 from .penalties import add_sparse, has_penalty, penalise
-from .shapes import Array, Bool, Float, Int
 from .state import Logprobs, Rows, SamplerState
 
 

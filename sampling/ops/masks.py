@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 
-from . import bitmask
+from .. import bitmask
+from ..shapes import Array, Float, Int
 from .penalties import add_sparse
-from .shapes import Array, Float, Int
 from .state import BadWords, Rows
 
 

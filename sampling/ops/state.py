@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .shapes import Array, Float, Int, UInt
+from ..shapes import Array, Float, Int, UInt
 
 
 class Logprobs(IntEnum):

@@ -8,12 +8,12 @@ import numpy as np
 import xgrammar
 from jsonschema.exceptions import best_match
 
-from .document import pointer, validator_for
-from .rules import quoted
-from .schema import schema_to_ebnf
+from .ebnf import quoted
+from .json_schema.converter import schema_to_ebnf
+from .json_schema.document import pointer, validator_for
+from .regex.converter import regex_to_ebnf
 from .spec import THINK_END, THINK_START, Frame, GrammarError
-from .speller import regex_to_ebnf
-from .tags import rewrite_tags
+from .structural_tags import rewrite_tags
 
 MAX_COMPILED_BYTES = 128 * 2**20
 

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import lax
 
-from . import bitmask
-from .shapes import Array, Bool, Float, Int
+from .. import bitmask
+from ..shapes import Array, Bool, Float, Int
 from .state import Rows
 
 SPARSE_CHUNK = 64  # divides the limits on bias entries and bad-word tokens

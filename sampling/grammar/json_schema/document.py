@@ -12,7 +12,7 @@ from jsonschema import validators
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from .spec import GrammarError
+from ..spec import GrammarError
 
 MAX_CASES = 1000
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")

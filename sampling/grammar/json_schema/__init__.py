@@ -1,0 +1,1 @@
+"""Converts a JSON schema to EBNF."""

@@ -1,0 +1,1 @@
+"""Parses a regex, and converts it to EBNF."""

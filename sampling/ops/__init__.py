@@ -1,0 +1,1 @@
+"""Everything that JAX traces: the sampling step and its stages."""
