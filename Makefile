@@ -54,7 +54,7 @@ bench-gpu:
 
 # As in `make test`, but it fails where the compiler cannot be installed. Needs no TPU.
 compile-tpu: $(VENV)/tpu-compiler
-	$(BIN)/pytest tests/engine/test_plan.py $(ARGS)
+	$(BIN)/pytest tests/engine/tools/test_plan.py $(ARGS)
 
 # Needs Python 3.12 or later, and no GPU.
 compile-h100: compile-h100-0.11.2 compile-h100-0.12.1

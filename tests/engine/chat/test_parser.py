@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.sampling.test_grammar import compiled, texts
+from tests.sampling.grammar.test_grammar import compiled, texts
 from tokenloom.engine.chat.parser import Expectation, ReplyParser
 from tokenloom.engine.chat.tools import (
     HERMES,

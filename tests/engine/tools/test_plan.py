@@ -52,7 +52,7 @@ def test_a_shipped_config_compiles_to_a_sound_program(name, compiler, monkeypatc
 
 def test_every_shipped_config_lowers_for_its_slice_at_full_depth():
     command = sys.executable, "-m", "tests.lowered", *shipped_configs()
-    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert run.stdout.split() == list(shipped_configs()), run.stderr
 
 

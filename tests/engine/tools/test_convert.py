@@ -13,7 +13,7 @@ from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.tools import convert as converting
 from tokenloom.engine.tools import destination
 
-FIXTURES = Path(__file__).parent / "checkpoints"
+FIXTURES = Path(__file__).parents[1] / "checkpoints"
 pytestmark = pytest.mark.usefixtures("one_bucket")
 
 

@@ -12,7 +12,7 @@ import pytest
 from tests.server.process import SMALL_FLAGS, serving
 from tokenloom.engine.kernels.cpu import build
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 def run(*command, **options):
