@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 from tests import tiny
 from tokenloom.engine import LLM
-from tokenloom.engine.core.step import Stepper
+from tokenloom.engine.core.step import EngineCore
 from tokenloom.engine.runner.executor import Executor
 from tokenloom.sampling import SamplingParams
 from tokenloom.server.cli.loadgen import SAMPLING
@@ -25,7 +25,7 @@ ROWS = 256
 
 
 def time_steps(llm: LLM, options: dict[str, Any]) -> dict[str, float]:
-    run, step = Executor.run, Stepper.step
+    run, step = Executor.run, EngineCore.step
     marks, dispatch = [], 0.0
 
     def timed_run(*arguments: Any) -> Any:
@@ -35,15 +35,15 @@ def time_steps(llm: LLM, options: dict[str, Any]) -> dict[str, float]:
         dispatch += time.thread_time() - started
         return result
 
-    def timed_step(stepper: Stepper, deliver: Any) -> None:
-        step(stepper, deliver)
-        if stepper.stats.running == ROWS:
+    def timed_step(core: EngineCore, deliver: Any) -> None:
+        step(core, deliver)
+        if core.stats.running == ROWS:
             marks.append((time.thread_time() - dispatch, dispatch))
 
     if "logit_bias" in options:  # at ids that the tiny model has
         options = options | {"logit_bias": dict.fromkeys(range(100, 132), -2)}
     prompts = [random.choices(range(10, 250), k=random.randint(4, 20)) for _ in range(ROWS)]
-    with patch.object(Executor, "run", timed_run), patch.object(Stepper, "step", timed_step):
+    with patch.object(Executor, "run", timed_run), patch.object(EngineCore, "step", timed_step):
         llm.generate(prompts, SamplingParams(**options, max_tokens=200, ignore_eos=True))
     return {
         name: round(1000 * statistics.median(b[i] - a[i] for a, b in pairwise(marks)), 2)

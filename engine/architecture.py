@@ -20,10 +20,10 @@ class LayerKind:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixture:
+class MoeConfig:
     experts: int
-    chosen: int  # for each token
-    mlp_size: int
+    experts_per_token: int
+    intermediate_size: int
     normalised: bool  # the weights of the chosen experts are scaled to sum to 1
 
 
@@ -33,7 +33,7 @@ class Architecture:
 
     vocab_size: int
     hidden_size: int
-    mlp_size: int
+    intermediate_size: int
     layers: tuple[LayerKind, ...]
     heads: int
     kv_heads: int
@@ -44,7 +44,7 @@ class Architecture:
     tied_embeddings: bool
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
     gated: bool = True
-    mixture: Mixture | None = None
+    mixture: MoeConfig | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
@@ -54,5 +54,5 @@ class Architecture:
     post_norms: bool = False  # on the outputs of attention and of the MLP
     learned_positions: bool = False
     embedding_scale: float = 1.0
-    attention_cap: float | None = None
-    logit_cap: float | None = None
+    attn_logit_softcap: float | None = None
+    final_logit_softcap: float | None = None

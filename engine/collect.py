@@ -6,7 +6,7 @@ from typing import Any
 from ..sampling.errors import InvalidRequestError, check_list
 from ..sampling.params import SamplingParams
 from .errors import EngineStoppedError
-from .inputs.processor import Intake
+from .inputs.processor import InputProcessor
 from .request import Event, Request
 from .results import Choice, Delta, Result
 
@@ -14,7 +14,7 @@ Prompts = str | Sequence[str | Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 
-def prepare_all(intake: Intake, prompts: Prompts, params: Params) -> list[Request]:
+def prepare_all(intake: InputProcessor, prompts: Prompts, params: Params) -> list[Request]:
     """Checks everything first, so that bad input raises before any work is spent."""
     each_prompt = (prompts,) if isinstance(prompts, str) else check_list("prompts", prompts)
     if isinstance(params, SamplingParams | None):

@@ -14,28 +14,28 @@ from ..sampling.rows import Vocabulary
 from .architecture import Architecture
 from .config import EngineConfig
 from .core.loop import EngineLoop
-from .core.step import Stepper
+from .core.step import EngineCore
 from .distributed.devices import free_memory, persist_compilations
 from .distributed.multihost import Hosts
 from .distributed.sharding import choose_mesh
 from .errors import StartupError, first_line
 from .inputs.generation_config import read_defaults
-from .inputs.processor import Intake
+from .inputs.processor import InputProcessor
 from .kernels.cpu import build
 from .limits import Limits
 from .loader.assemble import load_weights
-from .loader.checkpoint import ModelSource
+from .loader.checkpoint import Checkpoint
 from .loader.dummy import dummy_reader
 from .runner.backend_selector import choose_backend
 from .runner.executor import Command, Executor
-from .runner.layout import Blueprint, draw_up
+from .runner.layout import ModelLayout, plan_layout
 from .runner.memory import gigabytes
-from .runner.model_runner import Runner
+from .runner.model_runner import ModelRunner
 from .runner.precompile import compile_ahead
-from .runner.profiler import Trace
+from .runner.profiler import Profiler
 from .runner.programs import Programs
 from .scheduler.scheduler import Scheduler
-from .stats import Stats
+from .stats import EngineStats
 from .tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -45,9 +45,9 @@ logger = logging.getLogger(__name__)
 class Engine:
     """What the Python API and the server are both built on."""
 
-    intake: Intake
+    intake: InputProcessor
     loop: EngineLoop
-    stats: Stats
+    stats: EngineStats
     limits: Limits
 
     def close(self) -> None:
@@ -57,9 +57,9 @@ class Engine:
 
 def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     """Raises `StartupError`. Cheap checks come before downloads, and those before compilation."""
-    hosts, trace = hosts or Hosts(), Trace(config.profile_dir)
+    hosts, trace = hosts or Hosts(), Profiler(config.profile_dir)
     logger.info("Opening %s", config.model)
-    source = ModelSource(config)
+    source = Checkpoint(config)
     defaults = read_defaults(config, source.folder)
     for key, default in defaults.describe().items():
         logger.info("Default %s: %s (%s)", key, json.dumps(default["value"]), default["source"])
@@ -71,15 +71,15 @@ def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     end_ids = source.end_token_ids() | defaults.end_token_ids
     vocabulary = _vocabulary(source.arch, tokenizer, end_ids)
     with _explaining_memory():
-        runner = Runner(start_executor(config, source, hosts), hosts.announce)
+        runner = ModelRunner(start_executor(config, source, hosts), hosts.announce)
         runner.warm_up()
-    _report(runner.executor.blueprint)
+    _report(runner.executor.layout)
 
-    stats = Stats()
+    stats = EngineStats()
     scheduler = Scheduler(runner.limits, stats, prefix_caching=config.enable_prefix_caching)
     grammars = GrammarCompiler(lambda: _text_pieces(vocabulary, tokenizer))
-    intake = Intake(vocabulary, tokenizer, runner.limits.context, defaults, grammars)
-    loop = EngineLoop(Stepper(scheduler, runner, tokenizer, trace), config.step_timeout)
+    intake = InputProcessor(vocabulary, tokenizer, runner.limits.max_model_len, defaults, grammars)
+    loop = EngineLoop(EngineCore(scheduler, runner, tokenizer, trace), config.step_timeout)
     hosts.on_loss = loop.fail
     return Engine(intake, loop, stats, runner.limits)
 
@@ -87,13 +87,13 @@ def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
 def follow(config: EngineConfig, hosts: Hosts) -> None:
     """Run the leader's commands, its warm-up included, until it says to stop."""
     with _explaining_memory():
-        executor = start_executor(config, ModelSource(config), hosts)
+        executor = start_executor(config, Checkpoint(config), hosts)
     logger.info("Following the leader, which serves HTTP")
     for command, arrays in hosts.commands():
         executor.run(Command(command), *arrays)
 
 
-def start_executor(config: EngineConfig, source: ModelSource, hosts: Hosts) -> Executor:
+def start_executor(config: EngineConfig, source: Checkpoint, hosts: Hosts) -> Executor:
     devices, arch = hosts.devices(), source.arch
     persist_compilations()
     flags = [config.attention_backend, config.tensor_parallel_size, config.load_format]
@@ -101,23 +101,23 @@ def start_executor(config: EngineConfig, source: ModelSource, hosts: Hosts) -> E
     mesh = choose_mesh(arch, devices, config.tensor_parallel_size, jax.local_device_count())
     free = hosts.least(free_memory(mesh.local_devices))
     choose = functools.partial(choose_backend, all_agree=lambda passed: bool(hosts.least(passed)))
-    blueprint = draw_up(config, source, mesh, free, choose)
-    numerics = blueprint.numerics
-    hosts.check_alike("their flags", repr([numerics, blueprint.limits]))
+    layout = plan_layout(config, source, mesh, free, choose)
+    numerics = layout.numerics
+    hosts.check_alike("their flags", repr([numerics, layout.limits]))
 
     dummy = config.load_format == "dummy"
     read = dummy_reader(arch, numerics.dtype, mesh) if dummy else source.reader()
     # First, so that the compilers' memory does not come on top of the weights and the cache.
     logger.info("Warming up: compiling every shape, or loading it from an earlier run")
-    compile_ahead(blueprint, programs := Programs(blueprint))
+    compile_ahead(layout, programs := Programs(layout))
     hosts.least(0)
     logger.info(
         "Loading %s of %s in %s",
-        gigabytes(blueprint.shapes.bytes_per_device * mesh.size),
+        gigabytes(layout.shapes.bytes_per_device * mesh.size),
         "random weights" if dummy else "weights",
         source.quantization or numerics.weight_dtype,
     )
-    executor = Executor(blueprint, programs, load_weights(read, arch, numerics, mesh))
+    executor = Executor(layout, programs, load_weights(read, arch, numerics, mesh))
     hosts.least(0)  # a host that starts slowly would make the first collective time out
     return executor
 
@@ -135,21 +135,21 @@ def _explaining_memory() -> Iterator[None]:
         ) from None
 
 
-def _report(blueprint: Blueprint) -> None:
-    mesh, limits = blueprint.mesh, blueprint.limits
+def _report(layout: ModelLayout) -> None:
+    mesh, limits = layout.mesh, layout.limits
     logger.info(
         "Device: %d x %s, with %s",
-        *(mesh.size, mesh.devices[0].device_kind, type(blueprint.backend).__name__),
+        *(mesh.size, mesh.devices[0].device_kind, type(layout.backend).__name__),
     )
-    if blueprint.numerics.native:
+    if layout.numerics.native:
         logger.info("CPU kernels: %s", build.describe())
     logger.info(
         "KV cache: %s tokens of %s in %s; context %s tokens; %d requests at once",
-        f"{limits.pages * limits.page_size:,}",
-        blueprint.numerics.dtype,
-        gigabytes(blueprint.cache_bytes_per_device * mesh.size),
-        f"{limits.context:,}",
-        limits.slots,
+        f"{limits.num_pages * limits.page_size:,}",
+        layout.numerics.dtype,
+        gigabytes(layout.cache_bytes_per_device * mesh.size),
+        f"{limits.max_model_len:,}",
+        limits.max_num_seqs,
     )
 
 

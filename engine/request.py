@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..sampling.defaults import Resolved
+from ..sampling.defaults import ResolvedParams
 from ..sampling.grammar.compiler import Grammar
-from ..sampling.grammar.matcher import Guide
-from ..sampling.grammar.spec import Frame
+from ..sampling.grammar.matcher import GrammarMatcher
+from ..sampling.grammar.spec import ReplyStructure
 from ..sampling.repetition import RepetitionDetector
-from ..sampling.rows import Recipe
+from ..sampling.rows import PreparedParams
 from .results import FinishReason, TokenLogprob
-from .tokenizer.detokenizer import TextStream
+from .tokenizer.detokenizer import IncrementalDetokenizer
 
 
 @dataclass(eq=False, slots=True)
@@ -19,11 +19,11 @@ class Request:
     """A checked prompt and its options, shared by its `n` choices."""
 
     prompt: list[int]
-    recipe: Recipe
+    prepared: PreparedParams
     max_tokens: int
     grammar: Grammar | None = None
     # A chat route sets these two before the grammar is attached.
-    frame: Frame = field(default_factory=Frame)
+    frame: ReplyStructure = field(default_factory=ReplyStructure)
     shows_markers: bool = False
     arrived: float = field(default_factory=time.monotonic)
     # These two are complete before the request's first event is sent.
@@ -31,8 +31,8 @@ class Request:
     prompt_logprobs: list[TokenLogprob | None] | None = None
 
     @property
-    def params(self) -> Resolved:
-        return self.recipe.params
+    def params(self) -> ResolvedParams:
+        return self.prepared.params
 
 
 @dataclass(slots=True)
@@ -55,7 +55,7 @@ class Event:
 Sink = Callable[[list[Event]], None]
 
 
-class Generation:
+class Sequence:
     """One choice of a request, as the scheduler sees it. Only the engine's thread touches it."""
 
     def __init__(self, request: Request, choice: int) -> None:
@@ -63,23 +63,23 @@ class Generation:
         self.choice = choice
         params = request.params
         assert (request.grammar is not None) == bool(params.structured_outputs)
-        self.guide = request.grammar and Guide(request.grammar, request.recipe)
-        self.text = TextStream(
+        self.matcher = request.grammar and GrammarMatcher(request.grammar, request.prepared)
+        self.text = IncrementalDetokenizer(
             params.stop,
             include_stop=params.include_stop_str_in_output,
-            may_end_at=self.guide and self.guide.may_end_at,
+            may_end_at=self.matcher and self.matcher.may_end_at,
         )
         detection = params.repetition_detection
         self.detector = (
             RepetitionDetector(**detection) if detection.get("max_pattern_size") else None
         )
-        self.ends_by_token_or_length = not (self.guide or params.stop or self.detector)
+        self.ends_by_token_or_length = not (self.matcher or params.stop or self.detector)
         # The prompt, then the output. Until it is admitted, this is the request's own list.
         self.tokens = request.prompt
         # Scoring alone draws one token too, and discards it.
         self.max_length = len(request.prompt) + max(1, request.max_tokens)
         self.in_flight = 0  # 1 while a drawn token is still on the device
-        self.computed = 0  # tokens whose keys and values have been dispatched
+        self.num_computed_tokens = 0  # tokens whose keys and values have been dispatched
         # The first choice scores the prompt: it is admitted first and preempted last.
         scores_prompt = choice == 0 and params.prompt_logprobs is not None
         self.unscored = range(1, len(request.prompt) if scores_prompt else 1)
@@ -95,7 +95,7 @@ class Generation:
 
     @property
     def paused(self) -> bool:
-        return self.missed_draw and self.guide is not None and self.guide.mask is None
+        return self.missed_draw and self.matcher is not None and self.matcher.mask is None
 
     @property
     def output(self) -> list[int]:

@@ -23,7 +23,7 @@ class Histogram:
 
 
 @dataclass
-class Stats:
+class EngineStats:
     """A request with `n` choices counts as `n` requests, but its prompt counts once."""
 
     running: int = 0

@@ -8,7 +8,7 @@ from .params import LogprobsMode, SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resolved:
+class ResolvedParams:
     """`SamplingParams` with nothing left unset. The values here are the built-in defaults."""
 
     n: int = 1
@@ -42,9 +42,9 @@ class Resolved:
     cache_salt: str | None = None
 
 
-def resolve(*layers: SamplingParams) -> Resolved:
+def resolve(*layers: SamplingParams) -> ResolvedParams:
     """For each option the first layer that sets it wins. 0, False, [] and {} are values."""
     chosen = {}
     for layer in reversed(layers):
         chosen |= {name: value for name, value in vars(layer).items() if value is not None}
-    return Resolved(**chosen)
+    return ResolvedParams(**chosen)

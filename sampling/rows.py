@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import bitmask
-from .defaults import Resolved, resolve
+from .defaults import ResolvedParams, resolve
 from .errors import InvalidRequestError, check_token_ids
 from .ops.blocks import padded_size
 from .ops.state import BadWords, Logprobs, Rows, SamplerState, VocabSize
@@ -38,10 +38,10 @@ class Vocabulary:
     encode: Encode | None = None
 
 
-class Recipe:
+class PreparedParams:
     """A request's options, checked against a vocabulary. It can rebuild a row at any point."""
 
-    def __init__(self, params: Resolved, vocabulary: Vocabulary) -> None:
+    def __init__(self, params: ResolvedParams, vocabulary: Vocabulary) -> None:
         self.params = params
         self.vocabulary = vocabulary
         self.seed = secrets.randbits(63) if params.seed is None else params.seed
@@ -67,7 +67,7 @@ class Recipe:
                 "logit_bias: ignoring ids outside the vocabulary: %s", reprlib.repr(ignored)
             )
 
-    def for_another_prompt(self) -> "Recipe":
+    def for_another_prompt(self) -> "PreparedParams":
         """The same options, not checked again. Without a seed, it draws its own."""
         other = copy.copy(self)
         if self.params.seed is None:
@@ -222,5 +222,5 @@ def make_state(
                     name, f"{name} is not a sampler option; apply it in your loop"
                 )
         ids = check_token_ids("prompts", prompt, vocab_size)
-        rows.append(Recipe(resolve(options), vocabulary).row(ids))
+        rows.append(PreparedParams(resolve(options), vocabulary).row(ids))
     return stack_rows(rows, vocab_size)

@@ -14,13 +14,13 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import fastapi
 
 from ..engine.chat.conversation import Conversation
-from ..engine.chat.parser import Expectation
+from ..engine.chat.parser import ReplyFormat
 from ..engine.chat.renderer import Renderer
 from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.stream import EventStream
 from ..sampling.errors import InvalidRequestError, check_integer
-from ..sampling.grammar.spec import Frame, check_structured_outputs
+from ..sampling.grammar.spec import ReplyStructure, check_structured_outputs
 from ..sampling.params import MAX_CHOICES, SamplingParams
 from .http.errors import ApiError
 from .http.limits import LARGE_BODY_BYTES, MAX_COUNTED_TOKENS, MAX_PROMPTS, check_prompts_size
@@ -38,14 +38,14 @@ class Job:
     prompts: Sequence[Prompt]  # a conversation comes alone
     options: Mapping[str, Any] = field(default_factory=dict)  # fields of `SamplingParams`
     add_special_tokens: bool = True
-    usual_max_tokens: int | None = None
+    default_max_tokens: int | None = None
     clamp_max_tokens: bool = False  # to the room left, where it would be refused
     wire_names: Mapping[str, str] = field(default_factory=dict)  # where the route's names differ
 
 
 class Accepted(NamedTuple):
     events: EventStream  # not yet started
-    expected: Expectation
+    expected: ReplyFormat
 
 
 class Service:
@@ -57,7 +57,7 @@ class Service:
         self.renderer = renderer
         self.tokenizer = engine.intake.tokenizer
         self.started = int(time.time())
-        self._capacity = engine.limits.slots + most_waiting  # in choices
+        self._capacity = engine.limits.max_num_seqs + most_waiting  # in choices
         self._preparing = 0
         self._large_threads = ThreadPoolExecutor(2, "tokenloom-large")
 
@@ -116,9 +116,9 @@ class Service:
         finally:
             self._preparing -= choices
 
-    def _prepare(self, job: Job) -> tuple[list[Request], Expectation]:
+    def _prepare(self, job: Job) -> tuple[list[Request], ReplyFormat]:
         prompts, options, special = job.prompts, dict(job.options), job.add_special_tokens
-        expected, frame = Expectation(), None
+        expected, frame = ReplyFormat(), None
         if isinstance(conversation := prompts[0], Conversation):
             text, expected = self.renderer.render(conversation)
             prompts, special = [text], False
@@ -130,7 +130,7 @@ class Service:
                     prompt,
                     params,
                     add_special_tokens=special,
-                    usual_max_tokens=job.usual_max_tokens,
+                    default_max_tokens=job.default_max_tokens,
                     clamp_max_tokens=job.clamp_max_tokens,
                     like=requests[0] if requests else None,
                 )
@@ -142,27 +142,29 @@ class Service:
             repeated = None if frame else params.prompt_logprobs  # chat gives them only once
             check_prompts_size(tokens, request.params.n, repeated)
             if not requests:
-                request.recipe.check_first_token()
+                request.prepared.check_first_token()
             request.frame = frame or request.frame
             request.shows_markers = expected.calls is not None or expected.thinking != "no"
             requests.append(request)
         return requests, expected
 
     def _constrain_calls(
-        self, conversation: Conversation, expected: Expectation, options: dict[str, Any]
-    ) -> Frame:
+        self, conversation: Conversation, expected: ReplyFormat, options: dict[str, Any]
+    ) -> ReplyStructure:
         """A request's own constraint is for its text, so calls go beside it or in its place."""
         if (form := expected.calls) is None:
-            return Frame(expected.thinking)
+            return ReplyStructure(expected.thinking)
         use = self.renderer.settle_tools(conversation.tools)
         own = check_structured_outputs(
             "structured_outputs", options.get("structured_outputs") or {}
         )
         if own and use.mode == "auto":
-            return Frame(expected.thinking, json.dumps(form.calls_grammar(use)), form.prefix)
+            return ReplyStructure(
+                expected.thinking, json.dumps(form.calls_grammar(use)), form.prefix
+            )
         if use.enforced:
             options["structured_outputs"] = {"structural_tag": {"format": form.reply_grammar(use)}}
-        return Frame(expected.thinking)
+        return ReplyStructure(expected.thinking)
 
 
 @contextmanager

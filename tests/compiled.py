@@ -12,7 +12,7 @@ import sys
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.runner.precompile import Tracer, compile_each
 from tokenloom.engine.runner.programs import Programs
-from tokenloom.engine.tools.plan.offline import blueprint_for, compile_step
+from tokenloom.engine.tools.plan.offline import compile_step, layout_for
 from tokenloom.engine.tools.plan.targets import Target
 from tokenloom.server.cli.config_file import read_config
 
@@ -31,24 +31,24 @@ def check_two_layers(name, target=None):
     target, _ = Target.named(target or settings["slice"]), settings.pop("slice")
     cut = {"num_hidden_layers": 2, "sliding_window_pattern": 2}
     settings["architecture"] = json.dumps(json.loads(settings["architecture"]) | cut)
-    blueprint = blueprint_for(EngineConfig(**settings, load_format="dummy"), target)
-    step, devices = compile_step(blueprint), blueprint.mesh.size
+    layout = layout_for(EngineConfig(**settings, load_format="dummy"), target)
+    step, devices = compile_step(layout), layout.mesh.size
     assert devices == len(target.devices())
 
     assert sum(len(sizes_of("all-reduce", program)) for program in step.layers) == 4 * (devices > 1)
     memory = [program.memory_analysis() for program in step.layers]
-    assert sum(each.alias_size_in_bytes for each in memory) >= blueprint.cache_bytes_per_device
-    assert max(each.temp_size_in_bytes for each in memory) < blueprint.cache_bytes_per_device / 4
+    assert sum(each.alias_size_in_bytes for each in memory) >= layout.cache_bytes_per_device
+    assert max(each.temp_size_in_bytes for each in memory) < layout.cache_bytes_per_device / 4
     for program in step.layers:
         assert re.search(r"custom-call\(.*paged_attention", program.as_text())
         assert not sizes_of(MOVES, program)
-    assert not sizes_of(MOVES, step.begin)
+    assert not sizes_of(MOVES, step.prepare_inputs)
     if target.platform == "gpu":  # its kernels differ for few tokens
-        _, few = Tracer(blueprint, Programs(blueprint)).forward(blueprint.limits.token_buckets[0])
+        _, few = Tracer(layout, Programs(layout)).forward(layout.limits.token_buckets[0])
         for program in *step.layers, *compile_each(set(few), "gpu"):
             assert " while(" not in program.as_text()  # the host would wait at each turn
 
-    vocab, limits = blueprint.arch.vocab_size, blueprint.limits
+    vocab, limits = layout.arch.vocab_size, layout.limits
     for program, rows in (
         (step.draw, limits.row_buckets[-1]),
         (step.score_prompt, limits.score_rows),

@@ -47,9 +47,9 @@ def pytest_runtest_protocol(item):
 @pytest.fixture
 def one_bucket(monkeypatch):
     """Pads every step to the largest shape, so that an engine compiles in a fifth of the time."""
-    from tokenloom.engine.runner import memory as sizing
+    from tokenloom.engine.runner import memory
 
-    monkeypatch.setattr(sizing, "_buckets", lambda first, limit: (limit,))
+    monkeypatch.setattr(memory, "_buckets", lambda first, limit: (limit,))
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import jax
 from jax._src.pallas.mosaic import tpu_info  # noqa: TID251  # nothing public can name the chip
 
 from tokenloom.engine.config import EngineConfig
-from tokenloom.engine.tools.plan.offline import blueprint_for, trace_step
+from tokenloom.engine.tools.plan.offline import layout_for, trace_step
 from tokenloom.engine.tools.plan.targets import Target
 from tokenloom.server.cli.config_file import read_config
 
@@ -27,20 +27,20 @@ def lower_for_tpu(name):
     tpu_info.registry["cpu"] = lambda: tpu_info.get_tpu_info_for_chip(chip, 1)
     jax.clear_caches()  # of the last config's chip
     config = EngineConfig(**settings, load_format="dummy")
-    blueprint = blueprint_for(config, target)
-    step = trace_step(blueprint)
+    layout = layout_for(config, target)
+    step = trace_step(layout)
 
     def text(program):
         return program.lower(lowering_platforms=("tpu",)).as_text()
 
-    for program in step.begin, step.draw, step.score_prompt:
+    for program in step.prepare_inputs, step.draw, step.score_prompt:
         assert "stablehlo.sort" not in text(program)
     for program in set(step.layers):
         lowered = text(program)
         assert "tpu_custom_call" in lowered
-        assert ("ragged_dot" in lowered) == bool(blueprint.arch.mixture)
-    assert blueprint.mesh.size == len(target.devices())
-    assert blueprint.limits.context == config.max_model_len
+        assert ("ragged_dot" in lowered) == bool(layout.arch.mixture)
+    assert layout.mesh.size == len(target.devices())
+    assert layout.limits.max_model_len == config.max_model_len
     print(name)
 
 

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from ...sampling.shapes import Array, Float, Int
 
 
-class Ragged(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """A flat batch: the tokens of several sequences, end to end, then padding."""
 
     positions: Int[Array, "tokens"]
@@ -34,7 +34,7 @@ class Heads(NamedTuple):
 Windows = Collection[int | None]
 
 
-class Backend(Protocol):
+class AttentionBackend(Protocol):
     """A backend owns its cache's shape and its write. It is hashable, and static under jit."""
 
     name: ClassVar[str]  # as in --attention-backend
@@ -45,7 +45,7 @@ class Backend(Protocol):
         """One layer's cache on one device."""
         ...
 
-    def plan(self, batch: Ragged, heads: Heads, windows: Windows) -> Any:
+    def plan(self, batch: AttentionMetadata, heads: Heads, windows: Windows) -> Any:
         """Whatever all the layers of a step share, as a pytree. `windows` are those they have."""
         ...
 

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float
 from ..kernels.cpu import ops
-from .backend import Heads, Ragged, Windows
+from .backend import AttentionMetadata, Heads, Windows
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class NativeAttention:
         width = head_size + -head_size % ops.LANES
         return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, width), bits)
 
-    def plan(self, batch: Ragged, heads: Heads, windows: Windows) -> Ragged:
+    def plan(self, batch: AttentionMetadata, heads: Heads, windows: Windows) -> AttentionMetadata:
         return batch
 
     def attend(
@@ -34,7 +34,7 @@ class NativeAttention:
         keys: Float[Array, "tokens kv_heads size"],
         values: Float[Array, "tokens kv_heads size"],
         cache: Array,
-        plan: Ragged,
+        plan: AttentionMetadata,
         window: int | None,
         cap: float | None,
     ) -> tuple[Float[Array, "tokens heads size"], Array]:

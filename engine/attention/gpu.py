@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from ...sampling.shapes import Array, Float, Int
 from ..kernels.gpu.attention import attend_item, merge_splits
 from ..kernels.tiling import SMALLEST_PRODUCT
-from .backend import Heads, Ragged, Windows
+from .backend import AttentionMetadata, Heads, Windows
 from .gpu_split_kv import Room, share_out
 from .interleaved import pad_heads, write
 
@@ -49,7 +49,7 @@ class Work(NamedTuple):
 
 
 class Plan(NamedTuple):
-    batch: Ragged
+    batch: AttentionMetadata
     work: dict[int, Work]  # by window, with 0 for none
 
 
@@ -68,7 +68,7 @@ class GpuAttention:
         size = max(SMALLEST_PRODUCT, pl.next_power_of_2(head_size))
         return jax.ShapeDtypeStruct((pages, self.page_size, 2 * kv_heads, size), dtype)
 
-    def plan(self, batch: Ragged, heads: Heads, windows: Windows) -> Plan:
+    def plan(self, batch: AttentionMetadata, heads: Heads, windows: Windows) -> Plan:
         launches, row = self._launches(batch, heads), jnp.arange(len(batch.slots))
         real, decodes = row < batch.row_count, row < batch.decode_count
         taken = [real] if len(launches) == 1 else [decodes, real & ~decodes]
@@ -123,7 +123,7 @@ class GpuAttention:
         out = self._merge(work.lines, partials, heads, queries.dtype)
         return out.reshape(tokens, heads, size)[..., :head_size], cache
 
-    def _launches(self, batch: Ragged, heads: Heads) -> list[Launch]:
+    def _launches(self, batch: AttentionMetadata, heads: Heads) -> list[Launch]:
         tokens, rows = len(batch.positions), len(batch.slots)
         head_bytes = pl.next_power_of_2(heads.size) * jnp.dtype(heads.dtype).itemsize
         shrink = max(1, head_bytes // USUAL_HEAD_BYTES)

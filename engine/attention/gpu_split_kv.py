@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from ...sampling.shapes import Array, Bool
 from ..kernels.gpu.attention import Items, Lines, blocks_seen
 from ..kernels.tiling import deal, sums_before
-from .backend import Ragged
+from .backend import AttentionMetadata
 
 
 class Room(NamedTuple):
@@ -28,7 +28,7 @@ class Room(NamedTuple):
 
 
 def share_out(
-    batch: Ragged, taken: Bool[Array, "rows"], room: Room, block: int, window: int | None
+    batch: AttentionMetadata, taken: Bool[Array, "rows"], room: Room, block: int, window: int | None
 ) -> tuple[Items, Lines]:
     """Cut the `taken` rows into tiles, and what they see into splits of whole blocks of keys."""
     starts, span = batch.query_starts, room.span

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 
 from ...sampling.shapes import Array, Float
 from ..kernels.masking import keep_faults_causal
-from .backend import Ragged
+from .backend import AttentionMetadata
 
 
 def pad_heads(x: Float[Array, "tokens heads size"], heads: int, size: int) -> Array:
     return jnp.pad(x, ((0, 0), (0, heads - x.shape[1]), (0, size - x.shape[2])))
 
 
-def write(cache: Array, keys: Array, values: Array, batch: Ragged) -> Array:
+def write(cache: Array, keys: Array, values: Array, batch: AttentionMetadata) -> Array:
     _, page_size, slabs, size = cache.shape
     both = jnp.stack(keep_faults_causal(keys, values), axis=2).reshape(len(keys), -1, keys.shape[2])
     return cache.at[batch.write_pages, batch.positions % page_size].set(

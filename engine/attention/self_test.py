@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..limits import RESERVED_PAGE
-from .backend import Heads, Ragged
+from .backend import AttentionMetadata, Heads
 from .xla import XlaAttention
 
 # For each row: the tokens already cached, and those of the step. Decodes lead, as in the engine.
@@ -64,7 +64,7 @@ def run_case(backend: Any, case: Case, *, jit: bool = True) -> np.ndarray:
     nan = np.array(np.nan, case.dtype).view(shape.dtype)
 
     def step(spans: Sequence[range], cache: Any, keep: int) -> Any:
-        def attend(qkv: Any, cache: Any, batch: Ragged) -> Any:
+        def attend(qkv: Any, cache: Any, batch: AttentionMetadata) -> Any:
             heads = Heads(case.heads, case.kv_heads, case.head_size, case.dtype)
             plan = backend.plan(batch, heads, [case.window])
             return backend.attend(*qkv, cache, plan, case.window, case.cap)[keep]
@@ -86,7 +86,7 @@ def run_case(backend: Any, case: Case, *, jit: bool = True) -> np.ndarray:
     return np.asarray(step(spans, cache, keep=0), np.float32)[: sum(map(len, spans))]
 
 
-def _ragged(spans: Sequence[range], table: np.ndarray, page_size: int) -> Ragged:
+def _ragged(spans: Sequence[range], table: np.ndarray, page_size: int) -> AttentionMetadata:
     """Row i holds the positions `spans[i]`, in the slot counted from the other end."""
     sizes = [len(span) for span in spans]
     slots, spare = np.arange(len(spans))[::-1], 32 - sum(sizes) % 32
@@ -101,4 +101,6 @@ def _ragged(spans: Sequence[range], table: np.ndarray, page_size: int) -> Ragged
         "slots": np.pad(slots, (0, 2)),
         "page_table": table,
     }
-    return Ragged(**{name: jnp.asarray(field, jnp.int32) for name, field in fields.items()})
+    return AttentionMetadata(
+        **{name: jnp.asarray(field, jnp.int32) for name, field in fields.items()}
+    )

@@ -11,7 +11,7 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
-from .backend import Heads, Ragged, Windows
+from .backend import AttentionMetadata, Heads, Windows
 from .interleaved import pad_heads, write
 
 LANES = 128
@@ -20,7 +20,7 @@ QUERY_BLOCK = 32
 
 
 class Plan(NamedTuple):
-    batch: Ragged
+    batch: AttentionMetadata
     context_lengths: Int[Array, "rows"]
     page_indices: Int[Array, "rows pages"]
     query_starts: Int[Array, "rows+1"]
@@ -41,7 +41,7 @@ class TpuAttention:
         size = pl.cdiv(head_size, LANES) * LANES
         return jax.ShapeDtypeStruct((pages, self.page_size, 2 * kv_heads, size), dtype)
 
-    def plan(self, batch: Ragged, heads: Heads, windows: Windows) -> Plan:
+    def plan(self, batch: AttentionMetadata, heads: Heads, windows: Windows) -> Plan:
         # The kernel starts a copy for row 0 and waits for it only if there is one. So a batch of
         # padding alone gets one row, of its first token, which the reserved page holds.
         return Plan(

@@ -19,7 +19,7 @@ from ...sampling.shapes import Array, Float, Int
 from ..kernels.masking import keep_faults_causal, oldest_seen, sees, soft_cap
 from ..kernels.tiling import deal
 from ..limits import RESERVED_PAGE
-from .backend import Heads, Ragged, Windows
+from .backend import AttentionMetadata, Heads, Windows
 
 
 class Tiles(NamedTuple):
@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
 
 
 class Plan(NamedTuple):
-    batch: Ragged
+    batch: AttentionMetadata
     decode: Tiles
     prefill: Tiles
 
@@ -54,7 +54,7 @@ class XlaAttention:
         bits = jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
         return jax.ShapeDtypeStruct((pages, *self._page_shape(kv_heads, head_size)), bits)
 
-    def plan(self, batch: Ragged, heads: Heads, windows: Windows) -> Plan:
+    def plan(self, batch: AttentionMetadata, heads: Heads, windows: Windows) -> Plan:
         return Plan(batch, self._decode_tiles(batch), self._prefill_tiles(batch))
 
     def attend(
@@ -84,7 +84,7 @@ class XlaAttention:
         out = jnp.zeros(queries.shape, jnp.float32)
         return self._attend_tiles(out, queries, plan.decode, attend)
 
-    def _write(self, cache: Array, keys: Array, values: Array, batch: Ragged) -> Array:
+    def _write(self, cache: Array, keys: Array, values: Array, batch: AttentionMetadata) -> Array:
         keys, values = (
             lax.bitcast_convert_type(each, cache.dtype) for each in keep_faults_causal(keys, values)
         )
@@ -107,7 +107,7 @@ class XlaAttention:
         keys, values = jnp.split(both.reshape(pages.shape[0], -1, *cache.shape[2:]), 2, axis=-1)
         return keys.transpose(0, 2, 3, 1), values.swapaxes(1, 2)
 
-    def _decode_tiles(self, batch: Ragged) -> Tiles:
+    def _decode_tiles(self, batch: AttentionMetadata) -> Tiles:
         token_count = batch.positions.shape[0]
         most = min(token_count, batch.slots.shape[0])
         group = min(self.decode_rows, most)
@@ -120,7 +120,7 @@ class XlaAttention:
             positions=jnp.where(real, batch.positions[rows], -1)[..., None],
         )
 
-    def _prefill_tiles(self, batch: Ragged) -> Tiles:
+    def _prefill_tiles(self, batch: AttentionMetadata) -> Tiles:
         token_count, row_limit = batch.positions.shape[0], batch.slots.shape[0]
         size = min(self.prefill_queries, token_count)
         rows = jnp.arange(row_limit)

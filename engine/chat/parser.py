@@ -38,7 +38,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Expectation:
+class ReplyFormat:
     """What a reply may hold besides text."""
 
     thinking: Thinking = "no"
@@ -48,7 +48,7 @@ class Expectation:
 
 
 class ReplyParser:
-    def __init__(self, expected: Expectation, hold: float = math.inf) -> None:
+    def __init__(self, expected: ReplyFormat, hold: float = math.inf) -> None:
         """A call is kept back until it is whole, or its arguments are longer than `hold`."""
         self._expected, self._hold = expected, hold
         self._chars: list[str] = []

@@ -11,8 +11,8 @@ from ..errors import first_line
 from ..tokenizer.tokenizer import Tokenizer
 from .conversation import Conversation, Message
 from .limits import check_conversation_size
-from .parser import Expectation
-from .template_adapter import PROBE, Fitter, parse_arguments
+from .parser import ReplyFormat
+from .template_adapter import PROBE, TemplateAdapter, parse_arguments
 from .tools import HERMES, CallFormat, Tool, ToolUse, choose_format
 
 
@@ -27,13 +27,13 @@ class Renderer:
         if tokenizer is not None:
             self._reserved |= {*inspect.signature(tokenizer.backend.apply_chat_template).parameters}
         knows_developer = any(q in self.template for q in ('"developer"', "'developer'"))
-        self._fitter = Fitter(self._shows_probe, knows_developer=knows_developer)
+        self._adapter = TemplateAdapter(self._shows_probe, knows_developer=knows_developer)
         self._format = choose_format(tool_call_parser, self.template)
         self._reasons = THINK_END in self.template or THINK_START in self.template
         if reasoning_parser != "auto":
             self._reasons = reasoning_parser != "none"
 
-    def render(self, conversation: Conversation) -> tuple[str, Expectation]:
+    def render(self, conversation: Conversation) -> tuple[str, ReplyFormat]:
         """The prompt, with any BOS that the template writes, and what its reply may hold."""
         tokenizer = self._tokenizer
         if tokenizer is None or not tokenizer.has_chat_template:
@@ -49,8 +49,8 @@ class Renderer:
         try:
             prompt = self._apply(
                 tokenizer,
-                self._fitter.fit(conversation.messages, tools, self._format or HERMES),
-                tools if self._fitter.shows_tools else [],
+                self._adapter.fit(conversation.messages, tools, self._format or HERMES),
+                tools if self._adapter.shows_tools else [],
                 add_generation_prompt=conversation.open_new_turn,
                 continue_final_message=conversation.continue_last_turn,
                 **conversation.template_variables,
@@ -59,7 +59,7 @@ class Renderer:
             message = f"messages: refused by the chat template: {first_line(error)}"
             raise InvalidRequestError("messages", message) from None
         names = frozenset(tool.name for tool in use.tools)
-        return prompt, Expectation(self._thinking(conversation, prompt), form, names, use.enforced)
+        return prompt, ReplyFormat(self._thinking(conversation, prompt), form, names, use.enforced)
 
     def unread_effort(self, field: str, effort: str | None) -> list[str]:
         """The field, if its level means nothing here. Agents always send one, so it is no error."""
@@ -74,10 +74,10 @@ class Renderer:
     def _call_format(self, use: ToolUse) -> CallFormat | None:
         if not use.active:
             return None
-        if use.mode == "auto" and not (self._fitter.shows_tools and self._format):
+        if use.mode == "auto" and not (self._adapter.shows_tools and self._format):
             remedy = (
                 "its way of writing calls is unknown; serve it with --tool-call-parser"
-                if self._fitter.shows_tools
+                if self._adapter.shows_tools
                 else "its chat template cannot show tools; serve it with a --chat-template that can"
             )
             message = f"tool_choice auto does not work on this model: {remedy}, or require a tool"

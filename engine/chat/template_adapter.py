@@ -21,7 +21,7 @@ def parse_arguments(arguments: str) -> Any:
         return arguments
 
 
-class Fitter:
+class TemplateAdapter:
     def __init__(self, shows: ShowsProbe, *, knows_developer: bool) -> None:
         user, assistant, system = (
             Message("user", "a"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..request import Event
-from .parser import Expectation, Part, ReplyParser
+from .parser import Part, ReplyFormat, ReplyParser
 
 # A stream cannot take a call back, so one that no grammar guards is held until it is whole, unless
 # its arguments grow longer than this.
@@ -15,7 +15,7 @@ HELD_CHARACTERS = 200
 
 
 @dataclass(eq=False)
-class Block:
+class ContentBlock:
     kind: Literal["reasoning", "text", "call"]
     index: int  # among the blocks that were opened
     name: str = ""
@@ -31,18 +31,18 @@ class Block:
 
 class Change(NamedTuple):
     action: Literal["open", "add", "close"]
-    block: Block
+    block: ContentBlock
     text: str = ""
     events: tuple[Event, ...] = ()
 
 
 class Turn:
-    def __init__(self, expected: Expectation, *, stream: bool) -> None:
+    def __init__(self, expected: ReplyFormat, *, stream: bool) -> None:
         hold = math.inf if not stream else 0 if expected.enforced else HELD_CHARACTERS
         self._parser = ReplyParser(expected, hold)
-        self._open: Block | None = None
+        self._open: ContentBlock | None = None
         self._unshown: list[Event] = []
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self.token_ids: list[int] = []
         self.reasoning_tokens = 0
         self.last: Event | None = None
@@ -57,7 +57,7 @@ class Turn:
         calls = [block.whole for block in self.blocks if block.kind == "call"]
         return bool(calls) and all(calls) and not self.cut_off
 
-    def of_kind(self, kind: str) -> list[Block]:
+    def of_kind(self, kind: str) -> list[ContentBlock]:
         return [block for block in self.blocks if block.kind == kind]
 
     def add(self, event: Event) -> list[Change]:
@@ -86,7 +86,7 @@ class Turn:
             return
         if part.kind != "arguments" and not (self._open and self._open.kind == part.kind):
             yield from self._close()
-            self._open = Block(
+            self._open = ContentBlock(
                 part.kind, len(self.blocks), part.text if part.kind == "call" else ""
             )
             self.blocks.append(self._open)

@@ -6,27 +6,29 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from functools import partial
 
-from ...sampling.grammar.matcher import Guide
-from ...sampling.grammar.threads import Threads
+from ...sampling.grammar.matcher import GrammarMatcher
+from ...sampling.grammar.threads import DaemonThreadPool
 
 SLOW_SECONDS = 0.002
 POLL_SECONDS = 0.001
 
 
-class MaskFiller:
+class GrammarMaskFiller:
     """A hand-over to a thread costs more than most masks do, so the quick ones go as one batch."""
 
     def __init__(self, slots: int) -> None:
-        self._pool = Threads(2 * slots, "tokenloom-mask")
+        self._pool = DaemonThreadPool(2 * slots, "tokenloom-mask")
 
-    def fill(self, guides: Sequence[Guide], device_is_idle: Callable[[], bool]) -> None:
+    def fill(self, matchers: Sequence[GrammarMatcher], device_is_idle: Callable[[], bool]) -> None:
         """Return when every guide has its mask, or once the device waits only for slow ones."""
-        needed = [guide for guide in guides if guide.wants_fill]
-        for guide in needed:
-            guide.wants_fill = False
-        quick = deque(guide for guide in needed if guide.fill_seconds < SLOW_SECONDS)
+        needed = [matcher for matcher in matchers if matcher.wants_fill]
+        for matcher in needed:
+            matcher.wants_fill = False
+        quick = deque(matcher for matcher in needed if matcher.fill_seconds < SLOW_SECONDS)
         jobs = {
-            self._pool.submit(guide.fill) for guide in needed if guide.fill_seconds >= SLOW_SECONDS
+            self._pool.submit(matcher.fill)
+            for matcher in needed
+            if matcher.fill_seconds >= SLOW_SECONDS
         }
         if quick:
             jobs.add(self._pool.submit(partial(self._drain, quick)))
@@ -44,10 +46,10 @@ class MaskFiller:
     def close(self) -> None:
         self._pool.close()
 
-    def _drain(self, guides: deque[Guide]) -> None:
+    def _drain(self, matchers: deque[GrammarMatcher]) -> None:
         while True:
             try:
-                guide = guides.popleft()
+                matcher = matchers.popleft()
             except IndexError:
                 return
-            guide.fill()
+            matcher.fill()

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from ...sampling.ops.logprobs import Scores
+from ...sampling.ops.logprobs import TokenLogprobs
 from ..errors import first_line
 from ..results import TokenLogprob
-from ..stats import Stats
+from ..stats import EngineStats
 
 logger = logging.getLogger(__name__)
 
 
-class ScoreReader:
+class LogprobsReader:
     """Fetches a step's scores when the first row asks for them, so unwanted ones never cross."""
 
-    def __init__(self, scores: Scores) -> None:
+    def __init__(self, scores: TokenLogprobs) -> None:
         self._scores = scores
         self._lists: dict[int, list[Any]] = {}  # of all rows, by the number of alternatives
 
@@ -40,6 +40,6 @@ class ScoreReader:
         return TokenLogprob(token, logprob, top)
 
 
-def report_failure(stats: Stats, error: Exception) -> None:
+def report_failure(stats: EngineStats, error: Exception) -> None:
     stats.logprob_failures += 1
     logger.warning("Logprobs failed, so a reply goes without them: %s", first_line(error))

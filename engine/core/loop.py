@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 from ..errors import EngineStoppedError
 from ..request import Event, Request, Sink
-from .step import Stepper
+from .step import EngineCore
 
 logger = logging.getLogger(__name__)
 
@@ -20,10 +20,10 @@ class EngineLoop:
     them all, even while the engine's is stuck in the device.
     """
 
-    def __init__(self, stepper: Stepper, step_timeout: int) -> None:
-        self.stepper: Stepper | None = stepper  # dropped on stopping, with the device's memory
+    def __init__(self, core: EngineCore, step_timeout: int) -> None:
+        self.core: EngineCore | None = core  # dropped on stopping, with the device's memory
         self.failure: str | None = None  # why it stopped, if nobody asked it to
-        self._inbox: SimpleQueue[Callable[[Stepper], None]] = SimpleQueue()
+        self._inbox: SimpleQueue[Callable[[EngineCore], None]] = SimpleQueue()
         self._lock = threading.RLock()
         self._open: dict[Request, tuple[Sink, set[int]]] = {}  # with the unfinished choices
         self.open_choices = 0
@@ -40,9 +40,9 @@ class EngineLoop:
         return self._stop_reason is None
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
-        def add_all(stepper: Stepper) -> None:
+        def add_all(core: EngineCore) -> None:
             for request in requests:
-                stepper.add(request)
+                core.add(request)
 
         with self._lock:
             if self._stop_reason is not None:
@@ -52,9 +52,9 @@ class EngineLoop:
             self._inbox.put(add_all)
 
     def cancel(self, requests: Sequence[Request]) -> None:
-        def cancel_all(stepper: Stepper) -> None:
+        def cancel_all(core: EngineCore) -> None:
             for request in requests:
-                stepper.cancel(request)
+                core.cancel(request)
 
         with self._lock:
             for request in requests:
@@ -80,7 +80,7 @@ class EngineLoop:
                     for choice in sorted(choices)
                 ]
             )
-            self._inbox.put(lambda stepper: None)  # wakes an idle loop
+            self._inbox.put(lambda core: None)  # wakes an idle loop
 
     def fail(self, reason: str) -> None:
         logger.error("The engine has stopped: %s", reason)
@@ -103,23 +103,23 @@ class EngineLoop:
                 sink(own)
 
     def _run(self) -> None:
-        stepper = self.stepper
-        assert stepper is not None
+        core = self.core
+        assert core is not None
         try:
             while self.alive:
-                if not stepper.busy:
+                if not core.busy:
                     self._seconds_in_step = None
-                    self._inbox.get()(stepper)
+                    self._inbox.get()(core)
                 self._seconds_in_step = 0
                 for _ in range(self._inbox.qsize()):
-                    self._inbox.get()(stepper)
-                stepper.step(self._deliver)
+                    self._inbox.get()(core)
+                core.step(self._deliver)
         except BaseException as error:  # a panic in a Rust library is no `Exception`
             logger.exception("The engine's step failed")
             self.fail(f"the engine's step failed ({type(error).__name__})")
         finally:
-            stepper.close()
-            self.stepper = None
+            core.close()
+            self.core = None
             self._ended.set()
 
     def _watch(self, timeout: int) -> None:

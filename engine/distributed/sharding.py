@@ -22,8 +22,8 @@ from ..errors import StartupError
 logger = logging.getLogger(__name__)
 
 AXIS = "model"
-PIECES = PartitionSpec(AXIS)
-WHOLE = PartitionSpec()
+SHARDED = PartitionSpec(AXIS)
+REPLICATED = PartitionSpec()
 
 
 class Split(Enum):
@@ -90,7 +90,7 @@ def partition(axes: Sequence[str]) -> PartitionSpec:
 def arrival_sharding(mesh: Mesh, axes: Sequence[str], shape: Sequence[int]) -> NamedSharding:
     """Where a stored tensor goes first. One that is not yet divisible goes everywhere."""
     even = all(n % mesh.size == 0 for axis, n in zip(axes, shape, strict=True) if axis in RULES)
-    return NamedSharding(mesh, partition(axes) if even else WHOLE)
+    return NamedSharding(mesh, partition(axes) if even else REPLICATED)
 
 
 def make_divisible(tensor: Array, axes: Sequence[str], arch: Architecture, devices: int) -> Array:
@@ -115,13 +115,13 @@ def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
 # The rest run inside `shard_map`.
 
 
-def sum_over_devices(x: Array, sent_as: str | None = None) -> Array:
+def all_reduce_sum(x: Array, sent_as: str | None = None) -> Array:
     if lax.axis_size(AXIS) == 1:
         return x
     return lax.psum(x.astype(sent_as or x.dtype), AXIS).astype(x.dtype)
 
 
-def max_over_devices(x: Array) -> Array:
+def all_reduce_max(x: Array) -> Array:
     return lax.pmax(x, AXIS) if lax.axis_size(AXIS) > 1 else x
 
 

@@ -13,7 +13,7 @@ from ...sampling.errors import InvalidRequestError, check_text, check_token_ids,
 from ...sampling.grammar.compiler import Grammar, GrammarCompiler
 from ...sampling.grammar.spec import GrammarError
 from ...sampling.params import SamplingParams
-from ...sampling.rows import Recipe, Vocabulary
+from ...sampling.rows import PreparedParams, Vocabulary
 from ..errors import GenerationError
 from ..request import Request
 from ..tokenizer.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Intake:
+class InputProcessor:
     vocabulary: Vocabulary
     tokenizer: Tokenizer | None
     context: int
@@ -36,11 +36,11 @@ class Intake:
         params: SamplingParams | None,
         *,
         add_special_tokens: bool = True,
-        usual_max_tokens: int | None = None,
+        default_max_tokens: int | None = None,
         clamp_max_tokens: bool = False,
         like: Request | None = None,
     ) -> Request:
-        """Raises `InvalidRequestError`. `usual_max_tokens` is a route's own default.
+        """Raises `InvalidRequestError`. `default_max_tokens` is a route's own default.
 
         `like` is an earlier request with these `params`, which saves checking them again.
         """
@@ -60,7 +60,7 @@ class Intake:
         if max_tokens is None or (clamp_max_tokens and max_tokens > room):
             self._check_room(len(ids), "min_tokens", resolved.min_tokens)
             self._check_room(len(ids), "one output token", 1)
-            max_tokens = min(room, max(usual_max_tokens or room, resolved.min_tokens))
+            max_tokens = min(room, max(default_max_tokens or room, resolved.min_tokens))
         if (cap := self.defaults.max_new_tokens) is not None:
             if resolved.min_tokens > cap:
                 raise refuse(
@@ -68,8 +68,12 @@ class Intake:
                 )
             max_tokens = min(max_tokens, cap)
         self._check_room(len(ids), "max_tokens", max_tokens)
-        recipe = like.recipe.for_another_prompt() if like else Recipe(resolved, self.vocabulary)
-        request = Request(ids, recipe, max_tokens)
+        prepared = (
+            like.prepared.for_another_prompt()
+            if like
+            else PreparedParams(resolved, self.vocabulary)
+        )
+        request = Request(ids, prepared, max_tokens)
         if resolved.prompt_logprobs is not None:
             request.prompt_logprobs = [None]
         return request

@@ -119,6 +119,6 @@ class Experts(nnx.Module):
     ) -> Float[Array, "tokens hidden"]:
         mixture, x = self.mixture, norm(x, live)
         logits = ops.linear(x, live, self.router, mixture.experts)
-        shares, chosen = ops.route(logits, live, mixture.chosen, mixture.normalised)
+        shares, chosen = ops.route(logits, live, mixture.experts_per_token, mixture.normalised)
         outputs = self.down(self.up(x, live, experts=chosen), live, experts=chosen)
         return layers.add(residual, ops.mix(outputs, shares, live))

@@ -15,7 +15,7 @@ from jax import lax
 from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture
 from ..config import Numerics
-from ..distributed.sharding import AXIS, heads_per_device, max_over_devices, sum_over_devices
+from ..distributed.sharding import AXIS, all_reduce_max, all_reduce_sum, heads_per_device
 from ..kernels.precision import precision_for
 from ..kernels.vnni import has_vnni, unsigned_dot
 from .quantization import quantise_tokens
@@ -134,7 +134,7 @@ class Linear(nnx.Module):
             # An accelerator widens int8 weights as it reads them.
             y = (_dot_on_cpu if on_cpu else dot)(x.astype(dtype), self.weight[...].astype(dtype))
             if self.split_inputs:
-                y = sum_over_devices(y, dtype)
+                y = all_reduce_sum(y, dtype)
         y = y if self.scale is None else y * self.scale[...]
         y = y if self.bias is None else y + self.bias[...]
         return add(residual, activate(y, self.activation, self.gated) if self.activation else y)
@@ -148,12 +148,12 @@ class Linear(nnx.Module):
         assert self.sums is not None
         # With one scale and integer sums, the number of devices cannot change the result.
         steps, offset, scale = (
-            quantise_tokens(x, max_over_devices) if self.split_inputs else quantise_tokens(x)
+            quantise_tokens(x, all_reduce_max) if self.split_inputs else quantise_tokens(x)
         )
         if has_vnni():  # the same sums, exactly
             steps, offset = (steps.astype(jnp.int32) + 128).astype(jnp.uint8), offset - 128
         y = _dot_on_cpu(steps, self.weight[...]) + offset * self.sums[...]
-        return (sum_over_devices(y) if self.split_inputs else y) * scale
+        return (all_reduce_sum(y) if self.split_inputs else y) * scale
 
     def _in_two_terms(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
         steps, offset, scale = quantise_tokens(x)

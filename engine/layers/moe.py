@@ -8,7 +8,7 @@ from jax import lax
 from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture
 from ..config import Numerics
-from ..distributed.sharding import sum_over_devices
+from ..distributed.sharding import all_reduce_sum
 from ..kernels.precision import precision_for
 from ..kernels.tiling import deal, sums_before
 from .linear import Norm, Tensors, activate, add, dot, joined, optional
@@ -56,13 +56,15 @@ class Experts(nnx.Module):
     ) -> Float[Array, "tokens hidden"]:
         mixture, x = self.arch.mixture, norm(x, live)
         assert mixture is not None
-        shares, chosen = lax.top_k(jax.nn.softmax(dot(x, self.router[...])), mixture.chosen)
+        shares, chosen = lax.top_k(
+            jax.nn.softmax(dot(x, self.router[...])), mixture.experts_per_token
+        )
         if mixture.normalised:
             shares /= shares.sum(axis=-1, keepdims=True)
 
         # One row for each pair of a token and a chosen expert, in the order of the experts.
         order = jnp.argsort(chosen.reshape(-1))
-        experts, rows = chosen.reshape(-1)[order], x[order // mixture.chosen]
+        experts, rows = chosen.reshape(-1)[order], x[order // mixture.experts_per_token]
         sizes = (experts == jnp.arange(mixture.experts)[:, None]).sum(axis=1)
         overflows = self.numerics.int8 and self.up.weight[...].size >= MOST_KERNEL_INT8
         if (self.numerics.expert_kernel and not overflows) or self.numerics.platform == "tpu":
@@ -71,7 +73,7 @@ class Experts(nnx.Module):
         else:  # there XLA expands `ragged_dot` into a product of every row with every expert
             rows = self._tile_by_tile(rows, sizes)
         y = (rows[jnp.argsort(order)].reshape(*shares.shape, -1) * shares[..., None]).sum(axis=1)
-        return add(residual, sum_over_devices(y, self.numerics.dtype))
+        return add(residual, all_reduce_sum(y, self.numerics.dtype))
 
     def _tile_by_tile(
         self, rows: Float[Array, "rows hidden"], sizes: Int[Array, "experts"]

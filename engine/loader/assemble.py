@@ -15,9 +15,9 @@ from tqdm import tqdm
 from ...sampling.shapes import Array
 from ..architecture import Architecture, LayerKind
 from ..config import Numerics
-from ..distributed.sharding import PIECES, arrival_sharding, make_divisible, partition, place
+from ..distributed.sharding import SHARDED, arrival_sharding, make_divisible, partition, place
 from ..layers.quantization import quantise_rows
-from ..models.decoder import Ends, Layer
+from ..models.decoder import EmbedAndHead, Layer
 from ..models.tensors import SCALE, Block, Spec, blocks, specs
 
 # Yields the tensors of a block under the names of `models/tensors.py`.
@@ -50,14 +50,16 @@ def _assemble(
     mesh: Mesh,
 ) -> Any:
     def build(own: dict[str, Array]) -> Any:
-        return Ends(own, arch, numerics) if kind is None else Layer(own, arch, kind, numerics)
+        return (
+            EmbedAndHead(own, arch, numerics) if kind is None else Layer(own, arch, kind, numerics)
+        )
 
     described = specs(arch, kind, numerics.int8)
     if numerics.int8:
         tensors = quantise_block(tensors, described)
     even = {n: make_divisible(t, described[n].axes, arch, mesh.size) for n, t in tensors.items()}
     split = {name: partition(described[name].axes) for name in even}
-    return jax.shard_map(build, mesh=mesh, in_specs=(split,), out_specs=PIECES, check_vma=False)(
+    return jax.shard_map(build, mesh=mesh, in_specs=(split,), out_specs=SHARDED, check_vma=False)(
         even
     )
 
@@ -80,7 +82,7 @@ def load_weights(read: Reader, arch: Architecture, numerics: Numerics, mesh: Mes
 
 def abstract_weights(arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weights:
     """The shapes and shardings that `load_weights` gives, at no cost in memory."""
-    sharding = NamedSharding(mesh, PIECES)
+    sharding = NamedSharding(mesh, SHARDED)
 
     @functools.cache
     def abstract(kind: LayerKind | None) -> Flat:

@@ -41,7 +41,7 @@ def read_end_tokens(content: dict[str, Any], origin: str) -> set[int]:
     return set(listed)
 
 
-class ModelSource:
+class Checkpoint:
     """The weights are fetched last, so that a model we cannot serve is refused before that.
 
     `folder` is on this machine, and holds at least the small files.

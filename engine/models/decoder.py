@@ -10,9 +10,9 @@ from jax import lax
 
 from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture, LayerKind
-from ..attention.backend import Backend
+from ..attention.backend import AttentionBackend
 from ..config import Numerics
-from ..distributed.sharding import AXIS, columns_to_rows, sum_over_devices
+from ..distributed.sharding import AXIS, all_reduce_sum, columns_to_rows
 from ..kernels.masking import soft_cap
 from ..layers import cpu as native
 from ..layers import linear as layers
@@ -72,20 +72,20 @@ class Layer(nnx.Module):
         live: Array,
         cache: Array,
         rotation: Rotation | None,
-        backend: Backend,
+        backend: AttentionBackend,
         plan: Any,
     ) -> tuple[Hidden, Array]:
         def add(x: Hidden, branch: Callable[..., Hidden], post_norm: layers.Norm | None) -> Hidden:
             return branch(residual=x) if post_norm is None else x + post_norm(branch(), live)
 
         q, k, v = self.split_heads(self.qkv(x, live, norm=self.attention_norm), live, rotation)
-        window, cap = self.kind.window, self.arch.attention_cap
+        window, cap = self.kind.window, self.arch.attn_logit_softcap
         attended, cache = backend.attend(q, k, v, cache, plan, window, cap)
         x = add(x, partial(self.out, attended.reshape(len(x), -1), live), self.attention_post_norm)
         return add(x, partial(self.mlp, x, live, norm=self.mlp_norm), self.mlp_post_norm), cache
 
 
-class Ends(nnx.Module):
+class EmbedAndHead(nnx.Module):
     """What lies before and after the layers. A device holds a run of the vocabulary."""
 
     def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
@@ -98,7 +98,7 @@ class Ends(nnx.Module):
     def embed(self, ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Hidden:
         owner, row = jnp.divmod(ids, self.embedding.outputs)
         x = self.embedding.lookup(row)
-        x = sum_over_devices(jnp.where((owner == lax.axis_index(AXIS))[:, None], x, 0))
+        x = all_reduce_sum(jnp.where((owner == lax.axis_index(AXIS))[:, None], x, 0))
         x = x * self.arch.embedding_scale
         return x if self.positions is None else x + self.positions[...][positions]
 
@@ -107,4 +107,4 @@ class Ends(nnx.Module):
         head = self.embedding if self.head is None else self.head
         # Rounding this one input to 8 bits costs as much perplexity as rounding all the others.
         logits = columns_to_rows(head(x, live, norm=self.norm, fine=True))
-        return soft_cap(logits[:, : self.arch.vocab_size], self.arch.logit_cap)
+        return soft_cap(logits[:, : self.arch.vocab_size], self.arch.final_logit_softcap)

@@ -38,7 +38,7 @@ _DEFAULTS = {
 
 def _describe_shared(config: Config) -> Architecture:
     refuse_if_set(config, "use_bidirectional_attention")
-    attention_cap, logit_cap = (
+    attn_logit_softcap, final_logit_softcap = (
         None if config.get(key) is None else read_positive(config, key)
         for key in ("attn_logit_softcapping", "final_logit_softcapping")
     )
@@ -50,8 +50,8 @@ def _describe_shared(config: Config) -> Architecture:
         embedding_scale=arch.hidden_size**0.5,
         norm_offset=1.0,
         post_norms=True,
-        attention_cap=attention_cap,
-        logit_cap=logit_cap,
+        attn_logit_softcap=attn_logit_softcap,
+        final_logit_softcap=final_logit_softcap,
     )
 
 

@@ -12,7 +12,7 @@ def describe(config: Config) -> Architecture:
     return Architecture(
         vocab_size=read_size(config, "vocab_size"),
         hidden_size=hidden_size,
-        mlp_size=read_size(config, "n_inner", 4 * hidden_size),
+        intermediate_size=read_size(config, "n_inner", 4 * hidden_size),
         layers=(LayerKind(rotary=None),) * read_size(config, "n_layer"),
         heads=heads,
         kv_heads=heads,

@@ -34,7 +34,7 @@ def describe_plain(config: Config, window: int | None = None) -> Architecture:
     return Architecture(
         vocab_size=read_size(config, "vocab_size"),
         hidden_size=hidden_size,
-        mlp_size=read_size(config, "intermediate_size"),
+        intermediate_size=read_size(config, "intermediate_size"),
         layers=(kind,) * read_size(config, "num_hidden_layers"),
         heads=heads,
         kv_heads=read_size(config, "num_key_value_heads", heads),

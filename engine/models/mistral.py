@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..architecture import Architecture, Mixture
+from ..architecture import Architecture, MoeConfig
 from .family import Config, Family, read_size, read_window, refuse_if_set
 from .llama import LAYER, NAMES, describe_plain
 
@@ -17,10 +17,10 @@ def describe_mistral(config: Config) -> Architecture:
 
 def describe_mixtral(config: Config) -> Architecture:
     arch = describe_mistral(config)
-    mixture = Mixture(
+    mixture = MoeConfig(
         experts=read_size(config, "num_local_experts", config.get("num_experts", 8)),
-        chosen=read_size(config, "num_experts_per_tok", 2),
-        mlp_size=arch.mlp_size,
+        experts_per_token=read_size(config, "num_experts_per_tok", 2),
+        intermediate_size=arch.intermediate_size,
         normalised=True,
     )
     layers = tuple(replace(kind, sparse=True) for kind in arch.layers)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..architecture import Architecture, Mixture
+from ..architecture import Architecture, MoeConfig
 from .family import Config, Family, read_size, read_sliding_layers, read_window, refuse_if_set
 from .llama import LAYER, NAMES, describe_plain, with_attention_bias
 
@@ -32,10 +32,10 @@ def describe_qwen3(config: Config) -> Architecture:
 
 def describe_qwen3_moe(config: Config) -> Architecture:
     arch = with_attention_bias(_describe_shared(config), config)
-    mixture = Mixture(
+    mixture = MoeConfig(
         experts=read_size(config, "num_experts", config.get("num_local_experts", 128)),
-        chosen=read_size(config, "num_experts_per_tok", 8),
-        mlp_size=read_size(config, "moe_intermediate_size", 768),
+        experts_per_token=read_size(config, "num_experts_per_tok", 8),
+        intermediate_size=read_size(config, "moe_intermediate_size", 768),
         normalised=bool(config.get("norm_topk_prob")),
     )
     step, dense = read_size(config, "decoder_sparse_step", 1), config.get("mlp_only_layers") or ()

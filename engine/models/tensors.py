@@ -43,10 +43,10 @@ def specs(arch: Architecture, kind: LayerKind | None, int8: bool = False) -> dic
         "heads": arch.heads * arch.head_size,
         "kv_heads": arch.kv_heads * arch.head_size,
         "head_size": arch.head_size,
-        "mlp": arch.mlp_size,
+        "mlp": arch.intermediate_size,
     }
     if arch.mixture:
-        sizes |= {"experts": arch.mixture.experts, "expert_mlp": arch.mixture.mlp_size}
+        sizes |= {"experts": arch.mixture.experts, "expert_mlp": arch.mixture.intermediate_size}
     found = {}
     for module, (axes, biased) in (_ends(arch) if kind is None else _layer(arch, kind)).items():
         weight = found[f"{module}.weight"] = Spec(axes, tuple(sizes[axis] for axis in axes))

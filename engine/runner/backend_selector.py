@@ -8,7 +8,7 @@ from functools import cache, partial
 from jax.sharding import Mesh
 
 from ..architecture import Architecture
-from ..attention.backend import Backend
+from ..attention.backend import AttentionBackend
 from ..attention.cpu import NativeAttention
 from ..attention.self_test import FEW_TOKENS, MANY_TOKENS, SHORT_WINDOW, Case, disagreement
 from ..attention.xla import XlaAttention
@@ -17,14 +17,14 @@ from ..config import Numerics
 from ..distributed.sharding import heads_per_device
 from ..errors import StartupError, first_line
 from ..kernels.cpu import build
-from . import cpu_self_test as native_check
+from . import cpu_self_test
 
 logger = logging.getLogger(__name__)
 
-ChooseBackend = Callable[[str, int, Architecture, Numerics, Mesh], Backend]
+ChooseBackend = Callable[[str, int, Architecture, Numerics, Mesh], AttentionBackend]
 
 
-def backend_named(name: str, page_size: int, platform: str) -> Backend:
+def backend_named(name: str, page_size: int, platform: str) -> AttentionBackend:
     """Kernels are imported only when they are wanted, since Pallas is slow to import."""
     name = platform if name == "auto" else name
     if name == "tpu" == platform:
@@ -49,7 +49,7 @@ def choose_backend(
     numerics: Numerics,
     mesh: Mesh,
     all_agree: Callable[[bool], bool] = bool,
-) -> Backend:
+) -> AttentionBackend:
     """A backend brings its chip's other kernels too. `all_agree` asks the other hosts."""
     backend = backend_named(name, page_size, numerics.platform)
     if backend.name == "xla":
@@ -73,7 +73,7 @@ def choose_backend(
 
 
 def _first_fault(
-    backend: Backend, arch: Architecture, numerics: Numerics, devices: int
+    backend: AttentionBackend, arch: Architecture, numerics: Numerics, devices: int
 ) -> str | None:
     case = Case(*heads_per_device(arch, devices), arch.head_size, numerics.dtype)
     # The batch is short, so a short window stands in for the model's.
@@ -81,7 +81,7 @@ def _first_fault(
     # The CPU's kernel has one kind of launch.
     batches = (MANY_TOKENS,) if backend.name == "cpu" else (FEW_TOKENS, MANY_TOKENS)
     cases = (
-        replace(case, window=window, cap=arch.attention_cap, rows=rows)
+        replace(case, window=window, cap=arch.attn_logit_softcap, rows=rows)
         for window in windows
         for rows in batches
     )
@@ -89,19 +89,19 @@ def _first_fault(
         ("attention", partial(disagreement, backend, case)) for case in cases
     ]
     if arch.mixture and backend.name == "gpu":
-        from ..kernels.gpu import grouped_matmul as gpu_experts
+        from ..kernels.gpu import grouped_matmul
 
-        hidden, inner = arch.hidden_size, -(-arch.mixture.mlp_size // devices)
+        hidden, inner = arch.hidden_size, -(-arch.mixture.intermediate_size // devices)
         checks += [
-            ("the experts' product", partial(gpu_experts.disagreement, numerics, *sizes))
+            ("the experts' product", partial(grouped_matmul.disagreement, numerics, *sizes))
             for sizes in ((hidden, 2 * inner), (inner, hidden))
         ]
     if backend.name == "cpu":
         checks += [
-            ("a layer", partial(native_check.layer_disagreement, arch, kind, numerics))
+            ("a layer", partial(cpu_self_test.layer_disagreement, arch, kind, numerics))
             for kind in {kind.sparse: kind for kind in arch.layers}.values()
         ]
-        checks.append(("the sampler", native_check.sampler_disagreement))
+        checks.append(("the sampler", cpu_self_test.sampler_disagreement))
     return next(filter(None, (_find_fault(*check) for check in checks)), None)
 
 

@@ -18,11 +18,11 @@ from ...sampling.ops.sampler import XLA_KERNELS, choose
 from ...sampling.shapes import Array
 from ..architecture import Architecture, LayerKind
 from ..config import Numerics
-from ..distributed.sharding import AXIS, WHOLE
+from ..distributed.sharding import AXIS, REPLICATED
 from ..kernels.cpu.ops import SAMPLER_KERNELS
 from ..layers.rotary import rotation_at
 from ..loader.assemble import quantise_block
-from ..models.decoder import Ends, Layer
+from ..models.decoder import EmbedAndHead, Layer
 from ..models.tensors import specs
 
 ROWS = 32
@@ -46,8 +46,15 @@ class _NoAttention:
 
 def layer_disagreement(arch: Architecture, kind: LayerKind, numerics: Numerics) -> float:
     """For one layer and the LM head, with weights of the type that is served."""
-    mixture = arch.mixture and replace(arch.mixture, experts=5, chosen=2, mlp_size=40)
-    narrow = {"hidden_size": 72, "mlp_size": 100, "vocab_size": 150, "context_length": ROWS}
+    mixture = arch.mixture and replace(
+        arch.mixture, experts=5, experts_per_token=2, intermediate_size=40
+    )
+    narrow = {
+        "hidden_size": 72,
+        "intermediate_size": 100,
+        "vocab_size": 150,
+        "context_length": ROWS,
+    }
     arch = replace(arch, **narrow, heads=2, kv_heads=1, mixture=mixture)
     rng, described = np.random.default_rng(0), specs(arch, kind) | specs(arch, None)
     tensors = {
@@ -64,11 +71,15 @@ def layer_disagreement(arch: Architecture, kind: LayerKind, numerics: Numerics) 
             tensors = quantise_block(tensors, described) if numerics.int8 else tensors
             rotation = kind.rotary and rotation_at(jnp.arange(ROWS), kind.rotary)
             y, _ = Layer(tensors, arch, kind, numerics)(x, live, x, rotation, backend, None)
-            return jnp.concatenate([y, Ends(tensors, arch, numerics).logits(x, live)], axis=1)
+            return jnp.concatenate(
+                [y, EmbedAndHead(tensors, arch, numerics).logits(x, live)], axis=1
+            )
 
         mesh = Mesh(np.array(jax.local_devices()[:1]), (AXIS,))
         return jax.jit(
-            jax.shard_map(run, mesh=mesh, in_specs=WHOLE, out_specs=WHOLE, check_vma=False)
+            jax.shard_map(
+                run, mesh=mesh, in_specs=REPLICATED, out_specs=REPLICATED, check_vma=False
+            )
         )
 
     native, plain = compiled(numerics), compiled(Numerics("float32", "cpu", numerics.int8))

@@ -9,15 +9,15 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from ...sampling.bitmask import ALL_ONES, grammar_word_count
-from ...sampling.defaults import Resolved
-from ...sampling.ops.logprobs import Scores
+from ...sampling.defaults import ResolvedParams
+from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import Sampled
 from ...sampling.ops.state import Rows, SamplerState
-from ...sampling.rows import Recipe, Vocabulary, stack_rows
+from ...sampling.rows import PreparedParams, Vocabulary, stack_rows
 from ...sampling.shapes import Int
-from ..distributed.sharding import PIECES, WHOLE, place
+from ..distributed.sharding import REPLICATED, SHARDED, place
 from ..loader.assemble import Weights
-from .layout import Blueprint
+from .layout import ModelLayout
 from .programs import Programs
 
 
@@ -31,16 +31,18 @@ class Command(IntEnum):
 
 def idle_row(vocab_size: int) -> Rows:
     """Greedy, so that padding rows never switch on a costly stage."""
-    return Recipe(Resolved(temperature=0.0), Vocabulary(vocab_size, vocab_size)).row([])
+    return PreparedParams(ResolvedParams(temperature=0.0), Vocabulary(vocab_size, vocab_size)).row(
+        []
+    )
 
 
-def first_state(blueprint: Blueprint) -> tuple[SamplerState, Any, Any]:
+def first_state(layout: ModelLayout) -> tuple[SamplerState, Any, Any]:
     """The sampler's state, the page table and each slot's last token."""
-    limits, vocab_size = blueprint.limits, blueprint.arch.vocab_size
-    slots = limits.slots + 1
+    limits, vocab_size = layout.limits, layout.arch.vocab_size
+    slots = limits.max_num_seqs + 1
     return (
         stack_rows([idle_row(vocab_size)] * slots, vocab_size),
-        np.zeros((slots, limits.pages_for(limits.context)), np.int32),
+        np.zeros((slots, limits.pages_for(limits.max_model_len)), np.int32),
         np.zeros(slots, np.int32),
     )
 
@@ -51,21 +53,21 @@ class Executor:
     Those arrays must be fresh, since JAX may read them after the call.
     """
 
-    def __init__(self, blueprint: Blueprint, programs: Programs, weights: Weights) -> None:
-        self.blueprint = blueprint
+    def __init__(self, layout: ModelLayout, programs: Programs, weights: Weights) -> None:
+        self.layout = layout
         self._programs = programs
         self._end_weights = weights.ends.leaves
         self._weights = [[weights.layers[i].leaves for i in g] for g in self._programs.groups]
-        cache = blueprint.cache
+        cache = layout.cache
         zeros = jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
         self.caches = [[zeros() for _ in group] for group in self._weights]
-        whole = NamedSharding(blueprint.mesh, WHOLE)
+        whole = NamedSharding(layout.mesh, REPLICATED)
         self._state, self._page_table, self._last_tokens = jax.tree.map(
-            lambda leaf: place(np.array(leaf), whole), first_state(blueprint)
+            lambda leaf: place(np.array(leaf), whole), first_state(layout)
         )
-        self.mask_words = grammar_word_count(blueprint.arch.vocab_size)
+        self.mask_words = grammar_word_count(layout.arch.vocab_size)
         none = np.zeros((0, 1 + self.mask_words), np.int32)
-        self._no_grammar = {n: self._bitmask(none, n) for n in blueprint.limits.row_buckets}
+        self._no_grammar = {n: self._bitmask(none, n) for n in layout.limits.row_buckets}
         self.hidden: Any = None  # of the last forward pass
         self._commands = self._admit, self._recount, self._forward, self._draw, self._score
 
@@ -86,12 +88,12 @@ class Executor:
                 weights, packed, self._page_table, self._last_tokens, self.caches[0]
             )
             return
-        x, shared, self._page_table = programs.begin(
+        x, shared, self._page_table = programs.prepare_inputs(
             self._end_weights, packed, self._page_table, self._last_tokens
         )
         for index, layers in enumerate(programs.layers):
             x, self.caches[index] = layers(self._weights[index], x, self.caches[index], shared)
-        self.hidden = programs.widen(x)
+        self.hidden = programs.pad_hidden(x)
 
     def _draw(self, pairs: np.ndarray, masks: Int[np.ndarray, "n 1+words"]) -> Sampled:
         rows = len(pairs)
@@ -101,11 +103,11 @@ class Executor:
         )
         return sampled
 
-    def _score(self, pairs: np.ndarray) -> Scores:
+    def _score(self, pairs: np.ndarray) -> TokenLogprobs:
         return self._programs.score_prompt(self._end_weights, self.hidden, pairs)
 
     def _bitmask(self, masks: Int[np.ndarray, "n 1+words"], rows: int) -> jax.Array:
         """Each mask starts with its row. Built anew from all ones, so none outlives its request."""
         words = np.full((rows, self.mask_words), ALL_ONES, np.int32)
         words[masks[:, 0]] = masks[:, 1:]
-        return place(words, NamedSharding(self.blueprint.mesh, PIECES))
+        return place(words, NamedSharding(self.layout.mesh, SHARDED))

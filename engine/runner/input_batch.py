@@ -46,30 +46,30 @@ def bucket_for(size: int, buckets: Sequence[int]) -> int:
 def pack_step(chunks: Sequence[Chunk], limits: Limits, bucket: int) -> np.ndarray:
     ids, positions, token_slots, write_pages, sizes = [], [], [], [], []
     page_size = limits.page_size
-    for generation, start, size, _ in chunks:
+    for sequence, start, size, _ in chunks:
         sizes.append(size)
         if size == 1:
-            ids.append(FROM_DEVICE if generation.in_flight else generation.tokens[start])
+            ids.append(FROM_DEVICE if sequence.in_flight else sequence.tokens[start])
             positions.append(start)
-            token_slots.append(generation.slot)
-            write_pages.append(generation.pages[start // page_size])
+            token_slots.append(sequence.slot)
+            write_pages.append(sequence.pages[start // page_size])
         else:
             span = range(start, start + size)
-            ids += generation.tokens[start : start + size]
+            ids += sequence.tokens[start : start + size]
             positions += span
-            token_slots += [generation.slot] * size
-            write_pages += [generation.pages[position // page_size] for position in span]
+            token_slots += [sequence.slot] * size
+            write_pages += [sequence.pages[position // page_size] for position in span]
 
-    packed = np.zeros(_packed_size(bucket, limits.slots), np.int32)
-    out, rows, tokens = fields(packed, limits.slots), len(chunks), len(ids)
+    packed = np.zeros(_packed_size(bucket, limits.max_num_seqs), np.int32)
+    out, rows, tokens = fields(packed, limits.max_num_seqs), len(chunks), len(ids)
     out.ids[:tokens], out.positions[:tokens] = ids, positions
-    out.token_slots[:tokens], out.token_slots[tokens:] = token_slots, limits.spare_slot
+    out.token_slots[:tokens], out.token_slots[tokens:] = token_slots, limits.padding_slot
     out.write_pages[:tokens], out.write_pages[tokens:] = write_pages, RESERVED_PAGE
     ends = np.arange(1, rows + 1) if tokens == rows else [*accumulate(sizes)]
     out.query_starts[1 : rows + 1], out.query_starts[rows + 1 :] = ends, tokens
     out.context_lengths[:rows] = out.positions[out.query_starts[1 : rows + 1] - 1] + 1
     out.row_slots[:rows] = out.token_slots[out.query_starts[:rows]]
-    out.row_slots[rows:] = limits.spare_slot
+    out.row_slots[rows:] = limits.padding_slot
     longer = (row for row, size in enumerate(sizes) if size > 1)
     out.counts[:] = rows, rows if tokens == rows else next(longer)
     return packed

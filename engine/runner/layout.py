@@ -7,45 +7,45 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from ..architecture import Architecture
-from ..attention.backend import Backend
+from ..attention.backend import AttentionBackend
 from ..config import EngineConfig, Numerics
-from ..distributed.sharding import PIECES, heads_per_device
+from ..distributed.sharding import SHARDED, heads_per_device
 from ..limits import Limits
 from ..loader.assemble import Weights, abstract_weights
-from ..loader.checkpoint import ModelSource
+from ..loader.checkpoint import Checkpoint
 from .backend_selector import ChooseBackend, backend_named, choose_backend
 from .memory import choose_limits, choose_page_size, float32_fits, warn_of_cuts
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelLayout:
     arch: Architecture
     mesh: Mesh
     numerics: Numerics
     shapes: Weights
-    backend: Backend
+    backend: AttentionBackend
     limits: Limits
 
     @property
     def cache(self) -> jax.ShapeDtypeStruct:
         """One layer's, with the reserved page."""
-        own = _cache(self.backend, self.limits.pages + 1, self.arch, self.numerics, self.mesh)
+        own = _cache(self.backend, self.limits.num_pages + 1, self.arch, self.numerics, self.mesh)
         shape = (self.mesh.size * own.shape[0], *own.shape[1:])
-        return jax.ShapeDtypeStruct(shape, own.dtype, sharding=NamedSharding(self.mesh, PIECES))
+        return jax.ShapeDtypeStruct(shape, own.dtype, sharding=NamedSharding(self.mesh, SHARDED))
 
     @property
     def cache_bytes_per_device(self) -> int:
         return _bytes(self.cache) * len(self.arch.layers) // self.mesh.size
 
 
-def draw_up(
+def plan_layout(
     config: EngineConfig,
-    source: ModelSource,
+    source: Checkpoint,
     mesh: Mesh,
     free: int,
     choose: ChooseBackend = choose_backend,
     platform: str | None = None,
-) -> Blueprint:
+) -> ModelLayout:
     """`free` is the memory of one device. Raises `StartupError` if the model cannot fit.
 
     `platform` is for a mesh whose devices only stand in for that kind.
@@ -53,7 +53,7 @@ def draw_up(
     arch, platform = source.arch, str(platform or mesh.devices[0].platform)
     page_size = choose_page_size(config, arch, platform)
 
-    def laid_out(numerics: Numerics, backend: Backend) -> Blueprint:
+    def laid_out(numerics: Numerics, backend: AttentionBackend) -> ModelLayout:
         shapes = abstract_weights(arch, numerics, mesh)
         limits = choose_limits(
             config,
@@ -65,9 +65,9 @@ def draw_up(
             page_bytes=_bytes(_cache(backend, 1, arch, numerics, mesh)) * len(arch.layers),
             free=free,
         )
-        return Blueprint(arch, mesh, numerics, shapes, backend, limits)
+        return ModelLayout(arch, mesh, numerics, shapes, backend, limits)
 
-    def numerics_for(backend: Backend) -> Numerics:
+    def numerics_for(backend: AttentionBackend) -> Numerics:
         """The `dtype` that was asked for, or else the most exact that suits the device."""
         numerics = replace(
             Numerics(source.dtype or "bfloat16", platform, int8=source.quantization == "int8"),
@@ -88,15 +88,13 @@ def draw_up(
     wanted = backend_named(config.attention_backend, page_size, platform)
     numerics = numerics_for(wanted)
     backend = choose(config.attention_backend, page_size, arch, numerics, mesh)
-    blueprint = laid_out(
-        numerics if backend.name == wanted.name else numerics_for(backend), backend
-    )
-    warn_of_cuts(config, arch, blueprint.limits)
-    return blueprint
+    layout = laid_out(numerics if backend.name == wanted.name else numerics_for(backend), backend)
+    warn_of_cuts(config, arch, layout.limits)
+    return layout
 
 
 def _cache(
-    backend: Backend, pages: int, arch: Architecture, numerics: Numerics, mesh: Mesh
+    backend: AttentionBackend, pages: int, arch: Architecture, numerics: Numerics, mesh: Mesh
 ) -> jax.ShapeDtypeStruct:
     _, kv_heads = heads_per_device(arch, mesh.size)
     return backend.cache_shape(pages, kv_heads, arch.head_size, numerics.dtype)

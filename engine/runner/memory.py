@@ -31,8 +31,10 @@ def float32_fits(weight_bytes: int, free: int, devices: int) -> bool:
 
 def _step_tokens_and_slots(config: EngineConfig, platform: str) -> tuple[int, int]:
     usual_tokens, usual_slots = (256, 32) if platform == "cpu" else (2048, 256)
-    step_tokens = config.max_num_batched_tokens or max(usual_tokens, config.max_num_seqs or 0)
-    return step_tokens, min(config.max_num_seqs or usual_slots, step_tokens)
+    max_num_batched_tokens = config.max_num_batched_tokens or max(
+        usual_tokens, config.max_num_seqs or 0
+    )
+    return max_num_batched_tokens, min(config.max_num_seqs or usual_slots, max_num_batched_tokens)
 
 
 def _context(config: EngineConfig, arch: Architecture) -> int:
@@ -70,7 +72,7 @@ def choose_limits(
 ) -> Limits:
     """All bytes are those of one device."""
     on_cpu, page_size = platform == "cpu", choose_page_size(config, arch, platform)
-    step_tokens, slots = _step_tokens_and_slots(config, platform)
+    max_num_batched_tokens, slots = _step_tokens_and_slots(config, platform)
     context = _context(config, arch)
 
     # The counts, and a few copies of this device's share of the logits.
@@ -96,29 +98,31 @@ def choose_limits(
             f"fit in the {gigabytes(free)} free on each {platform.upper()}; {remedy}"
         )
     context = min(context, pages * page_size)
-    step_tokens = min(step_tokens, max(slots, pages * page_size))
+    max_num_batched_tokens = min(max_num_batched_tokens, max(slots, pages * page_size))
     # The CPU kernels skip padding, so they need few buckets.
     first_buckets = (1, 4, 8, 16, 32, 64, 128, 192, 256) if on_cpu else (16,)
     row_buckets = _buckets((1, 4, 16) if on_cpu else (8,), slots)  # the devices share each out
     return Limits(
-        context=context,
-        slots=slots,
-        step_tokens=step_tokens,
+        max_model_len=context,
+        max_num_seqs=slots,
+        max_num_batched_tokens=max_num_batched_tokens,
         page_size=page_size,
-        pages=pages,
-        token_buckets=_buckets((1, 4, 16, 64) if native else first_buckets, step_tokens),
+        num_pages=pages,
+        token_buckets=_buckets((1, 4, 16, 64) if native else first_buckets, max_num_batched_tokens),
         row_buckets=tuple(sorted({_round_up(rows, devices) for rows in row_buckets})),
-        score_rows=_round_up(min(64 if on_cpu else 256, step_tokens), devices),
+        score_rows=_round_up(min(64 if on_cpu else 256, max_num_batched_tokens), devices),
     )
 
 
 def warn_of_cuts(config: EngineConfig, arch: Architecture, limits: Limits) -> None:
-    if limits.slots < (config.max_num_seqs or 0):
-        logger.warning("--max-num-batched-tokens lets only %d requests run at once", limits.slots)
-    if limits.context < _context(config, arch):
+    if limits.max_num_seqs < (config.max_num_seqs or 0):
+        logger.warning(
+            "--max-num-batched-tokens lets only %d requests run at once", limits.max_num_seqs
+        )
+    if limits.max_model_len < _context(config, arch):
         logger.warning(
             "The cache limits the context to %d tokens; raise --kv-cache-tokens for more",
-            limits.context,
+            limits.max_model_len,
         )
 
 

@@ -1,31 +1,31 @@
 """Turns the scheduler's steps into commands for the executor."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from ...sampling.ops.logprobs import Scores
+from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import Sampled
 from ...sampling.ops.state import Rows, flatten_row
-from ..request import Generation
+from ..request import Sequence
 from ..scheduler.scheduler import Chunk
 from .executor import Command, Executor, idle_row
 from .input_batch import bucket_for, pack_pairs, pack_step
 
 RECOUNT_TOKENS = 1024
 
-Pairs = Sequence[tuple[int, int]]
-Announce = Callable[[int, Sequence[np.ndarray]], None]
+Pairs = list[tuple[int, int]]
+Announce = Callable[[int, tuple[np.ndarray, ...]], None]
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, executor: Executor, announce: Announce) -> None:
         """`announce` sends each command to the other hosts."""
         self.executor = executor
-        self.limits = executor.blueprint.limits
+        self.limits = executor.layout.limits
         self._announce = announce
 
     def warm_up(self) -> None:
@@ -33,9 +33,9 @@ class Runner:
         limits = self.limits
         shapes = len(limits.token_buckets) + len(limits.row_buckets) + 1
         with tqdm(total=shapes, desc="Warming up", disable=None, leave=False) as bar:
-            vocab_size = self.executor.blueprint.arch.vocab_size
-            self._write_slot(limits.spare_slot, [], idle_row(vocab_size))
-            self._recount(limits.spare_slot, [])
+            vocab_size = self.executor.layout.arch.vocab_size
+            self._write_slot(limits.padding_slot, [], idle_row(vocab_size))
+            self._recount(limits.padding_slot, [])
             for bucket in limits.token_buckets:
                 self._run(Command.FORWARD, pack_step([], limits, bucket))
                 self.executor.hidden.block_until_ready()
@@ -46,17 +46,17 @@ class Runner:
             jax.block_until_ready(self.score([]))
             bar.update()
 
-    def admit(self, generation: Generation) -> None:
+    def admit(self, sequence: Sequence) -> None:
         """Rebuild all of a slot from the record, so that nothing of its last holder remains."""
-        request, output = generation.request, generation.output
-        assert generation.slot is not None
-        row = request.recipe.row(request.prompt, output, generation.choice)
-        self._write_slot(generation.slot, generation.pages, row)
-        if request.recipe.uses_counts:
+        request, output = sequence.request, sequence.output
+        assert sequence.slot is not None
+        row = request.prepared.row(request.prompt, output, sequence.choice)
+        self._write_slot(sequence.slot, sequence.pages, row)
+        if request.prepared.uses_counts:
             for start in range(0, len(output), RECOUNT_TOKENS):
-                self._recount(generation.slot, output[start : start + RECOUNT_TOKENS])
+                self._recount(sequence.slot, output[start : start + RECOUNT_TOKENS])
 
-    def forward(self, chunks: Sequence[Chunk]) -> None:
+    def forward(self, chunks: list[Chunk]) -> None:
         bucket = bucket_for(sum(chunk.size for chunk in chunks), self.limits.token_buckets)
         self._run(Command.FORWARD, pack_step(chunks, self.limits, bucket))
 
@@ -67,7 +67,7 @@ class Runner:
         """Draw for each pair of a token's index in the step and a slot. Some rows have masks."""
         return self._draw(pairs, masks, bucket_for(len(pairs), self.limits.row_buckets))
 
-    def score(self, pairs: Pairs) -> Scores:
+    def score(self, pairs: Pairs) -> TokenLogprobs:
         """Score up to `score_rows` pairs of a token's index in the step and the token after it."""
         return self._run(Command.SCORE, pack_pairs(pairs, self.limits.score_rows, padding=0))
 
@@ -79,12 +79,14 @@ class Runner:
         packed = np.empty((len(masks), 1 + self.executor.mask_words), np.int32)
         for line, (row, mask) in zip(packed, masks.items(), strict=True):
             line[0], line[1:] = row, mask
-        sampled = self._run(Command.DRAW, pack_pairs(pairs, bucket, self.limits.spare_slot), packed)
+        sampled = self._run(
+            Command.DRAW, pack_pairs(pairs, bucket, self.limits.padding_slot), packed
+        )
         sampled.tokens.copy_to_host_async()
         return sampled
 
     def _write_slot(self, slot: int, pages: list[int], row: Rows) -> None:
-        head = np.zeros(1 + self.limits.pages_for(self.limits.context), np.int32)
+        head = np.zeros(1 + self.limits.pages_for(self.limits.max_model_len), np.int32)
         head[: 1 + len(pages)] = slot, *pages
         self._run(Command.ADMIT, np.concatenate([head, flatten_row(row)]))
 

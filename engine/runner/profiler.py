@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 STEPS = 100  # a trace is held in memory until it is written
 
 
-class Trace:
+class Profiler:
     """Does nothing without a folder. A trace that fails costs only itself."""
 
     def __init__(self, folder: str | None) -> None:

@@ -14,18 +14,18 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from ...sampling.ops.blocks import pad_vocab
-from ...sampling.ops.logprobs import Scores
+from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import XLA_KERNELS, Sampled, advance, choose
 from ...sampling.ops.state import SamplerState, count_tokens, write_slot
 from ...sampling.shapes import Array, Int
 from ..architecture import LayerKind
-from ..attention.backend import Heads, Ragged
-from ..distributed.sharding import PIECES, WHOLE, all_rows, heads_per_device, own_rows
+from ..attention.backend import AttentionMetadata, Heads
+from ..distributed.sharding import REPLICATED, SHARDED, all_rows, heads_per_device, own_rows
 from ..kernels.cpu.ops import SAMPLER_KERNELS
 from ..layers.rotary import Rotation, rotation_at
-from ..models.decoder import Ends, Hidden
+from ..models.decoder import EmbedAndHead, Hidden
 from .input_batch import FROM_DEVICE, fields
-from .layout import Blueprint
+from .layout import ModelLayout
 
 Leaves = list[Array]
 
@@ -61,29 +61,29 @@ def group_layers(kinds: Sequence[LayerKind]) -> list[range]:
 class Programs:
     """Each runs once on every device. Weights are arguments, or they would be compiled in."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._mesh = blueprint.mesh
-        arch, backend, limits = blueprint.arch, blueprint.backend, blueprint.limits
-        ends: Callable[[Leaves], Ends] = blueprint.shapes.ends.structure.unflatten
+    def __init__(self, layout: ModelLayout) -> None:
+        self._mesh = layout.mesh
+        arch, backend, limits = layout.arch, layout.backend, layout.limits
+        ends: Callable[[Leaves], EmbedAndHead] = layout.shapes.ends.structure.unflatten
         rotaries = list(dict.fromkeys(kind.rotary for kind in arch.layers))
         windows = list(dict.fromkeys(kind.window for kind in arch.layers))
         heads = Heads(
-            *heads_per_device(arch, self._mesh.size), arch.head_size, blueprint.numerics.dtype
+            *heads_per_device(arch, self._mesh.size), arch.head_size, layout.numerics.dtype
         )
 
-        kernels = SAMPLER_KERNELS if blueprint.numerics.native else XLA_KERNELS
+        kernels = SAMPLER_KERNELS if layout.numerics.native else XLA_KERNELS
 
-        def begin(
+        def prepare_inputs(
             weights: Leaves, packed: Array, page_table: Array, last_tokens: Array
         ) -> tuple[Hidden, Shared, Array]:
-            step = fields(packed, limits.slots)
+            step = fields(packed, limits.max_num_seqs)
             # A failed draw is negative. Its request ends, but one more step is already under way.
             drawn = jnp.maximum(last_tokens[step.token_slots], 0)
             ids = jnp.where(step.ids == FROM_DEVICE, drawn, step.ids)
             # The table stays on the device, and learns each new page from the token written there.
             columns = step.positions // limits.page_size
             page_table = page_table.at[step.token_slots, columns].set(step.write_pages)
-            batch = Ragged(
+            batch = AttentionMetadata(
                 positions=step.positions,
                 write_pages=step.write_pages,
                 row_count=step.counts[0],
@@ -102,7 +102,7 @@ class Programs:
         def one_layer(
             kind: LayerKind, weights: Leaves, x: Hidden, cache: Array, shared: Shared
         ) -> Any:
-            layer = blueprint.shapes.layers[arch.layers.index(kind)].structure.unflatten(weights)
+            layer = layout.shapes.layers[arch.layers.index(kind)].structure.unflatten(weights)
             rotation = shared.rotations[rotaries.index(kind.rotary)]
             return layer(x, shared.live, cache, rotation, backend, shared.plan)
 
@@ -126,10 +126,10 @@ class Programs:
             ) -> tuple[Hidden, list[Array]]:
                 return run_layers(kinds, weights, x, caches, shared)
 
-            return self._compiled(layers, outputs=(WHOLE, PIECES))
+            return self._compiled(layers, outputs=(REPLICATED, SHARDED))
 
-        def widen(x: Hidden) -> Hidden:
-            return jnp.pad(x, ((0, limits.step_tokens - x.shape[0]), (0, 0)))
+        def pad_hidden(x: Hidden) -> Hidden:
+            return jnp.pad(x, ((0, limits.max_num_batched_tokens - x.shape[0]), (0, 0)))
 
         def forward(
             weights: tuple[Leaves, list[Leaves]],
@@ -138,9 +138,9 @@ class Programs:
             last_tokens: Array,
             caches: list[Array],
         ) -> tuple[Hidden, Array, list[Array]]:
-            x, shared, page_table = begin(weights[0], packed, page_table, last_tokens)
+            x, shared, page_table = prepare_inputs(weights[0], packed, page_table, last_tokens)
             x, caches = run_layers(arch.layers, weights[1], x, caches, shared)
-            return widen(x), page_table, caches
+            return pad_hidden(x), page_table, caches
 
         def draw(
             weights: Leaves,
@@ -151,14 +151,16 @@ class Programs:
             last_tokens: Array,
         ) -> tuple[Sampled, SamplerState, Array]:
             slots = pairs[:, 1]
-            live = (slots != limits.spare_slot).sum(dtype=jnp.int32)
+            live = (slots != limits.padding_slot).sum(dtype=jnp.int32)
             logits = ends(weights).logits(hidden[pairs[:, 0]], live)
             chosen = choose(logits, state, grammar, own_rows(slots), kernels)
             sampled = jax.tree.map(all_rows, chosen)
             tokens = sampled.tokens
             return sampled, advance(state, slots, tokens), last_tokens.at[slots].set(tokens)
 
-        def score_prompt(weights: Leaves, hidden: Hidden, pairs: Int[Array, "rows 2"]) -> Scores:
+        def score_prompt(
+            weights: Leaves, hidden: Hidden, pairs: Int[Array, "rows 2"]
+        ) -> TokenLogprobs:
             logits = pad_vocab(ends(weights).logits(hidden[pairs[:, 0]], jnp.int32(len(pairs))))
             return jax.tree.map(all_rows, kernels.score(logits, own_rows(pairs[:, 1])))
 
@@ -172,21 +174,23 @@ class Programs:
             return count_tokens(state, packed[0], packed[1:])
 
         # Calls to the CPU kernels compile in no time, and there each dispatch takes a core from
-        # them. So `forward` is one program, in place of `begin`, `layers` and `widen`.
-        native = blueprint.numerics.native
-        self.forward = self._compiled(forward, outputs=(WHOLE, WHOLE, PIECES)) if native else None
+        # them. So `forward` is one program, in place of the three that it calls.
+        native = layout.numerics.native
+        self.forward = (
+            self._compiled(forward, outputs=(REPLICATED, REPLICATED, SHARDED)) if native else None
+        )
         self.groups = [range(len(arch.layers))] if native else group_layers(arch.layers)
         self.layers = [layers_of(tuple(arch.layers[i] for i in group)) for group in self.groups]
-        self.begin = self._compiled(begin)
-        self.widen = self._compiled(widen)
+        self.prepare_inputs = self._compiled(prepare_inputs)
+        self.pad_hidden = self._compiled(pad_hidden)
         self.draw = self._compiled(draw)
         self.score_prompt = self._compiled(score_prompt)
         self.admit = self._compiled(admit)
         self.recount = self._compiled(recount)
 
-    def _compiled(self, function: Callable[..., Any], outputs: Any = WHOLE) -> Any:
+    def _compiled(self, function: Callable[..., Any], outputs: Any = REPLICATED) -> Any:
         names = list(inspect.signature(function).parameters)
-        inputs = tuple(PIECES if name in _IN_PIECES else WHOLE for name in names)
+        inputs = tuple(SHARDED if name in _IN_PIECES else REPLICATED for name in names)
         on_each_device = jax.shard_map(
             function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )

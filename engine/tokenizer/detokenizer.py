@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Callable, Iterator
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Holds back half a character, and any ending that may grow into a stop string.
 
     The work for a token depends on the stop strings, never on the length of the text so far.

@@ -11,7 +11,7 @@ from ..config import EngineConfig
 from ..distributed.devices import find_devices
 from ..layers.quantization import quantise_rows
 from ..loader.assemble import Reader
-from ..loader.checkpoint import ModelSource
+from ..loader.checkpoint import Checkpoint
 from ..loader.manifest import MANIFEST, WEIGHTS, Manifest
 from ..loader.orbax import write_block
 from ..models.tensors import SCALE, Block, blocks, specs
@@ -26,7 +26,7 @@ _quantise = jax.jit(quantise_rows)
 def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
     """With `dtype="auto"` each tensor keeps its own, so nothing is lost. Raises `StartupError`."""
     find_devices()
-    source = ModelSource(config)
+    source = Checkpoint(config)
     # What could not be served is refused before OUT is touched, and a bad OUT before the download.
     Tokenizer.load(source.folder, None)
     source.end_token_ids()

@@ -15,8 +15,8 @@ import numpy as np
 
 from .. import bitmask
 from .sandbox import Sandbox, Worker, WorkerDiedError
-from .spec import Frame, GrammarError
-from .threads import Threads
+from .spec import GrammarError, ReplyStructure
+from .threads import DaemonThreadPool
 
 if TYPE_CHECKING:
     import xgrammar
@@ -33,7 +33,7 @@ _VALIDATED = ("json", "json_object", "regex")
 # UTF-8 has no surrogates, but xgrammar lets their three bytes, ED A0 80 and on, through.
 _SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 
-Key = tuple[str, Any, Frame]  # the one item of `structured_outputs`, and its frame
+Key = tuple[str, Any, ReplyStructure]  # the one item of `structured_outputs`, and its frame
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,9 @@ class GrammarCompiler:
 
     def __init__(self, read_pieces: Callable[[], list[bytes]]) -> None:
         self._read_pieces = read_pieces
-        self._quick = Threads(CONCURRENT_QUICK_COMPILES, "tokenloom-compile")
-        self._slow = Threads(CONCURRENT_SLOW_COMPILES, "tokenloom-compile")
-        self._validating = Threads(CONCURRENT_VALIDATIONS, "tokenloom-validate")
+        self._quick = DaemonThreadPool(CONCURRENT_QUICK_COMPILES, "tokenloom-compile")
+        self._slow = DaemonThreadPool(CONCURRENT_SLOW_COMPILES, "tokenloom-compile")
+        self._validating = DaemonThreadPool(CONCURRENT_VALIDATIONS, "tokenloom-validate")
         self._cache: OrderedDict[Key, _Entry] = OrderedDict()  # least recently used first
         self._cache_lock, self._start_lock = threading.Lock(), threading.Lock()
         self._tools: tuple[Lexicon, Sandbox, Any] | None = None
@@ -95,11 +95,13 @@ class GrammarCompiler:
         self._per_thread = threading.local()
 
     def warm_up(self) -> None:
-        with self.compiling({"json_object": True}, Frame()) as future:
+        with self.compiling({"json_object": True}, ReplyStructure()) as future:
             future.result()
 
     @contextmanager
-    def compiling(self, constraint: Mapping[str, Any], frame: Frame) -> Iterator[Future[Grammar]]:
+    def compiling(
+        self, constraint: Mapping[str, Any], frame: ReplyStructure
+    ) -> Iterator[Future[Grammar]]:
         """The future may raise `GrammarError`. It is shared, so it must not be cancelled.
 
         The work stops once everyone who waits for it has left the block.

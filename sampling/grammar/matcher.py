@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from .. import bitmask
-from ..rows import Recipe
+from ..rows import PreparedParams
 from .compiler import Grammar
 from .spec import GrammarError
 
@@ -14,23 +14,23 @@ FILL_SECONDS = 1.0
 STOP_CHECK_SECONDS = 0.02  # the only matching that the engine's thread does
 
 
-class Guide:
+class GrammarMatcher:
     """`fill` does the matching, on another thread; nothing else may be called while it runs.
 
     xgrammar sees no real token as a stop token. Which ones may end the text is decided here, since
     that differs between requests, and a stop id may also be an ordinary part of the text.
     """
 
-    def __init__(self, grammar: Grammar, recipe: Recipe) -> None:
+    def __init__(self, grammar: Grammar, prepared: PreparedParams) -> None:
         import xgrammar
 
         self.grammar = grammar
-        self._recipe = recipe
+        self._prepared = prepared
         self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
         self._bytes, self._tokens = bytearray(), 0
         self._unmatched: int | None = None
         # A stop string may start inside a token, so a second matcher follows byte by byte.
-        self._by_byte = xgrammar.GrammarMatcher(grammar.compiled) if recipe.params.stop else None
+        self._by_byte = xgrammar.GrammarMatcher(grammar.compiled) if prepared.params.stop else None
         self._followed = self._characters = 0
         self._complete_lengths = {0} if self._matcher.is_completed() else set()  # in characters
         self.wants_fill = True
@@ -64,7 +64,7 @@ class Guide:
         self.mask = mask  # last, since this is what the engine waits for
 
     def _next_mask(self, deadline: float) -> np.ndarray:
-        recipe, lexicon = self._recipe, self.grammar.lexicon
+        prepared, lexicon = self._prepared, self.grammar.lexicon
         if self._unmatched is not None and not self._matcher.accept_token(self._unmatched):
             raise ValueError(f"the grammar refused the token {self._unmatched}, though permitted")
         self._follow_bytes(deadline)
@@ -76,8 +76,8 @@ class Guide:
         mask = mask[:words] & text[:words]  # xgrammar may set bits for its stop token, and past it
         self.complete = self._matcher.is_completed()
         if self.complete:
-            may_stop = self._tokens >= recipe.params.min_tokens
-            ending = recipe.end_ids | recipe.stop_ids if may_stop else recipe.end_ids
+            may_stop = self._tokens >= prepared.params.min_tokens
+            ending = prepared.end_ids | prepared.stop_ids if may_stop else prepared.end_ids
             mask |= bitmask.pack(ending, size)[:words]
         return mask
 

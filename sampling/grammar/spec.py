@@ -27,7 +27,7 @@ MARKERS = (
 Thinking = Literal["no", "optional", "open"]  # open: the prompt has started it
 
 
-class Frame(NamedTuple):
+class ReplyStructure(NamedTuple):
     """What a chat reply may hold besides its constrained text."""
 
     thinking: Thinking = "no"  # ahead of it

@@ -12,7 +12,7 @@ from .ebnf import quoted
 from .json_schema.converter import schema_to_ebnf
 from .json_schema.document import pointer, validator_for
 from .regex.converter import regex_to_ebnf
-from .spec import THINK_END, THINK_START, Frame, GrammarError
+from .spec import THINK_END, THINK_START, GrammarError, ReplyStructure
 from .structural_tags import rewrite_tags
 
 MAX_COMPILED_BYTES = 128 * 2**20
@@ -27,7 +27,7 @@ class Source(NamedTuple):
 
 
 class Compiler:
-    """An empty piece is never permitted. The stop token is one past the real ones: see `Guide`."""
+    """An empty piece is never permitted. The stop token is one past the real ones."""
 
     def __init__(self, pieces: list[bytes]) -> None:
         info = xgrammar.TokenizerInfo([*pieces, b"stop"], stop_token_ids=[len(pieces)])
@@ -51,7 +51,7 @@ class Jobs:
         self._compiler = Compiler(pieces)
         self._words = len(pieces) // 32 + 1
 
-    def translate(self, kind: str, constraint: Any, frame: Frame) -> Source:
+    def translate(self, kind: str, constraint: Any, frame: ReplyStructure) -> Source:
         """The constraint's grammar, which has been seen to compile and to give a first mask."""
         try:
             source = _framed(to_source(kind, constraint), frame)
@@ -70,7 +70,7 @@ class Jobs:
             raise GrammarError("no text that this model can write satisfies it")
         return source
 
-    def validate(self, kind: str, constraint: Any, frame: Frame, text: str) -> None:
+    def validate(self, kind: str, constraint: Any, frame: ReplyStructure, text: str) -> None:
         """Judge finished text by libraries that share nothing with its grammar."""
         if frame.thinking == "open" or (
             frame.thinking == "optional" and text.startswith(THINK_START)
@@ -94,8 +94,8 @@ def _schema(kind: str, constraint: Any) -> Any:
     return {"type": "object"} if kind == "json_object" else json.loads(constraint)
 
 
-def _framed(source: Source, frame: Frame) -> Source:
-    if frame == Frame():
+def _framed(source: Source, frame: ReplyStructure) -> Source:
+    if frame == ReplyStructure():
         return source
     body = (
         json.loads(source.text)["format"]

@@ -9,24 +9,24 @@ from ..shapes import Array, Float, Int
 from .blocks import largest, pick
 
 
-class Scores(NamedTuple):
+class TokenLogprobs(NamedTuple):
     logprobs: Float[Array, "rows"]
     top_ids: Int[Array, "rows 20"]  # best first
     top_logprobs: Float[Array, "rows 20"]
 
 
-def score(logits: Float[Array, "rows vocab"], tokens: Int[Array, "rows"]) -> Scores:
+def score(logits: Float[Array, "rows vocab"], tokens: Int[Array, "rows"]) -> TokenLogprobs:
     top, top_ids = largest(logits, MAX_TOP_LOGPROBS)
     peak = top[:, :1]
     log_total = jnp.log(jnp.exp(logits - peak).sum(axis=-1, keepdims=True))
     # One expression for both, since evals compare the token's value with the top one exactly.
     values = jnp.concatenate([pick(logits, tokens)[:, None], top], axis=1) - peak - log_total
-    return Scores(values[:, 0], top_ids, values[:, 1:])
+    return TokenLogprobs(values[:, 0], top_ids, values[:, 1:])
 
 
-def no_scores(rows: int) -> Scores:
+def no_logprobs(rows: int) -> TokenLogprobs:
     shape = (rows, MAX_TOP_LOGPROBS)
-    return Scores(
+    return TokenLogprobs(
         jnp.full(rows, jnp.nan, jnp.float32),
         jnp.full(shape, -1, jnp.int32),
         jnp.full(shape, jnp.nan, jnp.float32),

@@ -13,7 +13,7 @@ from ..shapes import Array, Bool, Float, Int
 from .blocks import best, pad_vocab
 from .filters import find_cutoff
 from .gumbel import draw
-from .logprobs import Scores, no_scores, score
+from .logprobs import TokenLogprobs, no_logprobs, score
 from .masks import advance_bad_words, ban_bad_words, keep_permitted, permitted_tokens
 from .penalties import add_sparse, has_penalty, penalise
 from .state import Logprobs, Rows, SamplerState
@@ -44,7 +44,7 @@ class SamplerKernels(NamedTuple):
     penalise_and_mask: Callable[[Array, Array, Array, Rows, Array], Array]
     best: Callable[[Array, Array], tuple[Array, Array, Array]]
     filter_and_draw: Callable[[Array, Array, Array, Rows], tuple[Array, Array]]
-    score: Callable[[Array, Array], Scores]
+    score: Callable[[Array, Array], TokenLogprobs]
 
 
 @jax.jit
@@ -107,7 +107,7 @@ def choose(
     scores = lax.switch(
         rows.logprobs.max(),
         [
-            lambda: no_scores(raw.shape[0]),
+            lambda: no_logprobs(raw.shape[0]),
             lambda: kernels.score(raw, tokens),
             lambda: kernels.score(processed_where_asked(), tokens),
         ],

@@ -17,11 +17,10 @@ from ...sampling.errors import InvalidRequestError
 from ..config import ServerConfig
 from ..http.errors import ApiError, error_body, to_api_error
 from ..http.responses import json_response
-from ..routes import anthropic, openai, playground
-from ..routes import generate as native
+from ..routes import anthropic, generate, openai, playground
 from ..service import Service
 from .metrics import create_registry
-from .middleware import Gate
+from .middleware import AdmissionMiddleware
 from .openapi import describe_replies
 
 logger = logging.getLogger(__name__)
@@ -39,14 +38,14 @@ def _error_response(
     return json_response(shape(error), error.status, headers or error.headers)
 
 
-def create_app(engine: Engine, model: str, flags: ServerConfig) -> Gate:
+def create_app(engine: Engine, model: str, flags: ServerConfig) -> AdmissionMiddleware:
     renderer = Renderer(engine.intake.tokenizer, flags.tool_call_parser, flags.reasoning_parser)
     service = Service(
         engine, flags.served_model_name or [model], renderer, flags.max_waiting_requests
     )
     app = _App(title="tokenloom", version=version("tokenloom"), redoc_url=None)
     app.state.service = service
-    for protocol in openai, anthropic, native, playground:
+    for protocol in openai, anthropic, generate, playground:
         app.include_router(protocol.router)
     registry = create_registry(service.engine.stats, service.names[0])
 
@@ -76,4 +75,6 @@ def create_app(engine: Engine, model: str, flags: ServerConfig) -> Gate:
     expected = ApiError, GenerationError, HTTPException, InvalidRequestError, RequestValidationError
     for kind in (*expected, Exception):
         app.add_exception_handler(kind, on_error)
-    return Gate(app, _error_response, api_keys=flags.api_key, max_body_bytes=flags.max_body_bytes)
+    return AdmissionMiddleware(
+        app, _error_response, api_keys=flags.api_key, max_body_bytes=flags.max_body_bytes
+    )

@@ -9,9 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from ...engine.distributed.devices import compilation_count
-from ...engine.stats import SECONDS, Stats
+from ...engine.stats import SECONDS, EngineStats
 
-# A metric's name: its field of `Stats`, and its help text.
+# A metric's name: its field of `EngineStats`, and its help text.
 _GAUGES = {
     "vllm:num_requests_running": ("running", "Requests that hold a slot."),
     "vllm:num_requests_waiting": ("waiting", "Requests in the queue."),
@@ -35,7 +35,7 @@ _HISTOGRAMS = {
 
 @dataclass(eq=False)
 class _EngineCollector(Collector):
-    stats: Stats
+    stats: EngineStats
     model_name: str
 
     def collect(self) -> Iterator[Metric]:
@@ -68,7 +68,7 @@ class _EngineCollector(Collector):
         yield metric
 
 
-def create_registry(stats: Stats, model_name: str) -> CollectorRegistry:
+def create_registry(stats: EngineStats, model_name: str) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_EngineCollector(stats, model_name))
     ProcessCollector(registry=registry)

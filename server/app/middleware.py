@@ -25,7 +25,7 @@ SHUTTING_DOWN = "the server is shutting down"
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:=-]{1,128}")
 
 
-class Gate:
+class AdmissionMiddleware:
     def __init__(
         self,
         app: ASGIApp,

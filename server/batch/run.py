@@ -105,7 +105,7 @@ async def _run_all(routes: LocalRoutes, tasks: Iterator[Task], progress: _Progre
             progress.record(row)
 
     # More than run at once, so that a slot never waits for a request to be prepared.
-    await asyncio.gather(*(work() for _ in range(2 * routes.engine.limits.slots)))
+    await asyncio.gather(*(work() for _ in range(2 * routes.engine.limits.max_num_seqs)))
 
 
 async def _answer(routes: LocalRoutes, task: Task) -> dict[str, Any]:

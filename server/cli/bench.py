@@ -79,10 +79,10 @@ def _add_engine_flags(parser: Parser) -> None:
 
 def _serve(settings: Settings) -> Iterable[dict[str, Any]]:
     from ..config import ServerConfig
-    from .client import Remote
+    from .client import RemoteClient
     from .loadgen import run_load
 
-    remote = Remote(settings["url"], next(iter(pick(ServerConfig, settings).api_key), None))
+    remote = RemoteClient(settings["url"], next(iter(pick(ServerConfig, settings).api_key), None))
     yield run_load(remote, settings.get("served") or remote.first_model(), pick(Load, settings))
 
 

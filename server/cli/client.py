@@ -11,7 +11,7 @@ from typing import Any
 from ...engine.errors import StartupError
 
 
-class Remote:
+class RemoteClient:
     """Every failure is a `StartupError`, whose message is fit for a user."""
 
     def __init__(self, url: str, api_key: str | None) -> None:

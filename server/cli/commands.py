@@ -26,7 +26,7 @@ def serve(settings: Settings) -> None:
 def chat(settings: Settings) -> None:
     from ..config import ServerConfig
     from .chat import converse
-    from .client import Remote
+    from .client import RemoteClient
 
     flags = pick(ServerConfig, settings)
     options = {name: settings[name] for name in ("temperature", "max_tokens") if name in settings}
@@ -35,7 +35,7 @@ def chat(settings: Settings) -> None:
             local = {field.name for field in fields(EngineConfig)} - {"model"}
             if given := local & settings.keys():
                 raise StartupError(f"--{min(given).replace('_', '-')} does not apply with --url")
-            server = Remote(settings["url"], next(iter(flags.api_key), None))
+            server = RemoteClient(settings["url"], next(iter(flags.api_key), None))
             options["model"] = settings.get("model") or server.first_model()
         else:
             from ...engine import engine as startup

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from ...engine.errors import StartupError
-from .client import Remote, stream_chunk
+from .client import RemoteClient, stream_chunk
 
 _FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 SAMPLING: dict[str, dict[str, Any]] = {  # as fields of `SamplingParams`
@@ -48,7 +48,7 @@ class Load:
     schema_every: int | None = None
 
 
-def run_load(remote: Remote, model: str, load: Load) -> dict[str, Any]:
+def run_load(remote: RemoteClient, model: str, load: Load) -> dict[str, Any]:
     """Prompts are distinct random ids, so a prefix cache is of no help."""
     options = dict(SAMPLING[load.sampling])
     if "top_logprobs" in options:

@@ -12,7 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ...engine.engine import Engine
-from ..app.middleware import SHUTTING_DOWN, Gate
+from ..app.middleware import SHUTTING_DOWN, AdmissionMiddleware
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,9 @@ def _raise_open_file_limit() -> None:
 class Server(uvicorn.Server):
     """The port stays open while it drains, so that /health can fail and say why."""
 
-    def __init__(self, app: ASGIApp, gate: Gate, engine: Engine, drain_seconds: int) -> None:
+    def __init__(
+        self, app: ASGIApp, gate: AdmissionMiddleware, engine: Engine, drain_seconds: int
+    ) -> None:
         super().__init__(
             uvicorn.Config(
                 app,

@@ -24,7 +24,7 @@ class LocalRoutes:
         self.engine.close()
 
     def call(self, path: str, body: bytes, on_line: Callable[[bytes], None]) -> None:
-        """As `Remote.call`, but a refusal is passed on as a line."""
+        """As `RemoteClient.call`, but a refusal is passed on as a line."""
 
         failures: list[Exception] = []
 

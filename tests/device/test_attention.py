@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as tpu_kernel  # noqa: TID251
 
-from tokenloom.engine.attention.backend import Heads, Ragged
+from tokenloom.engine.attention.backend import AttentionMetadata, Heads
 from tokenloom.engine.attention.gpu import GpuAttention
 from tokenloom.engine.attention.gpu_split_kv import Items
 from tokenloom.engine.attention.self_test import (
@@ -118,7 +118,9 @@ def ragged_batch(spans, tokens, rows):
     positions = np.concatenate([*spans, np.zeros(tokens - sum(sizes), int)])
     decodes = next((row for row, size in enumerate(sizes) if size > 1), len(sizes))
     starts = np.cumsum([0, *sizes, *[0] * (rows - len(sizes))])
-    return Ragged(positions, None, len(sizes), decodes, starts, None, np.arange(rows), None)
+    return AttentionMetadata(
+        positions, None, len(sizes), decodes, starts, None, np.arange(rows), None
+    )
 
 
 @pytest.mark.skipif(PLATFORM == "cpu", reason="needs an accelerator")

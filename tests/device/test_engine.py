@@ -9,7 +9,7 @@ from tests.device.test_attention import needs_triton
 from tokenloom.engine import LLM
 from tokenloom.engine.distributed.devices import compilation_count
 from tokenloom.engine.kernels.cpu import build
-from tokenloom.engine.runner import backend_selector as choice
+from tokenloom.engine.runner import backend_selector
 from tokenloom.engine.tools.doctor import report, sampler
 from tokenloom.engine.tools.doctor.sharding import MODELS
 from tokenloom.sampling import SamplingParams
@@ -39,12 +39,12 @@ def test_the_doctor_finds_a_sampler_that_drops_an_option(monkeypatch):
 
 @needs_triton
 def test_the_doctor_fails_an_engine_that_fell_back_from_its_kernels(monkeypatch):
-    def on_a_gpu(name, *others, named=choice.backend_named):
+    def on_a_gpu(name, *others, named=backend_selector.backend_named):
         return named("gpu" if name == "auto" else name, *others)
 
-    for module in choice, report.sharding:
+    for module in backend_selector, report.sharding:
         monkeypatch.setattr(module, "backend_named", on_a_gpu)
-    monkeypatch.setattr(choice, "disagreement", lambda *_: 2.0)
+    monkeypatch.setattr(backend_selector, "disagreement", lambda *_: 2.0)
     _, check = next(report.sharding.checks())
     with pytest.raises(RuntimeError, match="a kernel failed its check"):
         check()
@@ -55,7 +55,7 @@ def test_a_crowd_uses_the_kernel_compiles_nothing_and_changes_no_seeded_token():
     architecture = json.dumps(MODELS["dense"][0])
     settings = {"dtype": "float32", "max_model_len": 2048, "kv_cache_tokens": 16_384}
     with LLM("tiny", architecture=architecture, load_format="dummy", **settings) as llm:
-        backend = llm._engine.loop.stepper.runner.executor.blueprint.backend
+        backend = llm._engine.loop.core.runner.executor.layout.backend
         assert backend.name == jax.default_backend()
         compiled = compilation_count()
         params = SamplingParams(seed=1, top_k=40, top_p=0.9, presence_penalty=1, max_tokens=12)

@@ -43,9 +43,9 @@ def wait_until(condition, seconds=60):
 
 
 def assert_nothing_is_held(llm):
-    stepper = llm._engine.loop.stepper
-    wait_until(lambda: not stepper.busy)
-    scheduler = stepper.scheduler
+    core = llm._engine.loop.core
+    wait_until(lambda: not core.busy)
+    scheduler = core.scheduler
     assert not scheduler.running
     assert not scheduler.waiting
     assert scheduler.pool.available == scheduler.pool.size

@@ -108,7 +108,7 @@ def test_an_earlier_reply_is_reused_as_a_prefix(llm, byte_reference):
 
 def test_nan_in_unused_pages_and_an_odd_budget_change_and_compile_nothing(byte_model, alone):
     with LLM(byte_model, **SMALL | {"max_num_batched_tokens": 19, "max_num_seqs": 3}) as llm:
-        executor = llm._engine.loop.stepper.runner.executor
+        executor = llm._engine.loop.core.runner.executor
         # All ones is NaN in every float format.
         executor.caches = [[~jnp.zeros_like(cache) for cache in group] for group in executor.caches]
         compiled = compilation_count()

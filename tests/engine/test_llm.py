@@ -19,7 +19,7 @@ from tests.engine.helpers import (
     wait_until,
 )
 from tokenloom.engine import LLM, AsyncLLM, GenerationError
-from tokenloom.engine.core.logprobs import ScoreReader
+from tokenloom.engine.core.logprobs import LogprobsReader
 from tokenloom.sampling import InvalidRequestError, SamplingParams
 
 PROMPT = "the quick brown fox"
@@ -178,7 +178,7 @@ def test_non_finite_logits_fail_one_request_and_spare_its_prefix(
 
 def test_the_text_arrives_when_logprobs_fail(llm, monkeypatch, caplog):
     expected, failures = only_choice(llm, greedy()), llm._engine.stats.logprob_failures
-    monkeypatch.setattr(ScoreReader, "entry", lambda *_: 1 / 0)
+    monkeypatch.setattr(LogprobsReader, "entry", lambda *_: 1 / 0)
     (result,) = llm.generate([PROMPT], greedy(prompt_logprobs=1))
     (choice,) = result.choices
     assert (choice.text, choice.logprobs, result.prompt_logprobs) == (expected.text, None, None)
@@ -201,7 +201,7 @@ def test_no_caller_hangs_when_the_engine_stops(byte_model, cause):
         if cause == "closed":
             llm.close()
         else:
-            llm._engine.loop.stepper.runner.forward = lambda _: 1 / 0
+            llm._engine.loop.core.runner.forward = lambda _: 1 / 0
         with pytest.raises(GenerationError, match=cause):
             waiting.result(timeout=60)
         with pytest.raises(GenerationError, match=cause):

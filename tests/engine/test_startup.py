@@ -128,10 +128,14 @@ def test_what_is_compiled_ahead_is_what_runs(backend, devices, byte_model):
     try:
         settings = SMALL | {"tensor_parallel_size": devices, "attention_backend": backend}
         with LLM(byte_model, **settings) as llm:
-            native = llm._engine.loop.stepper.runner.executor.blueprint.numerics.native
+            native = llm._engine.loop.core.runner.executor.layout.numerics.native
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
-    for program in *(["forward"] if native else ["begin", "layers"]), "draw", "score_prompt":
+    for program in (
+        *(["forward"] if native else ["prepare_inputs", "layers"]),
+        "draw",
+        "score_prompt",
+    ):
         assert {thread for name, thread in compiled if name == f"jit({program})"} == {
             "tokenloom-ahead"
         }

@@ -2,14 +2,14 @@
 
 import threading
 
-from tokenloom.engine.request import Generation
-from tokenloom.engine.runner.model_runner import Runner
-from tokenloom.engine.tokenizer.detokenizer import TextStream
+from tokenloom.engine.request import Sequence
+from tokenloom.engine.runner.model_runner import ModelRunner
+from tokenloom.engine.tokenizer.detokenizer import IncrementalDetokenizer
 from tokenloom.sampling.grammar.compiler import GrammarCompiler
-from tokenloom.sampling.grammar.matcher import Guide
+from tokenloom.sampling.grammar.matcher import GrammarMatcher
 from tokenloom.server import cli
-from tokenloom.server.http import responses as replies
-from tokenloom.server.launch import http_server as lifecycle
+from tokenloom.server.http import responses
+from tokenloom.server.launch import http_server
 from tokenloom.server.routes.openai.completions import CompletionWriter
 
 STEP_FAILS, STEP_STALLS, NO_RECORD, NO_TEXT, NO_MASK, NO_REPLY = range(9001, 9007)
@@ -21,7 +21,7 @@ def fail(*_, **__):
     raise OSError(CAUSE)
 
 
-class BrokenText(TextStream):
+class BrokenText(IncrementalDetokenizer):
     add = fail
 
 
@@ -39,21 +39,21 @@ def before(owner, name):
 
 
 if __name__ == "__main__":
-    lifecycle.REPORT_SECONDS, replies.MAX_UNREAD_TOKENS = 1, 500
+    http_server.REPORT_SECONDS, responses.MAX_UNREAD_TOKENS = 1, 500
 
-    @before(Runner, "forward")
+    @before(ModelRunner, "forward")
     def _(runner, chunks):
-        for generation, *_ in chunks:
-            seed = generation.request.params.seed
+        for sequence, *_ in chunks:
+            seed = sequence.request.params.seed
             if seed == NO_TEXT:
-                generation.text = BrokenText()
+                sequence.text = BrokenText()
             elif seed == STEP_FAILS:
                 fail()
             elif seed == STEP_STALLS:
                 threading.Event().wait()
 
-    before(Generation, "__init__")(lambda _, r, i: r.params.seed == NO_RECORD and fail())
-    before(Guide, "_next_mask")(lambda g, _: g._recipe.params.seed == NO_MASK and fail())
+    before(Sequence, "__init__")(lambda _, r, i: r.params.seed == NO_RECORD and fail())
+    before(GrammarMatcher, "_next_mask")(lambda g, _: g._prepared.params.seed == NO_MASK and fail())
     before(CompletionWriter, "content")(lambda w, *_: w.wire.seed == NO_REPLY and fail())
     before(GrammarCompiler, "_compile")(lambda _, e, s: e.key[1] == NO_GRAMMAR and fail())
     cli.main()

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct, lax
 
-from ....sampling.ops.logprobs import Scores
+from ....sampling.ops.logprobs import TokenLogprobs
 from ....sampling.ops.sampler import SamplerKernels
 from ....sampling.ops.state import Rows
 from ....sampling.params import MAX_TOP_LOGPROBS
@@ -175,7 +175,7 @@ def mix(
 def attend(
     qkv: tuple[Array, Array, Array], cache: Array, batch: Any, window: int | None, cap: float | None
 ) -> tuple[Float[Array, "tokens heads size"], Array]:
-    """As `Backend.attend`, for a `Ragged` batch. The cache is written in place."""
+    """As `AttentionBackend.attend`. The cache is written in place."""
     return _call(
         "attend",
         (_floats(*qkv[0].shape), ShapeDtypeStruct(cache.shape, cache.dtype)),
@@ -210,9 +210,11 @@ def _filter_and_draw(
     )
 
 
-def _score(logits: Array, tokens: Array) -> Scores:
+def _score(logits: Array, tokens: Array) -> TokenLogprobs:
     top = len(logits), MAX_TOP_LOGPROBS
-    return Scores(*_call("score", (_floats(top[0]), _ints(*top), _floats(*top)), logits, tokens))
+    return TokenLogprobs(
+        *_call("score", (_floats(top[0]), _ints(*top), _floats(*top)), logits, tokens)
+    )
 
 
 SAMPLER_KERNELS = SamplerKernels(_penalise_and_mask, _best, _filter_and_draw, _score)

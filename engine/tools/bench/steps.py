@@ -18,7 +18,7 @@ from ...engine import Engine, start_engine
 from ...errors import StartupError
 from ...models.tensors import specs
 from ...request import Event, Request
-from ...runner.layout import Blueprint
+from ...runner.layout import ModelLayout
 from ..roofline import decode_bytes
 from .ceilings import matmul_rate, read_bandwidth
 
@@ -37,30 +37,30 @@ def bench_engine(
     bandwidth = read_bandwidth()  # first, while the memory is free
     rates = {dtype: matmul_rate(dtype) for dtype in ("float32", "bfloat16")}
     with closing(start_engine(config)) as engine:
-        assert engine.loop.stepper is not None
-        blueprint = engine.loop.stepper.runner.executor.blueprint
-        devices, rate = blueprint.mesh.size, rates[blueprint.numerics.dtype]
+        assert engine.loop.core is not None
+        layout = engine.loop.core.runner.executor.layout
+        devices, rate = layout.mesh.size, rates[layout.numerics.dtype]
         yield {
             "device": f"{devices} x {device.device_kind}",
-            "attention": type(blueprint.backend).__name__,
+            "attention": type(layout.backend).__name__,
             "read_gb_per_s": round(bandwidth / 1e9, 1),
             "matmul_gflops": round(rate / 1e9),
         }
-        count = max(3, 4 * blueprint.limits.step_tokens // context)
+        count = max(3, 4 * layout.limits.max_num_batched_tokens // context)
         started = time.perf_counter()
         _run(
             engine, _requests(engine, count, context, {"temperature": 0, "max_tokens": 1}), count, 0
         )
         speed = count * context / (time.perf_counter() - started)
         prefill: dict[str, Any] = {"prefill_context": context, "tokens_per_s": round(speed)}
-        if not (blueprint.numerics.int8 and device.platform == "cpu"):  # it multiplies integers
-            share = speed * _operations_per_token(blueprint) / rate / devices
+        if not (layout.numerics.int8 and device.platform == "cpu"):  # it multiplies integers
+            share = speed * _operations_per_token(layout) / rate / devices
             prefill["share_of_matmul_rate"] = round(share, 2)
         yield prefill
         for size in rows:
             for name, options in sampling.items():
                 step, host, length = _time_decoding(engine, size, context, steps, options)
-                limit = decode_bytes(blueprint, size, length) / bandwidth
+                limit = decode_bytes(layout, size, length) / bandwidth
                 yield {
                     "decode_rows": size,
                     "sampling": name,
@@ -73,10 +73,10 @@ def bench_engine(
                 }
 
 
-def _operations_per_token(blueprint: Blueprint) -> float:
+def _operations_per_token(layout: ModelLayout) -> float:
     """In the layers' matrices. Attention is left out, so the share of the rate errs low."""
-    arch = blueprint.arch
-    chosen = arch.mixture.chosen / arch.mixture.experts if arch.mixture else 1
+    arch = layout.arch
+    chosen = arch.mixture.experts_per_token / arch.mixture.experts if arch.mixture else 1
     matrices = (
         spec.shape for kind in arch.layers for spec in specs(arch, kind).values() if spec.is_large
     )
@@ -98,8 +98,11 @@ def _time_decoding(
     """Median seconds a step, on the clock and on the engine's thread, and the mean context."""
     limits = engine.limits
     # The first rows decode while the last are still prefilled.
-    length = steps + 3 + 2 * -(-rows * context // max(1, limits.step_tokens - rows + 1))
-    if rows > limits.slots or rows * (limits.pages_for(context + length) + 1) > limits.pages:
+    length = steps + 3 + 2 * -(-rows * context // max(1, limits.max_num_batched_tokens - rows + 1))
+    if (
+        rows > limits.max_num_seqs
+        or rows * (limits.pages_for(context + length) + 1) > limits.num_pages
+    ):
         raise StartupError(
             f"{rows} rows of {context + length:,} tokens cannot run at once; raise --max-num-seqs, "
             "--max-num-batched-tokens or --kv-cache-tokens, or lower --rows or --context"

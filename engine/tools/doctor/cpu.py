@@ -8,7 +8,7 @@ import jax
 from ...config import Numerics
 from ...kernels.cpu import build
 from ...models.registry import identify
-from ...runner import cpu_self_test as native_check
+from ...runner import cpu_self_test
 from .finding import Check, Finding
 from .sharding import MODELS
 
@@ -17,7 +17,7 @@ def _compare(dtype: str) -> Finding:
     int8 = dtype == "int8"
     numerics = Numerics("float32", "cpu", int8, native=True, stored_dtype=None if int8 else dtype)
     models = [identify(config)[1] for config, _ in MODELS.values()]
-    errors = [native_check.layer_disagreement(arch, arch.layers[0], numerics) for arch in models]
+    errors = [cpu_self_test.layer_disagreement(arch, arch.layers[0], numerics) for arch in models]
     return Finding("error in tolerances", max(errors), 1)
 
 
@@ -27,5 +27,5 @@ def checks() -> Iterator[Check]:
             yield f"CPU kernels: {dtype} weights", functools.partial(_compare, dtype)
         yield (
             "CPU kernels: sampler",
-            lambda: Finding("error in tolerances", native_check.sampler_disagreement(), 1),
+            lambda: Finding("error in tolerances", cpu_self_test.sampler_disagreement(), 1),
         )

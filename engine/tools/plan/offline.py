@@ -6,9 +6,9 @@ from jax.stages import Compiled, Traced
 
 from ...config import EngineConfig
 from ...distributed.sharding import choose_mesh
-from ...loader.checkpoint import ModelSource
+from ...loader.checkpoint import Checkpoint
 from ...runner.backend_selector import backend_named
-from ...runner.layout import Blueprint, draw_up
+from ...runner.layout import ModelLayout, plan_layout
 from ...runner.precompile import Tracer, compile_each
 from ...runner.programs import Programs
 from .targets import Target
@@ -17,19 +17,19 @@ Program = TypeVar("Program")
 
 
 class Step(NamedTuple, Generic[Program]):
-    begin: Program
+    prepare_inputs: Program
     layers: list[Program]  # for each run of layers, down the whole stack
     draw: Program
     score_prompt: Program
 
 
-def blueprint_for(config: EngineConfig, target: Target) -> Blueprint:
+def layout_for(config: EngineConfig, target: Target) -> ModelLayout:
     """What `serve` would decide on that machine, taking its kernel to pass the check."""
-    source = ModelSource(config)
+    source = Checkpoint(config)
     mesh = choose_mesh(
         source.arch, target.devices(), config.tensor_parallel_size, target.devices_on_a_host
     )
-    return draw_up(
+    return plan_layout(
         config,
         source,
         mesh,
@@ -39,16 +39,19 @@ def blueprint_for(config: EngineConfig, target: Target) -> Blueprint:
     )
 
 
-def trace_step(blueprint: Blueprint) -> Step[Traced]:
-    tracer, limits = Tracer(blueprint, Programs(blueprint)), blueprint.limits
-    begin, layers = tracer.forward(limits.step_tokens)
-    return Step(begin, layers, tracer.draw(limits.row_buckets[-1]), tracer.score_prompt())
+def trace_step(layout: ModelLayout) -> Step[Traced]:
+    tracer, limits = Tracer(layout, Programs(layout)), layout.limits
+    prepare_inputs, layers = tracer.forward(limits.max_num_batched_tokens)
+    return Step(prepare_inputs, layers, tracer.draw(limits.row_buckets[-1]), tracer.score_prompt())
 
 
-def compile_step(blueprint: Blueprint) -> Step[Compiled]:
-    begin, layers, draw, score_prompt = trace_step(blueprint)
-    distinct = dict.fromkeys([draw, *layers, score_prompt, begin])
-    compiled = dict(zip(distinct, compile_each(distinct, blueprint.numerics.platform), strict=True))
+def compile_step(layout: ModelLayout) -> Step[Compiled]:
+    prepare_inputs, layers, draw, score_prompt = trace_step(layout)
+    distinct = dict.fromkeys([draw, *layers, score_prompt, prepare_inputs])
+    compiled = dict(zip(distinct, compile_each(distinct, layout.numerics.platform), strict=True))
     return Step(
-        compiled[begin], [compiled[each] for each in layers], compiled[draw], compiled[score_prompt]
+        compiled[prepare_inputs],
+        [compiled[each] for each in layers],
+        compiled[draw],
+        compiled[score_prompt],
     )

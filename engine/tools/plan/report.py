@@ -8,10 +8,10 @@ import jax
 
 from ...config import EngineConfig
 from ...errors import StartupError, first_line
-from ...runner.layout import Blueprint
+from ...runner.layout import ModelLayout
 from ...runner.memory import DoesNotFitError, gigabytes
 from ..roofline import decode_bytes
-from .offline import Step, blueprint_for, compile_step
+from .offline import Step, compile_step, layout_for
 from .targets import Target
 
 logger = logging.getLogger(__name__)
@@ -51,9 +51,9 @@ class Plan:
 def make_plan(config: EngineConfig, target_name: str) -> Plan:
     target, plan = Target.named(target_name), Plan(config.model, target_name)
     try:
-        blueprint = blueprint_for(config, target)
+        layout = layout_for(config, target)
         logger.info("Compiling for %s, which takes a minute or so", target_name)
-        memory = _memory(blueprint, compile_step(blueprint), target.memory)
+        memory = _memory(layout, compile_step(layout), target.memory)
     except DoesNotFitError as error:
         plan.problem = str(error)
         return plan
@@ -64,24 +64,24 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
         plan.problem = f"the compiler ran out of memory; {_SMALLER} ({reason})"
         return plan
 
-    limits = blueprint.limits
-    plan.bytes_per_device, plan.cache_tokens = memory, limits.pages * limits.page_size
+    limits = layout.limits
+    plan.bytes_per_device, plan.cache_tokens = memory, limits.num_pages * limits.page_size
     plan.settings = {
-        "tensor_parallel_size": blueprint.mesh.size,
-        "dtype": blueprint.numerics.dtype,
-        "quantization": "int8" if blueprint.numerics.int8 else None,
-        "max_model_len": limits.context,
-        "max_num_seqs": limits.slots,
-        "max_num_batched_tokens": limits.step_tokens,
+        "tensor_parallel_size": layout.mesh.size,
+        "dtype": layout.numerics.dtype,
+        "quantization": "int8" if layout.numerics.int8 else None,
+        "max_model_len": limits.max_model_len,
+        "max_num_seqs": limits.max_num_seqs,
+        "max_num_batched_tokens": limits.max_num_batched_tokens,
         "block_size": limits.page_size,
     }
-    context = min(CEILING_CONTEXT, limits.context)
-    for rows in sorted({1, min(limits.slots, plan.cache_tokens // context)}):
-        rate = int(rows * target.chip.bandwidth / decode_bytes(blueprint, rows, context))
+    context = min(CEILING_CONTEXT, limits.max_model_len)
+    for rows in sorted({1, min(limits.max_num_seqs, plan.cache_tokens // context)}):
+        rate = int(rows * target.chip.bandwidth / decode_bytes(layout, rows, context))
         plan.decode_ceiling.append({"rows": rows, "context": context, "tokens_per_second": rate})
     if memory["headroom"] < 0:
         plan.problem = f"each device is {gigabytes(-memory['headroom'])} short; {_SMALLER}"
-    elif limits.context < (config.max_model_len or 0):
+    elif limits.max_model_len < (config.max_model_len or 0):
         plan.problem = (
             f"the cache holds {plan.cache_tokens:,} tokens, less than one request of "
             "--max-model-len; lower that, or try --quantization int8 or a larger slice"
@@ -89,26 +89,26 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
     return plan
 
 
-def _memory(blueprint: Blueprint, step: Step[jax.stages.Compiled], total: int) -> dict[str, int]:
+def _memory(layout: ModelLayout, step: Step[jax.stages.Compiled], total: int) -> dict[str, int]:
     """Arguments stay in memory, while programs run one at a time and share their scratch space."""
-    programs = {step.begin, *step.layers, step.draw, step.score_prompt}
+    programs = {step.prepare_inputs, *step.layers, step.draw, step.score_prompt}
     sizes: dict[Any, Any] = {program: program.memory_analysis() for program in programs}
     cache = sum(sizes[program].alias_size_in_bytes for program in step.layers)
     # Every run of layers is also passed the hidden states, which exist only once.
     hidden = sum(sizes[p].output_size_in_bytes for p in step.layers) - cache
     resident = sum(sizes[p].argument_size_in_bytes for p in (*step.layers, step.draw)) - hidden
-    if not blueprint.arch.tied_embeddings:  # the sampler is not passed the embeddings
-        resident += sizes[step.begin].argument_size_in_bytes
+    if not layout.arch.tied_embeddings:  # the sampler is not passed the embeddings
+        resident += sizes[step.prepare_inputs].argument_size_in_bytes
     scratch = max(
         each.temp_size_in_bytes + each.output_size_in_bytes - each.alias_size_in_bytes
         for each in sizes.values()
     )
     code = sum(each.generated_code_size_in_bytes for each in sizes.values())
-    weights = blueprint.shapes.bytes_per_device
+    weights = layout.shapes.bytes_per_device
     memory = {
         "weights": weights,
         "cache": cache,
-        "other": resident - weights - cache + code * len(blueprint.limits.token_buckets),
+        "other": resident - weights - cache + code * len(layout.limits.token_buckets),
         "temporaries": scratch,
     }
     return memory | {"headroom": total - sum(memory.values()), "total": total}

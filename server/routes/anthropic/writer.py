@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ....engine.chat.turn import Block, Change
+from ....engine.chat.turn import Change, ContentBlock
 from ....engine.errors import GenerationError
 from ...http.errors import ApiError
 from ...protocol.block_writer import BlockWriter, Frames
@@ -32,7 +32,7 @@ def error_body(error: ApiError) -> dict[str, Any]:
     return {"type": "error", "error": content}
 
 
-def _content(block: Block, text: str) -> dict[str, Any]:
+def _content(block: ContentBlock, text: str) -> dict[str, Any]:
     match block.kind:
         case "text":
             return {"type": "text", "text": text}

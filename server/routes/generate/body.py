@@ -10,7 +10,7 @@ from ...protocol.sampling_fields import SamplingFields
 from ...protocol.unsupported import refuse_unsupported
 from ...service import Job
 
-USUAL_MAX_TOKENS = 128
+DEFAULT_MAX_TOKENS = 128
 _RENAMED = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -106,6 +106,6 @@ class GenerateBody(SamplingFields, StructuredFields):
             model=self.model,
             prompts=prompts,
             options=options,
-            usual_max_tokens=USUAL_MAX_TOKENS,
+            default_max_tokens=DEFAULT_MAX_TOKENS,
             wire_names=names,
         )

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from ....engine.chat.limits import MAX_MESSAGES
-from ....engine.chat.turn import Block, Change, Turn
+from ....engine.chat.turn import Change, ContentBlock, Turn
 from ....engine.collect import has_logprobs
 from ....engine.request import Event
 from ....sampling.errors import InvalidRequestError, check_integer
@@ -51,7 +51,7 @@ class ChatBody(OpenAIBody, ConversationFields):
         return self.top_logprobs if self.logprobs is None else None
 
 
-def _call(block: Block, arguments: str) -> dict[str, Any]:
+def _call(block: ContentBlock, arguments: str) -> dict[str, Any]:
     function = {"name": block.name, "arguments": arguments}
     return {"id": f"call_{block.id}", "type": "function", "function": function}
 
@@ -97,7 +97,7 @@ class ChatWriter(OpenAIWriter):
         return message
 
     def _delta(self, turn: Turn, changes: list[Change]) -> dict[str, Any]:
-        added: defaultdict[Block, str] = defaultdict(str)
+        added: defaultdict[ContentBlock, str] = defaultdict(str)
         for change in changes:
             added[change.block] += change.text
         opened = {change.block for change in changes if change.action == "open"}

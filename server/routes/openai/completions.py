@@ -9,7 +9,7 @@ from pydantic import Field
 from ....engine.collect import has_logprobs
 from ....engine.request import Event, Request
 from ....engine.stream import EventStream
-from ....engine.tokenizer.detokenizer import TextStream
+from ....engine.tokenizer.detokenizer import IncrementalDetokenizer
 from ....engine.tokenizer.tokenizer import Tokenizer
 from ....sampling.errors import InvalidRequestError, check_integer
 from ....sampling.params import MAX_TOP_LOGPROBS
@@ -20,7 +20,7 @@ from .writer import OpenAIWriter
 
 router = APIRouter()
 
-USUAL_MAX_TOKENS = 16
+DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(OpenAIBody):
@@ -52,7 +52,7 @@ class CompletionBody(OpenAIBody):
             prompts=self.prompts,
             options=options,
             add_special_tokens=self.add_special_tokens is not False,
-            usual_max_tokens=USUAL_MAX_TOKENS,
+            default_max_tokens=DEFAULT_MAX_TOKENS,
             wire_names={"top_logprobs": "logprobs", "structured_outputs": spelling},
         )
 
@@ -73,7 +73,7 @@ def _spell_prompts(
             special = body.add_special_tokens is not False
             echoes.append(Echo(prompt, tokenizer.offsets(prompt, add_special_tokens=special)))
         else:
-            stream, parts, offsets = TextStream(), [], []
+            stream, parts, offsets = IncrementalDetokenizer(), [], []
             for token in prompt:
                 offsets.append(stream.length)
                 parts.append(stream.add(tokenizer.piece(token))[0])

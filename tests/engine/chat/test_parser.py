@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.sampling.grammar.test_grammar import compiled, texts
-from tokenloom.engine.chat.parser import Expectation, ReplyParser
+from tokenloom.engine.chat.parser import ReplyFormat, ReplyParser
 from tokenloom.engine.chat.tools import (
     HERMES,
     LLAMA,
@@ -24,7 +24,7 @@ NAMES = frozenset(["f", "g"])
 
 def parse(chunks, form, thinking="no", hold=math.inf, cut_off=False):
     """(reasoning, text, calls), with the calls that a stream took back left out."""
-    parser = ReplyParser(Expectation(thinking, form, NAMES), hold)
+    parser = ReplyParser(ReplyFormat(thinking, form, NAMES), hold)
     parts = [part for chunk in chunks for part in parser.feed(chunk)] + parser.finish(
         "", cut_off=cut_off
     )
@@ -162,7 +162,7 @@ def test_arguments_stream_whole_wherever_they_are_cut(value):
 
 
 def test_long_arguments_are_sent_before_the_call_ends():
-    parser = ReplyParser(Expectation("no", HERMES, NAMES), hold=10)
+    parser = ReplyParser(ReplyFormat("no", HERMES, NAMES), hold=10)
     assert parser.feed('<tool_call>{"name": "f", "arguments": {"a": "') == []
     assert [part.kind for part in parser.feed("long enough")] == ["call", "arguments", "arguments"]
     assert parser.feed("more") == [("arguments", "more")]

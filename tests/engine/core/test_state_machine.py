@@ -11,18 +11,24 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from tokenloom.engine.core.step import Stepper
+from tokenloom.engine.core.step import EngineCore
 from tokenloom.engine.limits import Limits
 from tokenloom.engine.request import Request
-from tokenloom.engine.runner.profiler import Trace
+from tokenloom.engine.runner.profiler import Profiler
 from tokenloom.engine.scheduler.scheduler import Scheduler
-from tokenloom.engine.stats import Stats
-from tokenloom.sampling.defaults import Resolved
+from tokenloom.engine.stats import EngineStats
+from tokenloom.sampling.defaults import ResolvedParams
 from tokenloom.sampling.ops.sampler import Failure, Sampled
-from tokenloom.sampling.rows import Recipe, Vocabulary
+from tokenloom.sampling.rows import PreparedParams, Vocabulary
 
 PAGE, END, POISON = 2, 7, 8
-SIZES = {"context": 24, "slots": 4, "step_tokens": 7, "page_size": PAGE, "pages": 12}
+SIZES = {
+    "max_model_len": 24,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 7,
+    "page_size": PAGE,
+    "num_pages": 12,
+}
 LIMITS = Limits(**SIZES, token_buckets=(), row_buckets=(), score_rows=1)
 SEEN = Counter()
 
@@ -46,11 +52,11 @@ class Device:
     def __init__(self):
         self.cache, self.last, self.next = {}, {}, {}
 
-    def admit(self, generation):
+    def admit(self, sequence):
         pass
 
     def forward(self, chunks):
-        assert sum(chunk.size for chunk in chunks) <= LIMITS.step_tokens
+        assert sum(chunk.size for chunk in chunks) <= LIMITS.max_num_batched_tokens
         for g, start, size, _ in chunks:
             for p in range(start, start + size):
                 token = self.last[g.slot] if g.in_flight else g.tokens[p]
@@ -68,8 +74,8 @@ class Device:
 class Engine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.scheduler = Scheduler(LIMITS, Stats(), prefix_caching=True)
-        self.stepper = Stepper(self.scheduler, Device(), None, Trace(None))
+        self.scheduler = Scheduler(LIMITS, EngineStats(), prefix_caching=True)
+        self.core = EngineCore(self.scheduler, Device(), None, Profiler(None))
         self.requests, self.cancelled, self.events = [], set(), defaultdict(list)
 
     @rule(
@@ -80,19 +86,21 @@ class Engine(RuleBasedStateMachine):
         ignore_eos=st.booleans(),
     )
     def arrive(self, prompt, wanted, **options):
-        recipe = Recipe(Resolved(**options), Vocabulary(9, 9, frozenset([END])))
-        self.requests.append(Request(prompt, recipe, min(wanted, LIMITS.context - len(prompt))))
-        self.stepper.add(self.requests[-1])
+        prepared = PreparedParams(ResolvedParams(**options), Vocabulary(9, 9, frozenset([END])))
+        self.requests.append(
+            Request(prompt, prepared, min(wanted, LIMITS.max_model_len - len(prompt)))
+        )
+        self.core.add(self.requests[-1])
 
     @precondition(lambda self: self.requests)
     @rule(data=st.data())
     def hang_up(self, data):
         self.cancelled.add(request := data.draw(st.sampled_from(self.requests)))
-        self.stepper.cancel(request)
+        self.core.cancel(request)
 
     @rule(steps=st.integers(1, 12))
     def run(self, steps):
-        for _ in range(steps if self.stepper.busy else 0):
+        for _ in range(steps if self.core.busy else 0):
             self.step()
 
     def step(self):
@@ -101,25 +109,25 @@ class Engine(RuleBasedStateMachine):
                 assert event.request not in self.cancelled
                 self.events[event.request, event.choice].append(event)
 
-        self.stepper.step(deliver)
+        self.core.step(deliver)
         self.every_page_is_free_cached_or_owned_exactly_once()
 
     @invariant()
     def every_page_is_free_cached_or_owned_exactly_once(self):
         pool, running = self.scheduler.pool, self.scheduler.running
-        owners = Counter(page for generation in running for page in generation.pages)
+        owners = Counter(page for sequence in running for page in sequence.pages)
         assert sorted([*pool._free, *pool._evictable, *owners]) == list(range(1, pool.size + 1))
         assert owners == +Counter(dict(enumerate(pool._holders)))
         assert pool._evictable.keys() <= pool._key_by_page.keys() <= {*pool._evictable, *owners}
-        slots = [*(generation.slot for generation in running), *self.scheduler._free_slots]
-        assert sorted(slots) == list(range(LIMITS.slots))
+        slots = [*(sequence.slot for sequence in running), *self.scheduler._free_slots]
+        assert sorted(slots) == list(range(LIMITS.max_num_seqs))
 
     def teardown(self):
         """Every request ends once, as it would alone, within a bounded number of steps."""
-        for _ in range(3 * 2 * LIMITS.context * len(self.requests)):
-            if self.stepper.busy:
+        for _ in range(3 * 2 * LIMITS.max_model_len * len(self.requests)):
+            if self.core.busy:
                 self.step()
-        assert not self.stepper.busy
+        assert not self.core.busy
         stats = self.scheduler.stats
         assert sum(stats.finished.values()) == sum(r.params.n for r in self.requests)
         for request in set(self.requests) - self.cancelled:

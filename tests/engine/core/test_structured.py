@@ -28,9 +28,8 @@ from tests.schemas import random_schema
 from tokenloom.engine import AsyncLLM
 from tokenloom.engine.distributed.devices import compilation_count
 from tokenloom.sampling import InvalidRequestError, SamplingParams
-from tokenloom.sampling.grammar import compiler
-from tokenloom.sampling.grammar import matcher as guide
-from tokenloom.sampling.grammar.spec import Frame, GrammarError
+from tokenloom.sampling.grammar import compiler, matcher
+from tokenloom.sampling.grammar.spec import GrammarError, ReplyStructure
 
 PROMPT = "the quick brown fox"
 PERSON = {
@@ -197,7 +196,9 @@ def test_slow_compiles_delay_no_other_request_and_stop_when_abandoned(llm):
     grammars = llm._engine.intake.grammars
     with ExitStack() as stack:
         constraints = (guided(endless_to_compile(n)).structured_outputs for n in range(20))
-        slow = [stack.enter_context(grammars.compiling(each, Frame())) for each in constraints]
+        slow = [
+            stack.enter_context(grammars.compiling(each, ReplyStructure())) for each in constraints
+        ]
         assert run(llm, {"choice": ["quick"]}).text == "quick"
         assert not any(future.done() for future in slow)
     wait_until(lambda: all(future.done() for future in slow), seconds=30)
@@ -211,8 +212,8 @@ def test_a_compile_past_its_time_is_refused(llm, monkeypatch):
 
 @pytest.mark.parametrize("stop", [None, "aaaz", "a"])
 def test_an_ambiguous_grammar_fails_its_request_once_a_token_takes_too_long(llm, monkeypatch, stop):
-    monkeypatch.setattr(guide, "FILL_SECONDS", 0.02)
-    monkeypatch.setattr(guide, "STOP_CHECK_SECONDS", 0.001)
+    monkeypatch.setattr(matcher, "FILL_SECONDS", 0.02)
+    monkeypatch.setattr(matcher, "STOP_CHECK_SECONDS", 0.001)
     grammar = {"grammar": 'root ::= s "!"\ns ::= s s s | s s | "a"'}
     params = guided(grammar, allowed_token_ids=[66], max_tokens=490, stop=stop)
     failed, plain = llm.generate([PROMPT] * 2, [params, greedy()])
@@ -223,7 +224,7 @@ def test_an_ambiguous_grammar_fails_its_request_once_a_token_takes_too_long(llm,
 def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(llm, monkeypatch):
     slow, quick = guided({"regex": "s[a-z]{9}"}), guided({"regex": "q[a-z]{30}"})
     expected = tokens_of(llm.generate([PROMPT] * 3, [slow, quick, greedy()]))
-    fill, stuck, released = guide.Guide.fill, threading.Event(), threading.Event()
+    fill, stuck, released = matcher.GrammarMatcher.fill, threading.Event(), threading.Event()
 
     def sticking_fill(self):
         if self.text(1) == "s":
@@ -231,7 +232,7 @@ def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(llm, monke
             assert released.wait(60)
         fill(self)
 
-    monkeypatch.setattr(guide.Guide, "fill", sticking_fill)
+    monkeypatch.setattr(matcher.GrammarMatcher, "fill", sticking_fill)
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(llm.generate, [PROMPT], slow)
         assert stuck.wait(60)
@@ -243,7 +244,7 @@ def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(llm, monke
 
 
 def test_text_that_misses_its_schema_is_an_error_and_never_a_stop(llm, monkeypatch):
-    monkeypatch.setattr(guide.Guide, "text", lambda *_: '{"name": "a", "age": 3}')
+    monkeypatch.setattr(matcher.GrammarMatcher, "text", lambda *_: '{"name": "a", "age": 3}')
     choice = run(llm, {"json": PERSON})
     assert choice.finish_reason == "error"
     assert "#/properties/age/enum" in choice.error
@@ -268,7 +269,7 @@ def test_the_cache_is_bounded_and_survives_the_death_of_its_processes(monkeypatc
     grammars = compiler.GrammarCompiler(lambda: [b"a", b"b"])
 
     def get(regex):
-        with grammars.compiling({"regex": regex}, Frame()) as future:
+        with grammars.compiling({"regex": regex}, ReplyStructure()) as future:
             return future.result()
 
     try:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.engine.helpers import needs_cpu_kernels
-from tokenloom.engine.attention import self_test as check
+from tokenloom.engine.attention import self_test
 from tokenloom.engine.attention.cpu import NativeAttention
 from tokenloom.engine.attention.self_test import Case, run_case
 from tokenloom.engine.kernels.cpu import build, ops
@@ -218,9 +218,9 @@ def test_attention_gives_a_token_the_same_bits_in_any_chunk_and_page(case):
 @pytest.mark.parametrize("part", [1, 2], ids=["key", "value"])
 def test_a_token_that_is_not_finite_reaches_only_the_tokens_that_see_it(part, dtype, monkeypatch):
     case = Case(2, 1, 8, dtype, window=10, rows=((0, 40),))
-    expected, inputs = plain_attention(case), check.draw_inputs(case)
+    expected, inputs = plain_attention(case), self_test.draw_inputs(case)
     inputs[0][part][20, 0, 3], expected[20:30] = np.nan, np.nan
-    monkeypatch.setattr(check, "draw_inputs", lambda case: inputs)
+    monkeypatch.setattr(self_test, "draw_inputs", lambda case: inputs)
     np.testing.assert_allclose(run_case(NativeAttention(16), case), expected, atol=1e-5)
 
 

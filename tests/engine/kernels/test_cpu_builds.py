@@ -15,9 +15,9 @@ import pytest
 from tests.conftest import SMALL
 from tests.engine.helpers import greedy, needs_cpu_kernels, random_prompts
 from tokenloom.engine import LLM, StartupError
-from tokenloom.engine.distributed import devices as device
+from tokenloom.engine.distributed import devices
 from tokenloom.engine.kernels.cpu import build, ops
-from tokenloom.engine.runner import backend_selector as choice
+from tokenloom.engine.runner import backend_selector
 
 HERE = Path(__file__).parent
 pytestmark = needs_cpu_kernels
@@ -89,7 +89,7 @@ def test_the_kernels_cross_compile(compiler, target, instruction, tmp_path):
 def served_by(model, reference, **settings):
     with LLM(model, **SMALL | settings) as llm:
         reference.check_greedy(llm.generate(random_prompts(0, [40]), greedy())[0])
-        used = llm._engine.loop.stepper.runner.executor.blueprint
+        used = llm._engine.loop.core.runner.executor.layout
     assert used.numerics.native == (used.backend.name == "cpu")
     return used.backend.name
 
@@ -101,9 +101,9 @@ def complaints(caplog):
 @pytest.fixture
 def unchecked():
     """The results of the start-up checks are forgotten, before the test and after it."""
-    choice.find_cpu_fault.cache_clear()
+    backend_selector.find_cpu_fault.cache_clear()
     yield
-    choice.find_cpu_fault.cache_clear()
+    backend_selector.find_cpu_fault.cache_clear()
 
 
 @pytest.mark.parametrize(("flag", "name"), [("auto", "cpu"), ("cpu", "cpu"), ("xla", "xla")])
@@ -199,7 +199,7 @@ def test_a_containers_quota_bounds_the_threads(files, quotas, tmp_path):
     for name, text in (files | {"membership": "0::/a/b"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert set(device._cpu_quotas(tmp_path, tmp_path / "membership")) == quotas
+    assert set(devices._cpu_quotas(tmp_path, tmp_path / "membership")) == quotas
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from tests.reference import Reference
 from tokenloom.engine import LLM
 from tokenloom.engine.config import Numerics
 from tokenloom.engine.kernels.vnni import unsigned_dot
-from tokenloom.engine.layers import linear as layers
+from tokenloom.engine.layers import linear
 from tokenloom.engine.layers.quantization import quantise_rows, quantise_tokens
-from tokenloom.engine.runner import layout as blueprint
+from tokenloom.engine.runner import layout
 
 
 def with_rounded_weights(model):
@@ -29,9 +29,7 @@ def test_the_accelerators_forms_are_exact_for_the_rounded_weights(
     platform, family_model, monkeypatch, one_bucket
 ):
     """Only weights are rounded there. A TPU's experts go through `ragged_dot`."""
-    monkeypatch.setattr(
-        blueprint, "Numerics", lambda dtype, _, int8: Numerics(dtype, platform, int8)
-    )
+    monkeypatch.setattr(layout, "Numerics", lambda dtype, _, int8: Numerics(dtype, platform, int8))
     model = family_model("qwen3_moe")
     with LLM(model, **SMALL, quantization="int8", attention_backend="xla") as llm:
         for result in llm.generate(random_prompts(0, [1, 40]), greedy()):
@@ -43,7 +41,7 @@ def test_weights_stay_int8_and_logprobs_stay_close(backend, family_model, one_bu
     model = family_model("qwen2")
     with LLM(model, **SMALL, quantization="int8", attention_backend=backend) as llm:
         (result,) = llm.generate(random_prompts(0, [100]), greedy(0, prompt_logprobs=0))
-        executor = llm._engine.loop.stepper.runner.executor
+        executor = llm._engine.loop.core.runner.executor
         held = jax.tree.leaves([executor._weights, executor._end_weights])
     assert {leaf.dtype.name for leaf in held if leaf.ndim > 1} == {"int8"}
     rows = Reference(model).logprobs(result.prompt_token_ids)
@@ -70,9 +68,9 @@ def test_processors_with_and_without_vnni_agree(monkeypatch):
     tensors, x = {"w.weight": weight, "w.scale": scale}, np.float32(rng.normal(1, 2, (5, 64)))
     results = []
     for present in False, True:
-        monkeypatch.setattr(layers, "has_vnni", lambda present=present: present)
-        linear = layers.Linear(tensors, Numerics("float32", "cpu", True), "w")
-        results.append(jax.jit(lambda x, linear=linear: linear(x, None))(x))
+        monkeypatch.setattr(linear, "has_vnni", lambda present=present: present)
+        layer = linear.Linear(tensors, Numerics("float32", "cpu", True), "w")
+        results.append(jax.jit(lambda x, layer=layer: layer(x, None))(x))
     np.testing.assert_array_equal(*results)
     np.testing.assert_allclose(results[0], x @ (weight * scale[:, None]).T, atol=0.5)
 

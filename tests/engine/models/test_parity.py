@@ -9,7 +9,7 @@ from tests.engine.helpers import each_path, greedy, random_prompts
 from tests.reference import check_entry, processed_logprobs
 from tokenloom.engine import LLM
 from tokenloom.engine.attention.xla import XlaAttention
-from tokenloom.engine.runner import backend_selector as choice
+from tokenloom.engine.runner import backend_selector
 from tokenloom.sampling import SamplingParams
 
 LENGTHS = [1, 3, 4, 5, 31, 32, 33, 70, 150]  # around the edges of pages, chunks and key blocks
@@ -64,7 +64,7 @@ def test_options_apply_at_every_step_of_a_generation(pair):
 
 
 def test_the_accelerators_attention_layout(piece_model, piece_reference, monkeypatch, one_bucket):
-    monkeypatch.setattr(choice, "CpuAttention", XlaAttention)
+    monkeypatch.setattr(backend_selector, "CpuAttention", XlaAttention)
     with LLM(piece_model, **SMALL, attention_backend="xla") as llm:
         for result in llm.generate(random_prompts(5, LENGTHS), greedy()):
             piece_reference.check_greedy(result)

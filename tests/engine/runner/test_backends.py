@@ -11,7 +11,7 @@ from tests.reference import Reference
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.attention.gpu import GpuAttention
 from tokenloom.engine.kernels.gpu import attention as gpu_kernels
-from tokenloom.engine.kernels.gpu import grouped_matmul as gpu_experts
+from tokenloom.engine.kernels.gpu import grouped_matmul
 
 
 @needs_triton
@@ -19,7 +19,7 @@ from tokenloom.engine.kernels.gpu import grouped_matmul as gpu_experts
 def test_the_engine_with_the_gpu_kernels_matches_transformers(family, family_model, one_bucket):
     model = family_model(family)
     with LLM(model, **SMALL, attention_backend="gpu", kv_cache_tokens=256) as llm:
-        used = llm._engine.loop.stepper.runner.executor.blueprint
+        used = llm._engine.loop.core.runner.executor.layout
         assert (used.backend.name, used.numerics.expert_kernel) == ("gpu", family == "qwen3_moe")
         for result in llm.generate(random_prompts(0, [1, 30, 100]), greedy(6)):
             Reference(model).check_greedy(result)
@@ -72,9 +72,9 @@ def test_a_fault_in_merging_splits_is_found_at_start_up_where_every_layer_has_a_
 def test_a_faulty_kernel_for_experts_is_reported_and_not_used(
     family_model, monkeypatch, caplog, one_bucket
 ):
-    right, model = gpu_experts.ragged_dot, family_model("qwen3_moe")
+    right, model = grouped_matmul.ragged_dot, family_model("qwen3_moe")
     monkeypatch.setattr(
-        gpu_experts,
+        grouped_matmul,
         "ragged_dot",
         lambda x, w, sizes, interpret: right(x, w[::-1], sizes, interpret),
     )

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenloom.engine.tokenizer.detokenizer import TextStream
+from tokenloom.engine.tokenizer.detokenizer import IncrementalDetokenizer
 from tokenloom.engine.tokenizer.tokenizer import Tokenizer
 
 letters = st.text("ab 语😀", min_size=1, max_size=4)
@@ -12,7 +12,7 @@ letters = st.text("ab 语😀", min_size=1, max_size=4)
 def test_a_stream_of_bytes_cut_anywhere_ends_at_the_first_stop(parts, stops, include_stop, data):
     raw = "".join(parts).encode()
     cuts = sorted(data.draw(st.sets(st.integers(0, len(raw)))) | {len(raw)})
-    stream, sent = TextStream(tuple(stops), include_stop=include_stop), ""
+    stream, sent = IncrementalDetokenizer(tuple(stops), include_stop=include_stop), ""
     for start, end in zip([0, *cuts], cuts, strict=False):
         text, stop = stream.add(raw[start:end])
         sent += text

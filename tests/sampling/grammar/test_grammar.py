@@ -16,19 +16,19 @@ from openai.lib._pydantic import to_strict_json_schema
 
 from tests.schemas import Formats, Kitchen, Tree, random_schema
 from tokenloom.sampling import InvalidRequestError, SamplingParams
-from tokenloom.sampling.defaults import Resolved
+from tokenloom.sampling.defaults import ResolvedParams
 from tokenloom.sampling.grammar.compiler import Grammar, Lexicon
-from tokenloom.sampling.grammar.matcher import Guide
+from tokenloom.sampling.grammar.matcher import GrammarMatcher
 from tokenloom.sampling.grammar.spec import GrammarError
 from tokenloom.sampling.grammar.worker import Compiler, to_source
-from tokenloom.sampling.rows import Recipe, Vocabulary
+from tokenloom.sampling.rows import PreparedParams, Vocabulary
 
 # Every byte, tokens that straddle JSON's punctuation, and at the end an end token.
 STRADDLERS = ['":', '",', '"}', '{"', "\\n", "n and", '\\"', "aaaaaaaaaaa", "10", ".5", "語", "0]"]
-PIECES = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in STRADDLERS), b""]
-END = len(PIECES) - 1
-LEXICON, COMPILER = Lexicon.of(PIECES), Compiler(PIECES)
-RECIPE = Recipe(Resolved(), Vocabulary(len(PIECES), len(PIECES), frozenset([END])))
+SHARDED = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in STRADDLERS), b""]
+END = len(SHARDED) - 1
+LEXICON, COMPILER = Lexicon.of(SHARDED), Compiler(SHARDED)
+RECIPE = PreparedParams(ResolvedParams(), Vocabulary(len(SHARDED), len(SHARDED), frozenset([END])))
 
 
 def compiled(kind, constraint):
@@ -38,18 +38,18 @@ def compiled(kind, constraint):
 
 def walk(grammar, rng, closing=None):
     """A random text of the grammar. It must meet no dead end; None if it goes on too long."""
-    weights = np.ones(len(PIECES))
+    weights = np.ones(len(SHARDED))
     weights[[*b'"]},', END]] = closing or rng.choice([3, 30, 300])
     weights[[*b"ab\\\xed", *range(256, END)]] = 6
-    guide, text = Guide(Grammar(grammar, LEXICON, None), RECIPE), b""
+    matcher, text = GrammarMatcher(Grammar(grammar, LEXICON, None), RECIPE), b""
     for _ in range(1500):
-        guide.fill()
-        (allowed,) = np.unpackbits(guide.mask.view(np.uint8), bitorder="little").nonzero()
+        matcher.fill()
+        (allowed,) = np.unpackbits(matcher.mask.view(np.uint8), bitorder="little").nonzero()
         (token,) = rng.choices(allowed.tolist(), weights[allowed])
         if token == END:
             return text.decode()
-        guide.advance(token)
-        text += PIECES[token]
+        matcher.advance(token)
+        text += SHARDED[token]
     return None
 
 

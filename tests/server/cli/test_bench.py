@@ -13,7 +13,7 @@ from tests.conftest import SMALL
 from tests.engine.helpers import run_in_process
 from tests.server.process import SMALL_FLAGS, serving
 from tokenloom.engine import LLM
-from tokenloom.engine.runner import profiler as trace
+from tokenloom.engine.runner import profiler
 from tokenloom.engine.tools.bench.sampler import sorting_sample
 from tokenloom.sampling import SamplingParams, make_state, sample
 from tokenloom.server.cli.loadgen import SAMPLING
@@ -96,7 +96,7 @@ def test_the_sorting_sampler_does_the_same_work():
 
 
 def test_a_trace_is_written_after_its_steps(byte_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(trace, "STEPS", 3)
+    monkeypatch.setattr(profiler, "STEPS", 3)
     with closing(LLM(byte_model, profile_dir=tmp_path / "trace", **SMALL)) as llm:
         llm.generate([[5, 6]], SamplingParams(max_tokens=8, ignore_eos=True))
         (file,) = tmp_path.rglob("*.xplane.pb")

@@ -14,7 +14,7 @@ from tests.server.process import COMMAND, SMALL_FLAGS
 from tokenloom import engine
 from tokenloom.engine.errors import StartupError
 from tokenloom.server.cli.chat import converse
-from tokenloom.server.cli.client import Remote
+from tokenloom.server.cli.client import RemoteClient
 
 DONE = b"data: [DONE]\n"
 
@@ -83,7 +83,7 @@ def test_a_model_cannot_steer_the_terminal(server, type_in, capsys):
     reply = server.http.post("/v1/chat/completions", json=options | {"messages": turns}).json()
     assert reply["choices"][0]["message"]["content"] == "a\x1b[2Jb"
     type_in("one", terminal=False)
-    converse(Remote(server.url, None).call, options, None)
+    converse(RemoteClient(server.url, None).call, options, None)
     assert capsys.readouterr().out == "a[2Jb\n"
 
 
@@ -91,7 +91,7 @@ def test_a_full_context_points_to_new(server, type_in, capsys):
     context = server.http.get("/v1/models").json()["data"][0]["max_model_len"]
     type_in("one", "two " * context)
     converse(
-        Remote(server.url, None).call,
+        RemoteClient(server.url, None).call,
         {"max_tokens": 4, "min_tokens": 4, "guided_regex": "a+"},
         None,
     )
@@ -116,7 +116,7 @@ def test_other_servers_null_or_missing_fields_are_passed_over(type_in, capsys):
 
 
 def test_a_named_model_needs_no_list_of_models(server, type_in, monkeypatch, capsys):
-    monkeypatch.delattr(Remote, "first_model")
+    monkeypatch.delattr(RemoteClient, "first_model")
     type_in("one", terminal=False)
     run_in_process("chat", "m", "--url", server.url, "--max-tokens=2")
     assert capsys.readouterr().out.endswith("\n")

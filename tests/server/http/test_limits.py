@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tokenloom.engine.chat.conversation import Message
 from tokenloom.engine.chat.limits import MAX_MESSAGES
-from tokenloom.engine.chat.template_adapter import Fitter
+from tokenloom.engine.chat.template_adapter import TemplateAdapter
 from tokenloom.engine.chat.tools import HERMES, Tool
 from tokenloom.sampling.errors import InvalidRequestError
 from tokenloom.server.http import limits
@@ -155,7 +155,7 @@ def test_the_server_answers_while_it_tokenises_a_long_text(server):
 
 @pytest.mark.parametrize("role", ["system", "user", "tool"])
 def test_joining_many_turns_takes_time_in_step_with_their_size(role):
-    fitter = Fitter(lambda *_: False, knows_developer=False)
+    fitter = TemplateAdapter(lambda *_: False, knows_developer=False)
     messages, started = [Message(role, "a" * 3000)] * MAX_MESSAGES, time.thread_time()
     (joined,) = fitter.fit(messages, [Tool("f", None, None, False)], HERMES)
     assert time.thread_time() - started < 3

@@ -27,12 +27,12 @@ from tests.engine.helpers import wait_until
 from tests.server import faulty
 from tests.server.process import COMMAND, SMALL_FLAGS, serving
 from tokenloom.engine.request import Event
-from tokenloom.engine.stats import Stats
+from tokenloom.engine.stats import EngineStats
 from tokenloom.engine.stream import EventStream
 from tokenloom.sampling.grammar.compiler import GrammarCompiler
 from tokenloom.sampling.grammar.spec import GrammarError
-from tokenloom.server.app import middleware as gate
-from tokenloom.server.launch import http_server as lifecycle
+from tokenloom.server.app import middleware
+from tokenloom.server.launch import http_server
 
 FAULTY = [sys.executable, faulty.__file__]
 POISON = 200  # a token whose embedding is NaN
@@ -253,9 +253,9 @@ def without_a_model(drain_seconds=0):
     def refuse(_, error):
         return Response(error.message, error.status)
 
-    door = gate.Gate(routes, refuse, api_keys=(), max_body_bytes=2**18)
-    engine = Mock(stats=Stats(), **{"loop.failure": None})
-    server = lifecycle.Server(door, door, engine, drain_seconds)
+    door = middleware.AdmissionMiddleware(routes, refuse, api_keys=(), max_body_bytes=2**18)
+    engine = Mock(stats=EngineStats(), **{"loop.failure": None})
+    server = http_server.Server(door, door, engine, drain_seconds)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=[[listener]])
@@ -273,14 +273,14 @@ def without_a_model(drain_seconds=0):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the socket option")
 def test_a_client_that_never_reads_again_is_dropped(monkeypatch):
-    monkeypatch.setattr(lifecycle, "UNREAD_SECONDS", 1)
+    monkeypatch.setattr(http_server, "UNREAD_SECONDS", 1)
     with without_a_model() as server, open_request(server, {}):
         wait_until(lambda: server.gate.active)
         wait_until(lambda: not server.gate.active, 15)
 
 
 def test_large_bodies_that_fill_their_room_keep_out_only_large_ones(monkeypatch):
-    monkeypatch.setattr(gate, "BODIES_AT_ONCE", 1)
+    monkeypatch.setattr(middleware, "BODIES_AT_ONCE", 1)
     with without_a_model() as server:
         with open_request(server, "a" * (2**18 - 2)):
             wait_until(lambda: server.gate._held_bytes == 2**18)
@@ -291,7 +291,7 @@ def test_large_bodies_that_fill_their_room_keep_out_only_large_ones(monkeypatch)
 
 
 def test_small_bodies_have_a_ceiling_too(monkeypatch):
-    monkeypatch.setattr(gate, "BODIES_AT_ONCE", 1)
+    monkeypatch.setattr(middleware, "BODIES_AT_ONCE", 1)
     with without_a_model() as server, ExitStack() as clients:
         for _ in range(4):
             clients.enter_context(open_request(server, "a" * (2**17 - 2)))
@@ -300,7 +300,7 @@ def test_small_bodies_have_a_ceiling_too(monkeypatch):
 
 
 def test_the_drain_waits_for_a_finished_reply_to_be_read(monkeypatch):
-    monkeypatch.setattr(lifecycle, "FLUSH_SECONDS", 0)
+    monkeypatch.setattr(http_server, "FLUSH_SECONDS", 0)
     with without_a_model(60) as server, server.http.stream("POST", "/large", json={}) as reply:
         wait_until(lambda: not server.gate.active)
         server.stop(signal.SIGTERM, None)
@@ -310,7 +310,7 @@ def test_the_drain_waits_for_a_finished_reply_to_be_read(monkeypatch):
 
 
 def test_a_body_that_stops_coming_is_a_408(monkeypatch):
-    monkeypatch.setattr(gate, "BODY_SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(middleware, "BODY_SILENCE_SECONDS", 0.1)
     with without_a_model() as server:
         with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 30) as client:
             client.sendall(b"POST / HTTP/1.0\r\ncontent-length: 9\r\n\r\n{")
@@ -323,7 +323,7 @@ def test_what_outlasts_the_drain_before_reaching_the_engine_is_a_503():
         reply = pool.submit(server.http.post, "/compiling", json={})
         wait_until(lambda: server.gate.active)
         server.stop(signal.SIGTERM, None)
-        assert (reply.result().status_code, reply.result().text) == (503, gate.SHUTTING_DOWN)
+        assert (reply.result().status_code, reply.result().text) == (503, middleware.SHUTTING_DOWN)
 
 
 def test_the_usual_limit_on_open_files_is_raised():

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .....engine.chat.conversation import Call, Message, join_assistant_turns
-from .....engine.chat.turn import Block, Change
+from .....engine.chat.turn import Change, ContentBlock
 from .....engine.core.logprobs import report_failure
 from .....engine.request import Event
 from ....http.errors import ApiError, error_body
@@ -22,7 +22,7 @@ _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
-def _as_message(block: Block) -> Message:
+def _as_message(block: ContentBlock) -> Message:
     if block.kind == "call":
         return Message("assistant", calls=(Call(f"call_{block.id}", block.name, block.text),))
     return (
@@ -168,10 +168,10 @@ class ResponsesWriter(BlockWriter):
             "truncation": "disabled",
         }
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{block.id}"
 
-    def _item(self, block: Block, *, done: bool) -> dict[str, Any]:
+    def _item(self, block: ContentBlock, *, done: bool) -> dict[str, Any]:
         status = "in_progress" if not done else "completed" if block.whole else "incomplete"
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
@@ -186,7 +186,7 @@ class ResponsesWriter(BlockWriter):
             return item | {"type": "message", "role": "assistant", "content": content}
         return item | {"type": "reasoning", "summary": [], "content": content}
 
-    def _part(self, block: Block, text: str, events: Sequence[Event]) -> dict[str, Any]:
+    def _part(self, block: ContentBlock, text: str, events: Sequence[Event]) -> dict[str, Any]:
         if block.kind == "reasoning":
             return {"type": "reasoning_text", "text": text}
         return {
