@@ -18,10 +18,10 @@ from ..config import Numerics
 from ..distributed.sharding import SHARDED, arrival_sharding, make_divisible, partition, place
 from ..layers.quantization import quantise_rows
 from ..models.decoder import EmbedAndHead, Layer
-from ..models.tensors import SCALE, Block, Spec, blocks, specs
+from ..models.tensors import SCALE, Spec, WeightGroup, specs, weight_groups
 
 # Yields the tensors of a block under the names of `models/tensors.py`.
-Reader = Callable[[Block], Iterable[tuple[str, Any]]]
+Reader = Callable[[WeightGroup], Iterable[tuple[str, Any]]]
 
 
 class Flat(NamedTuple):
@@ -66,7 +66,7 @@ def _assemble(
 
 def load_weights(read: Reader, arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weights:
     loaded = []
-    for block in tqdm(blocks(arch), desc="Loading weights", disable=None, leave=False):
+    for block in tqdm(weight_groups(arch), desc="Loading weights", disable=None, leave=False):
         described, tensors = specs(arch, block.kind, numerics.int8), {}
         for name, tensor in read(block):
             if isinstance(tensor, np.ndarray):

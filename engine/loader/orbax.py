@@ -14,7 +14,7 @@ import numpy as np
 
 from ..architecture import Architecture
 from ..errors import StartupError, first_line
-from ..models.tensors import Block, Spec, blocks, specs
+from ..models.tensors import Spec, WeightGroup, specs, weight_groups
 from .manifest import MANIFEST
 
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -30,7 +30,7 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-def write_block(folder: Any, block: Block, tensors: dict[str, np.ndarray]) -> None:
+def write_block(folder: Any, block: WeightGroup, tensors: dict[str, np.ndarray]) -> None:
     with _checkpointer() as checkpointer:
         checkpointer.save(folder / block.name, tensors)
 
@@ -41,7 +41,7 @@ class OrbaxReader:
     arch: Architecture
     int8: bool
 
-    def __call__(self, block: Block) -> Iterator[tuple[str, np.ndarray]]:
+    def __call__(self, block: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
         path, described = self.folder / block.name, specs(self.arch, block.kind, self.int8)
         self._checked_metadata(block)
         small = [name for name, spec in described.items() if not spec.is_large]
@@ -49,10 +49,10 @@ class OrbaxReader:
             yield from _restore(path, names).items()
 
     def matrix_dtypes(self) -> set[str]:
-        metadata = (self._checked_metadata(block) for block in blocks(self.arch))
+        metadata = (self._checked_metadata(block) for block in weight_groups(self.arch))
         return {str(stored.dtype) for block in metadata for spec, stored in block if spec.is_large}
 
-    def _checked_metadata(self, block: Block) -> list[tuple[Spec, Any]]:
+    def _checked_metadata(self, block: WeightGroup) -> list[tuple[Spec, Any]]:
         path, described = self.folder / block.name, specs(self.arch, block.kind, self.int8)
         with _reading(path) as checkpointer:
             stored = checkpointer.metadata(path).item_metadata.tree

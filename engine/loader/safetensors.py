@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from ..architecture import Architecture
 from ..errors import StartupError, first_line
 from ..models.family import Family
-from ..models.tensors import Block, Spec, blocks, specs
+from ..models.tensors import Spec, WeightGroup, specs, weight_groups
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class SafetensorsReader:
         if arch.tied_embeddings and embedding not in self._stored and head in self._stored:
             self._stored[embedding] = self._stored.pop(head)  # either name may be the one saved
         unused = dict(self._stored)
-        for block in blocks(arch):
+        for block in weight_groups(arch):
             for name, spec in specs(arch, block.kind).items():
                 origin = self._locate(block, name, spec)
                 for theirs in origin.names:
@@ -62,14 +62,14 @@ class SafetensorsReader:
                 "config.json has no use for %d tensors, such as %s", len(names), names[0]
             )
 
-    def __call__(self, block: Block) -> Iterator[tuple[str, np.ndarray]]:
+    def __call__(self, block: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
         for name, spec in specs(self._arch, block.kind).items():
             yield name, self._gather(self._locate(block, name, spec), spec)
 
     def matrix_dtypes(self) -> set[str]:
         return {
             _DTYPES[self._stored[theirs].dtype]
-            for block in blocks(self._arch)
+            for block in weight_groups(self._arch)
             for name, spec in specs(self._arch, block.kind).items()
             if spec.is_large
             for theirs in self._locate(block, name, spec).names
@@ -88,7 +88,7 @@ class SafetensorsReader:
                 return usual + name.removeprefix(prefix)
         return name
 
-    def _locate(self, block: Block, name: str, spec: Spec) -> _Origin:
+    def _locate(self, block: WeightGroup, name: str, spec: Spec) -> _Origin:
         module, part = name.split(".")
         template = f"{self._family.names[module]}.{part}"
         if len(spec.shape) == 3:

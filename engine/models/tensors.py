@@ -21,7 +21,7 @@ class Spec(NamedTuple):
         return len(self.axes) > 1 and self.axes[-2] not in ("experts", "positions")
 
 
-class Block(NamedTuple):
+class WeightGroup(NamedTuple):
     layer: int | None
     kind: LayerKind | None
 
@@ -30,8 +30,11 @@ class Block(NamedTuple):
         return "ends" if self.layer is None else f"layer_{self.layer}"
 
 
-def blocks(arch: Architecture) -> list[Block]:
-    return [Block(None, None), *(Block(index, kind) for index, kind in enumerate(arch.layers))]
+def weight_groups(arch: Architecture) -> list[WeightGroup]:
+    return [
+        WeightGroup(None, None),
+        *(WeightGroup(index, kind) for index, kind in enumerate(arch.layers)),
+    ]
 
 
 def specs(arch: Architecture, kind: LayerKind | None, int8: bool = False) -> dict[str, Spec]:

@@ -14,7 +14,7 @@ from ..loader.assemble import Reader
 from ..loader.checkpoint import Checkpoint
 from ..loader.manifest import MANIFEST, WEIGHTS, Manifest
 from ..loader.orbax import write_block
-from ..models.tensors import SCALE, Block, blocks, specs
+from ..models.tensors import SCALE, WeightGroup, specs, weight_groups
 from ..tokenizer.tokenizer import Tokenizer
 from .destination import Destination, is_copied, list_entries
 
@@ -34,7 +34,7 @@ def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
     read, arch = source.reader(), source.arch
     manifest = Manifest(source.dtype, source.quantization)
     with destination.writing() as folder:
-        for block in tqdm(blocks(arch), desc="Converting", disable=None, leave=False):
+        for block in tqdm(weight_groups(arch), desc="Converting", disable=None, leave=False):
             write_block(folder / WEIGHTS, block, _as_stored(read, block, arch, manifest))
         for name in filter(is_copied, list_entries(source.folder)):
             (folder / name).parent.mkdir(exist_ok=True)
@@ -44,7 +44,7 @@ def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
 
 
 def _as_stored(
-    read: Reader, block: Block, arch: Architecture, manifest: Manifest
+    read: Reader, block: WeightGroup, arch: Architecture, manifest: Manifest
 ) -> dict[str, np.ndarray]:
     """Each tensor is narrowed as it arrives, so the block is never whole in its wider dtype."""
     described, stored = specs(arch, block.kind, bool(manifest.quantization)), {}

@@ -17,7 +17,7 @@ from tests.engine.helpers import run_in_process
 from tokenloom.engine import StartupError
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.models.registry import identify
-from tokenloom.engine.models.tensors import blocks, specs
+from tokenloom.engine.models.tensors import specs, weight_groups
 from tokenloom.engine.runner.memory import choose_page_size
 from tokenloom.server.cli.config_file import read_config, shipped_configs
 
@@ -60,7 +60,9 @@ def test_every_shipped_config_lowers_for_its_slice_at_full_depth():
 def test_a_shipped_architecture_has_its_models_size(name):
     config = read_config(name)
     _, arch = identify(json.loads(config["architecture"]))
-    shapes = [spec.shape for block in blocks(arch) for spec in specs(arch, block.kind).values()]
+    shapes = [
+        spec.shape for block in weight_groups(arch) for spec in specs(arch, block.kind).values()
+    ]
     assert round(sum(map(math.prod, shapes)) / 1e9, 1) == BILLIONS[config["model"]]
 
 
