@@ -15,7 +15,7 @@ from .architecture import Architecture
 from .config import EngineConfig
 from .core.loop import EngineLoop
 from .core.step import EngineCore
-from .distributed.devices import free_memory, persist_compilations
+from .distributed.devices import free_memory, is_out_of_memory, persist_compilations
 from .distributed.multihost import Hosts
 from .distributed.sharding import choose_mesh
 from .errors import StartupError, first_line
@@ -71,7 +71,7 @@ def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     end_ids = source.end_token_ids() | defaults.end_token_ids
     vocabulary = _vocabulary(source.arch, tokenizer, end_ids)
     with _explaining_memory():
-        runner = ModelRunner(start_executor(config, source, hosts), hosts.announce)
+        runner = ModelRunner(start_executor(config, source, hosts), hosts.broadcast_command)
         runner.warm_up()
     _report(runner.executor.layout)
 
@@ -80,7 +80,7 @@ def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     grammars = GrammarCompiler(lambda: _text_pieces(vocabulary, tokenizer))
     intake = InputProcessor(vocabulary, tokenizer, runner.limits.max_model_len, defaults, grammars)
     loop = EngineLoop(EngineCore(scheduler, runner, tokenizer, trace), config.step_timeout)
-    hosts.on_loss = loop.fail
+    hosts.on_host_lost = loop.fail
     return Engine(intake, loop, stats, runner.limits)
 
 
@@ -89,7 +89,7 @@ def follow(config: EngineConfig, hosts: Hosts) -> None:
     with _explaining_memory():
         executor = start_executor(config, Checkpoint(config), hosts)
     logger.info("Following the leader, which serves HTTP")
-    for command, arrays in hosts.commands():
+    for command, arrays in hosts.receive_commands():
         executor.run(Command(command), *arrays)
 
 
@@ -97,20 +97,22 @@ def start_executor(config: EngineConfig, source: Checkpoint, hosts: Hosts) -> Ex
     devices, arch = hosts.devices(), source.arch
     persist_compilations()
     flags = [config.attention_backend, config.tensor_parallel_size, config.load_format]
-    hosts.check_alike("their model or flags", repr([arch, source.quantization, flags]))
+    hosts.check_same_on_all_hosts("their model or flags", repr([arch, source.quantization, flags]))
     mesh = choose_mesh(arch, devices, config.tensor_parallel_size, jax.local_device_count())
-    free = hosts.least(free_memory(mesh.local_devices))
-    choose = functools.partial(choose_backend, all_agree=lambda passed: bool(hosts.least(passed)))
+    free = hosts.all_reduce_min(free_memory(mesh.local_devices))
+    choose = functools.partial(
+        choose_backend, all_agree=lambda passed: bool(hosts.all_reduce_min(passed))
+    )
     layout = plan_layout(config, source, mesh, free, choose)
     numerics = layout.numerics
-    hosts.check_alike("their flags", repr([numerics, layout.limits]))
+    hosts.check_same_on_all_hosts("their flags", repr([numerics, layout.limits]))
 
     dummy = config.load_format == "dummy"
     read = dummy_reader(arch, numerics.dtype, mesh) if dummy else source.reader()
     # First, so that the compilers' memory does not come on top of the weights and the cache.
     logger.info("Warming up: compiling every shape, or loading it from an earlier run")
     compile_ahead(layout, programs := Programs(layout))
-    hosts.least(0)
+    hosts.barrier()
     logger.info(
         "Loading %s of %s in %s",
         gigabytes(layout.shapes.bytes_per_device * mesh.size),
@@ -118,7 +120,7 @@ def start_executor(config: EngineConfig, source: Checkpoint, hosts: Hosts) -> Ex
         source.quantization or numerics.weight_dtype,
     )
     executor = Executor(layout, programs, load_weights(read, arch, numerics, mesh))
-    hosts.least(0)  # a host that starts slowly would make the first collective time out
+    hosts.barrier()  # a host that starts slowly would make the first collective time out
     return executor
 
 
@@ -126,8 +128,8 @@ def start_executor(config: EngineConfig, source: Checkpoint, hosts: Hosts) -> Ex
 def _explaining_memory() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
-        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+    except Exception as error:
+        if not is_out_of_memory(error):
             raise
         raise StartupError(
             "not enough memory; lower --kv-cache-tokens, --max-num-seqs or "

@@ -19,6 +19,7 @@ from ..errors import StartupError, first_line
 logger = logging.getLogger(__name__)
 
 COMPILATION_CACHE_BYTES = 4 * 2**30
+_EXHAUSTED = "RESOURCE_EXHAUSTED"  # XLA's status code for a failed allocation
 _GOOGLE = 0x1AE0
 _TPU_MODELS = (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76)
 
@@ -67,6 +68,15 @@ def free_host_memory() -> int:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         bounds.append(limit - _read_figure("/sys/fs/cgroup/memory.stat", "anon"))
     return min(bounds)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` is a failed allocation, on the host, on a device or in the compiler."""
+    if isinstance(error, MemoryError) or getattr(error, "error_code_string", None) == _EXHAUSTED:
+        return True
+    # Only the text is left in two cases. A program that has run before fails through jaxlib's fast
+    # path, as a plain `ValueError`. And XLA can quote one status inside one of another code.
+    return isinstance(error, ValueError | jax.errors.JaxRuntimeError) and _EXHAUSTED in str(error)
 
 
 def usable_cores() -> int:

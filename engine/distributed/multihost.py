@@ -1,7 +1,7 @@
-"""Several hosts as one engine: the leader schedules, and the followers replay its commands.
+"""Runs several hosts as one engine: the leader schedules, and the followers replay its commands.
 
-Commands go over a TCP link to each follower, not through the devices. So an idle slice waits in no
-collective, and a dead host shows at once as a closed link.
+Commands travel over a TCP connection to each follower, not through the devices. An idle slice
+therefore never blocks in a collective, and a dead host shows at once as a closed connection.
 """
 
 import hashlib
@@ -26,59 +26,70 @@ logger = logging.getLogger(__name__)
 _STOP = -1
 
 
-def die(reason: str) -> NoReturn:
+def exit_now(reason: str) -> NoReturn:
     """Exit without clean-up, which would wait for the lost host or for a stuck device."""
     logger.error("Exiting: %s", reason)
     os._exit(1)
 
 
 class Hosts:
-    """One host, alone. Start-up asks it the questions that a slice must answer together."""
+    """The hosts that run one engine, like a process group.
 
-    leads = True
+    This base class is a single host, whose collectives are trivial. `Leader` and `Follower` are the
+    members of a multi-host slice, and all of them must call each collective in the same order.
+    """
+
+    is_leader = True
 
     def __init__(self) -> None:
-        self.on_loss: Callable[[str], Any] = die
+        self.on_host_lost: Callable[[str], Any] = exit_now
 
     def devices(self) -> list[Any]:
         return find_devices()
 
-    def least(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
+        """The smallest `value` that any host passed. It must not be negative."""
         return value
 
-    def check_alike(self, what: str, description: str) -> None:
-        pass
+    def barrier(self) -> None:
+        """Wait until every host has got this far."""
+        self.all_reduce_min(0)
 
-    def announce(self, command: int, arrays: Sequence[np.ndarray]) -> None:
-        pass
+    def check_same_on_all_hosts(self, what: str, description: str) -> None:
+        """Raise a `StartupError` that names `what`, unless all hosts pass one `description`."""
 
-    def commands(self) -> Iterator[tuple[int, list[np.ndarray]]]:
+    def broadcast_command(self, command: int, arrays: Sequence[np.ndarray]) -> None:
+        """On the leader, send an executor command and its int32 arguments to every follower."""
+
+    def receive_commands(self) -> Iterator[tuple[int, list[np.ndarray]]]:
+        """On a follower, yield the leader's commands until the leader closes."""
         yield from ()
 
     def close(self) -> None:
         pass
 
 
-class _Slice(Hosts):
+class _MultiHost(Hosts):
     def devices(self) -> list[Any]:
         return jax.devices()
 
-    def least(self, value: int) -> int:
-        return min(map(int.from_bytes, from_all_hosts(value.to_bytes(8))))
+    def all_reduce_min(self, value: int) -> int:
+        return min(map(int.from_bytes, all_gather_bytes(value.to_bytes(8))))
 
-    def check_alike(self, what: str, description: str) -> None:
-        if len(set(from_all_hosts(hashlib.sha256(description.encode()).digest()))) > 1:
+    def check_same_on_all_hosts(self, what: str, description: str) -> None:
+        if len(set(all_gather_bytes(hashlib.sha256(description.encode()).digest()))) > 1:
             raise StartupError(f"the hosts differ in {what}; run the same command on each")
 
 
-class Leader(_Slice):
+class Leader(_MultiHost):
     def __init__(self, links: list[socket.socket]) -> None:
         super().__init__()
         self._links, self._closing = links, False
         for link in links:
             threading.Thread(target=self._watch, args=[link], daemon=True).start()
 
-    def announce(self, command: int, arrays: Sequence[np.ndarray]) -> None:
+    def broadcast_command(self, command: int, arrays: Sequence[np.ndarray]) -> None:
+        # A frame is all int32: command, array count, then each array's rank, shape and data.
         words = [np.array([command, len(arrays)], np.int32)]
         for array in arrays:
             words += [np.array([array.ndim, *array.shape], np.int32), array]
@@ -89,26 +100,26 @@ class Leader(_Slice):
     def close(self) -> None:
         self._closing = True
         with suppress(OSError):
-            self.announce(_STOP, [])
+            self.broadcast_command(_STOP, [])
 
     def _watch(self, link: socket.socket) -> None:
         with suppress(OSError):
             link.recv(1)  # a follower sends nothing, so this returns only when it is gone
         if not self._closing:
-            self.on_loss("a host of the slice was lost")
+            self.on_host_lost("a host of the slice was lost")
 
 
-class Follower(_Slice):
-    leads = False
+class Follower(_MultiHost):
+    is_leader = False
 
     def __init__(self, link: socket.socket) -> None:
         super().__init__()
         self._inbox: SimpleQueue[tuple[int, list[np.ndarray]]] = SimpleQueue()
-        # A thread of its own reads, so the leader's end is seen even from inside a collective.
+        # A separate thread reads, to notice a dead leader even while a collective blocks this one.
         threading.Thread(target=self._read, args=[link.makefile("rb")], daemon=True).start()
         self._link = link
 
-    def commands(self) -> Iterator[tuple[int, list[np.ndarray]]]:
+    def receive_commands(self) -> Iterator[tuple[int, list[np.ndarray]]]:
         while (message := self._inbox.get())[0] != _STOP:
             yield message
 
@@ -122,8 +133,9 @@ class Follower(_Slice):
                 command, count = words(2).tolist()
                 self._inbox.put((command, [words(*words(words(1)[0])) for _ in range(count)]))
         except (OSError, ValueError):
-            self.on_loss("the leader was lost")
+            self.on_host_lost("the leader was lost")
 
 
-def from_all_hosts(data: bytes) -> list[bytes]:
+def all_gather_bytes(data: bytes) -> list[bytes]:
+    """Every host's `data`, sent through the devices. All have one length, a multiple of 4."""
     return [row.tobytes() for row in multihost_utils.process_allgather(np.frombuffer(data, "<u4"))]

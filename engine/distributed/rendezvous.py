@@ -14,7 +14,7 @@ import jax
 from ..config import SliceConfig
 from ..errors import StartupError, first_line
 from .devices import find_devices, has_tpu, keep_libtpu_offline
-from .multihost import Follower, Hosts, Leader, from_all_hosts
+from .multihost import Follower, Hosts, Leader, all_gather_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ def _listen(host: str) -> socket.socket:
 
 
 def _exchange_invitations(*own: Any) -> tuple[Any, ...]:
-    everyone = map(_INVITATION.unpack, from_all_hosts(_INVITATION.pack(*own)))
+    everyone = map(_INVITATION.unpack, all_gather_bytes(_INVITATION.pack(*own)))
     if len(leaders := [invitation for invitation in everyone if invitation[0]]) != 1:
         raise StartupError(f"{len(leaders)} hosts count as worker 0; set --process-id on each")
     return leaders[0]

@@ -15,7 +15,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ...engine.config import EngineConfig
-from ...engine.distributed.multihost import die
+from ...engine.distributed.multihost import exit_now
 from ...engine.errors import StartupError
 from ..config import ServerConfig
 from ..http.errors import error_body
@@ -101,7 +101,7 @@ async def _run_all(routes: LocalRoutes, tasks: Iterator[Task], progress: _Progre
         for task in tasks:
             row = _row(task) if task.refusal else await _answer(routes, task)
             if failure := routes.engine.loop.failure:  # every later request would fail too
-                die(f"{failure}; run the same command to resume")
+                exit_now(f"{failure}; run the same command to resume")
             progress.record(row)
 
     # More than run at once, so that a slot never waits for a request to be prepared.

@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from ...engine.config import EngineConfig, SliceConfig
-from ...engine.distributed.multihost import Hosts, die
+from ...engine.distributed.multihost import Hosts, exit_now
 from ...engine.distributed.rendezvous import join
 from ...engine.engine import follow, start_engine
 from ...engine.errors import StartupError, first_line
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 def serve(config: EngineConfig, flags: ServerConfig, slice_config: SliceConfig) -> None:
     hosts = join(slice_config)
     try:
-        if hosts.leads:
+        if hosts.is_leader:
             _lead(config, flags, hosts)
         else:
             _outlast_the_leader(flags.drain_seconds + 2 * FLUSH_SECONDS)
@@ -37,7 +37,7 @@ def serve(config: EngineConfig, flags: ServerConfig, slice_config: SliceConfig) 
             raise
         if not isinstance(error, StartupError | KeyboardInterrupt):
             logger.exception("This host failed")
-        die(first_line(error))
+        exit_now(first_line(error))
     hosts.close()
 
 
@@ -45,7 +45,7 @@ def _outlast_the_leader(seconds: int) -> None:
     """SIGTERM reaches every host at once, and the leader needs this one while it drains."""
 
     def exit_later(*_: object) -> None:
-        timer = threading.Timer(seconds, die, ["SIGTERM came, and the leader did not stop"])
+        timer = threading.Timer(seconds, exit_now, ["SIGTERM came, and the leader did not stop"])
         timer.daemon = True
         timer.start()
 
@@ -72,7 +72,7 @@ def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
         logger.info("Serving %s at %s/v1; the playground is on %s/", name, url, url)
         server.run([listener])
     if engine.loop.failure:
-        die(engine.loop.failure)
+        exit_now(engine.loop.failure)
     if server.interrupted:
         raise KeyboardInterrupt
 

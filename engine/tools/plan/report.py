@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from ...config import EngineConfig
+from ...distributed.devices import is_out_of_memory
 from ...errors import StartupError, first_line
 from ...runner.layout import ModelLayout
 from ...runner.memory import DoesNotFitError, gigabytes
@@ -59,7 +60,7 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
         return plan
     except jax.errors.JaxRuntimeError as error:
         reason = first_line(error)[:300]
-        if "RESOURCE_EXHAUSTED" not in reason:
+        if not is_out_of_memory(error):
             raise StartupError(f"the compiler failed: {reason}") from None
         plan.problem = f"the compiler ran out of memory; {_SMALLER} ({reason})"
         return plan
