@@ -44,7 +44,7 @@ class Architecture:
     tied_embeddings: bool
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
     gated: bool = True
-    mixture: MoeConfig | None = None
+    moe: MoeConfig | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False

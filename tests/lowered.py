@@ -38,7 +38,7 @@ def lower_for_tpu(name):
     for program in set(step.layers):
         lowered = text(program)
         assert "tpu_custom_call" in lowered
-        assert ("ragged_dot" in lowered) == bool(layout.arch.mixture)
+        assert ("ragged_dot" in lowered) == bool(layout.arch.moe)
     assert layout.mesh.size == len(target.devices())
     assert layout.limits.max_model_len == config.max_model_len
     print(name)

@@ -57,7 +57,7 @@ class AttentionBackend(Protocol):
         cache: Array,
         plan: Any,
         window: int | None,
-        cap: float | None,
+        logit_softcap: float | None,
     ) -> tuple[Float[Array, "tokens heads size"], Array]:
         """Write all keys and values, then attend causally. Queries come scaled.
 

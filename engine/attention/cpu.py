@@ -36,7 +36,7 @@ class NativeAttention:
         cache: Array,
         plan: AttentionMetadata,
         window: int | None,
-        cap: float | None,
+        logit_softcap: float | None,
     ) -> tuple[Float[Array, "tokens heads size"], Array]:
         q, k, v = (each.astype(jnp.float32) for each in (queries, keys, values))
-        return ops.attend((q, k, v), cache, plan, window, cap)
+        return ops.attend((q, k, v), cache, plan, window, logit_softcap)

@@ -91,7 +91,7 @@ class GpuAttention:
         cache: Array,
         plan: Plan,
         window: int | None,
-        cap: float | None,
+        logit_softcap: float | None,
     ) -> tuple[Float[Array, "tokens heads size"], Array]:
         cache = write(cache, keys, values, plan.batch)
         (tokens, heads, head_size), kv_heads, size = queries.shape, keys.shape[1], cache.shape[3]
@@ -111,7 +111,7 @@ class GpuAttention:
                     page_size=self.page_size,
                     block=tiling.keys,
                     window=window,
-                    cap=cap,
+                    logit_softcap=logit_softcap,
                 ),
                 grid=(items.shape[1] * kv_heads,),
                 out_shape=[jax.ShapeDtypeStruct(s, jnp.float32) for s in ((lines, size), (lines,))],
@@ -128,17 +128,20 @@ class GpuAttention:
         head_bytes = pl.next_power_of_2(heads.size) * jnp.dtype(heads.dtype).itemsize
         shrink = max(1, head_bytes // USUAL_HEAD_BYTES)
 
-        def launch(tiling: Tiling, prefills: bool, first_line: int) -> Launch:
+        def launch(tiling: Tiling, prefills: bool, first_partial: int) -> Launch:
             tile_rows, keys = (max(SMALLEST_PRODUCT, size // shrink) for size in tiling[:2])
             span = max(1, tile_rows * heads.kv // heads.query) if prefills else 1
             tiles = rows + tokens // span if prefills else rows  # a row's last may be part-filled
-            room = Room(span, min(tokens, tiles), max(1, tiling.blocks // heads.kv), first_line)
+            room = Room(span, min(tokens, tiles), max(1, tiling.blocks // heads.kv), first_partial)
             return Launch(tiling._replace(rows=tile_rows, keys=keys), room)
 
         if tokens <= self.few_tokens:
-            return [launch(self.narrow, prefills=True, first_line=0)]
-        decodes = launch(self.narrow, prefills=False, first_line=0)
-        return [decodes, launch(self.wide, prefills=True, first_line=decodes.room.end_line(tokens))]
+            return [launch(self.narrow, prefills=True, first_partial=0)]
+        decodes = launch(self.narrow, prefills=False, first_partial=0)
+        return [
+            decodes,
+            launch(self.wide, prefills=True, first_partial=decodes.room.end_line(tokens)),
+        ]
 
     def _merge(
         self, lines: Array, partials: Sequence[Array], heads: int, dtype: DTypeLike

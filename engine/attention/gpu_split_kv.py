@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ...sampling.shapes import Array, Bool
-from ..kernels.gpu.attention import Items, Lines, blocks_seen
+from ..kernels.gpu.attention import Lines, WorkItems, blocks_seen
 from ..kernels.tiling import deal, sums_before
 from .backend import AttentionMetadata
 
@@ -21,15 +21,17 @@ class Room(NamedTuple):
     span: int  # tokens in a tile
     tiles: int
     spare_items: int  # what splitting may add
-    first_line: int
+    first_partial: int
 
     def end_line(self, tokens: int) -> int:
-        return self.first_line + min(tokens, self.span * self.tiles) + self.span * self.spare_items
+        return (
+            self.first_partial + min(tokens, self.span * self.tiles) + self.span * self.spare_items
+        )
 
 
 def share_out(
     batch: AttentionMetadata, taken: Bool[Array, "rows"], room: Room, block: int, window: int | None
-) -> tuple[Items, Lines]:
+) -> tuple[WorkItems, Lines]:
     """Cut the `taken` rows into tiles, and what they see into splits of whole blocks of keys."""
     starts, span = batch.query_starts, room.span
     row, nth, filled = deal(jnp.where(taken, -(-jnp.diff(starts) // span), 0), room.tiles)
@@ -41,16 +43,16 @@ def share_out(
     units = jnp.where(filled, end - begin, 0)
     # Rounding up gives each tile less than one item beyond its share of the spare ones.
     splits = -(-units // jnp.maximum(1, -(-units.sum() // room.spare_items)))
-    line = room.first_line + sums_before(splits * size)
+    line = room.first_partial + sums_before(splits * size)
     tile, split, filled = deal(splits, room.tiles + room.spare_items)
-    items = Items(
+    items = WorkItems(
         slot=batch.slots[row][tile],
         first_token=first[tile],
         token_count=jnp.where(filled, size[tile], 0),
         first_position=position[tile],
         split=split,
         splits=splits[tile],
-        first_line=line[tile] + split * size[tile],
+        first_partial=line[tile] + split * size[tile],
     )
 
     offset = jnp.arange(len(batch.positions))[:, None] - first

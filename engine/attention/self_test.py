@@ -27,7 +27,7 @@ class Case:
     head_size: int
     dtype: str
     window: int | None = None
-    cap: float | None = None
+    logit_softcap: float | None = None
     rows: tuple[tuple[int, int], ...] = MANY_TOKENS
     first_page: int = RESERVED_PAGE + 1
 
@@ -37,7 +37,7 @@ def tolerance(case: Case) -> float:
     return 1e-3 if case.dtype == "float32" and jax.default_backend() != "tpu" else 5e-2
 
 
-def disagreement(backend: Any, case: Case) -> float:
+def error_in_tolerances(backend: Any, case: Case) -> float:
     """The largest difference between outputs of about 1, as a multiple of what is tolerated."""
     plain = XlaAttention(backend.page_size, decode_keys=128, prefill_queries=64, prefill_keys=128)
     error = np.abs(run_case(backend, case) - run_case(plain, case)).max()
@@ -67,7 +67,7 @@ def run_case(backend: Any, case: Case, *, jit: bool = True) -> np.ndarray:
         def attend(qkv: Any, cache: Any, batch: AttentionMetadata) -> Any:
             heads = Heads(case.heads, case.kv_heads, case.head_size, case.dtype)
             plan = backend.plan(batch, heads, [case.window])
-            return backend.attend(*qkv, cache, plan, case.window, case.cap)[keep]
+            return backend.attend(*qkv, cache, plan, case.window, case.logit_softcap)[keep]
 
         batch = _ragged(spans, table, page_size)
         flat = [

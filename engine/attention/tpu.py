@@ -60,7 +60,7 @@ class TpuAttention:
         cache: Array,
         plan: Plan,
         window: int | None,
-        cap: float | None,
+        logit_softcap: float | None,
     ) -> tuple[Float[Array, "tokens heads size"], Array]:
         cache = write(cache, keys, values, plan.batch)
         tokens, heads, size = queries.shape
@@ -74,7 +74,7 @@ class TpuAttention:
             plan.query_starts,
             plan.row_count,
             sliding_window=window,
-            soft_cap=cap,
+            soft_cap=logit_softcap,
             # Given here, since the kernel's own lookup asks the local device.
             num_kv_pages_per_block=min(
                 max(1, key_block // self.page_size), plan.page_indices.shape[1]

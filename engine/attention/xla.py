@@ -16,7 +16,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
-from ..kernels.masking import keep_faults_causal, oldest_seen, sees, soft_cap
+from ..kernels.masking import is_visible, keep_faults_causal, oldest_seen, soft_cap
 from ..kernels.tiling import deal
 from ..limits import RESERVED_PAGE
 from .backend import AttentionMetadata, Heads, Windows
@@ -65,22 +65,27 @@ class XlaAttention:
         cache: Array,
         plan: Plan,
         window: int | None,
-        cap: float | None,
+        logit_softcap: float | None,
     ) -> tuple[Float[Array, "tokens heads size"], Array]:
         cache = self._write(cache, keys, values, plan.batch)
-        out = self._attend_decodes(queries, cache, plan, window, cap)
+        out = self._attend_decodes(queries, cache, plan, window, logit_softcap)
         if len(queries) > 1:  # a lone token is always a decode
             table, block = plan.batch.page_table, self.prefill_keys
-            attend = partial(self._attend_group, cache, table, block, window, cap)
+            attend = partial(self._attend_group, cache, table, block, window, logit_softcap)
             out = self._attend_tiles(out, queries, plan.prefill, attend)
         return out.astype(queries.dtype), cache
 
     def _attend_decodes(
-        self, queries: Array, cache: Array, plan: Plan, window: int | None, cap: float | None
+        self,
+        queries: Array,
+        cache: Array,
+        plan: Plan,
+        window: int | None,
+        logit_softcap: float | None,
     ) -> Float[Array, "tokens heads size"]:
         """In float32, with zeros for the other tokens."""
         table, block = plan.batch.page_table, self.decode_keys
-        attend = partial(self._attend_group, cache, table, block, window, cap)
+        attend = partial(self._attend_group, cache, table, block, window, logit_softcap)
         out = jnp.zeros(queries.shape, jnp.float32)
         return self._attend_tiles(out, queries, plan.decode, attend)
 
@@ -153,7 +158,7 @@ class XlaAttention:
         page_table: Int[Array, "slots pages"],
         block: int,
         window: int | None,
-        cap: float | None,
+        logit_softcap: float | None,
         queries: Float[Array, "tiles queries heads size"],
         positions: Int[Array, "tiles queries"],
         slots: Int[Array, "tiles"],
@@ -186,8 +191,8 @@ class XlaAttention:
             # Beyond the context lies anything, NaN included.
             v = jnp.where((key_positions <= last)[:, None, :, None], v, 0)
             scores = product("thqd,thdk->thqk", q, k)
-            visible = sees(q_positions, key_positions[:, None, None], window)
-            scores = jnp.where(visible, soft_cap(scores, cap), -jnp.inf)
+            visible = is_visible(q_positions, key_positions[:, None, None], window)
+            scores = jnp.where(visible, soft_cap(scores, logit_softcap), -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             return (

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
-from ..kernels.masking import oldest_seen, sees, soft_cap
+from ..kernels.masking import is_visible, oldest_seen, soft_cap
 from ..limits import RESERVED_PAGE
 from .xla import Plan, XlaAttention
 
@@ -51,7 +51,12 @@ class CpuAttention(XlaAttention):
         return keys.reshape(tiles, kv_heads, size, -1), values.reshape(tiles, kv_heads, -1, size)
 
     def _attend_decodes(
-        self, queries: Array, cache: Array, plan: Plan, window: int | None, cap: float | None
+        self,
+        queries: Array,
+        cache: Array,
+        plan: Plan,
+        window: int | None,
+        logit_softcap: float | None,
     ) -> Float[Array, "tokens heads size"]:
         """All rows' blocks of keys are taken as one list, so no row waits on a longer one."""
         batch, (tokens, heads, size), kv_heads = plan.batch, queries.shape, cache.shape[2]
@@ -82,10 +87,10 @@ class CpuAttention(XlaAttention):
                 cache, jnp.where(in_context, pages, RESERVED_PAGE)
             )
             visible = lax.optimization_barrier(
-                sees(last, index * block + jnp.arange(block), window)
+                is_visible(last, index * block + jnp.arange(block), window)
             )
 
-            scores = soft_cap(_score(grouped[row], cache, key_slabs, queries.dtype), cap)
+            scores = soft_cap(_score(grouped[row], cache, key_slabs, queries.dtype), logit_softcap)
             scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
             new_peak = peak.at[row].max(scores.max(axis=-1, keepdims=True), mode="drop")
             weights, decay = jnp.exp(scores - new_peak[row]), jnp.exp(peak - new_peak)

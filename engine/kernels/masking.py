@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from ...sampling.shapes import Array
 
 
-def sees(query_position: Array, key_position: Array, window: int | None) -> Array:
+def is_visible(query_position: Array, key_position: Array, window: int | None) -> Array:
     causal = key_position <= query_position
     return causal if window is None else causal & (key_position > query_position - window)
 
@@ -14,8 +14,8 @@ def oldest_seen(query_position: Array, window: int | None) -> Array | int:
     return 0 if window is None else jnp.maximum(query_position - window + 1, 0)
 
 
-def soft_cap(x: Array, cap: float | None) -> Array:
-    return x if cap is None else cap * jnp.tanh(x / cap)
+def soft_cap(x: Array, logit_softcap: float | None) -> Array:
+    return x if logit_softcap is None else logit_softcap * jnp.tanh(x / logit_softcap)
 
 
 def keep_faults_causal(keys: Array, values: Array) -> tuple[Array, Array]:

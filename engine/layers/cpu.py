@@ -14,7 +14,7 @@ from ..distributed.sharding import AXIS, all_columns, columns_to_rows, heads_per
 from ..kernels.cpu import ops
 from . import linear as layers
 from .linear import Tensors, joined
-from .rotary import Rotation
+from .rotary import CosSin
 
 
 class Norm(layers.Norm):
@@ -99,7 +99,7 @@ def _own_columns(x: Array) -> Array:
 
 class SplitHeads(layers.SplitHeads):
     def __call__(
-        self, qkv: Array, live: Array, rotation: Rotation | None
+        self, qkv: Array, live: Array, rotation: CosSin | None
     ) -> tuple[Array, Array, Array]:
         heads = heads_per_device(self.arch, lax.axis_size(AXIS))
         norms = _weights_of(self.query_norm), _weights_of(self.key_norm)
@@ -108,8 +108,8 @@ class SplitHeads(layers.SplitHeads):
 
 class Experts(nnx.Module):
     def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
-        assert arch.mixture is not None
-        self.mixture = arch.mixture
+        assert arch.moe is not None
+        self.moe = arch.moe
         self.router = nnx.data(ops.pack(tensors["router.weight"].astype(jnp.float32)))
         self.up = Linear(tensors, numerics, "expert_gate", "expert_up", activation=arch.activation)
         self.down = Linear(tensors, numerics, "expert_down", split_inputs=True)
@@ -117,8 +117,8 @@ class Experts(nnx.Module):
     def __call__(
         self, x: Array, live: Array, *, norm: layers.Norm, residual: Array | None = None
     ) -> Float[Array, "tokens hidden"]:
-        mixture, x = self.mixture, norm(x, live)
-        logits = ops.linear(x, live, self.router, mixture.experts)
-        shares, chosen = ops.route(logits, live, mixture.experts_per_token, mixture.normalised)
+        moe, x = self.moe, norm(x, live)
+        logits = ops.linear(x, live, self.router, moe.experts)
+        shares, chosen = ops.route(logits, live, moe.experts_per_token, moe.normalised)
         outputs = self.down(self.up(x, live, experts=chosen), live, experts=chosen)
         return layers.add(residual, ops.mix(outputs, shares, live))

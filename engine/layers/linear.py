@@ -18,8 +18,8 @@ from ..config import Numerics
 from ..distributed.sharding import AXIS, all_reduce_max, all_reduce_sum, heads_per_device
 from ..kernels.precision import precision_for
 from ..kernels.vnni import has_vnni, unsigned_dot
-from .quantization import quantise_tokens
-from .rotary import Rotation, rotate
+from .quantization import quantize_activations
+from .rotary import CosSin, rotate
 
 Tensors = Mapping[str, Array]
 
@@ -148,7 +148,9 @@ class Linear(nnx.Module):
         assert self.sums is not None
         # With one scale and integer sums, the number of devices cannot change the result.
         steps, offset, scale = (
-            quantise_tokens(x, all_reduce_max) if self.split_inputs else quantise_tokens(x)
+            quantize_activations(x, all_reduce_max)
+            if self.split_inputs
+            else quantize_activations(x)
         )
         if has_vnni():  # the same sums, exactly
             steps, offset = (steps.astype(jnp.int32) + 128).astype(jnp.uint8), offset - 128
@@ -156,7 +158,7 @@ class Linear(nnx.Module):
         return (all_reduce_sum(y) if self.split_inputs else y) * scale
 
     def _in_two_terms(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
-        steps, offset, scale = quantise_tokens(x)
+        steps, offset, scale = quantize_activations(x)
         rounded = (steps + offset) * scale
         both = self._in_integers(jnp.concatenate([rounded, x - rounded]))
         return both[: len(x)] + both[len(x) :]
@@ -171,7 +173,7 @@ class SplitHeads(nnx.Module):
         self.key_norm = Norm(tensors, arch, "key_norm") if arch.qk_norm else None
 
     def __call__(
-        self, qkv: Array, live: Array, rotation: Rotation | None
+        self, qkv: Array, live: Array, rotation: CosSin | None
     ) -> tuple[Array, Array, Array]:
         """Each is [tokens, heads, size]."""
         arch = self.arch

@@ -54,18 +54,16 @@ class Experts(nnx.Module):
     def __call__(
         self, x: Array, live: Array, *, norm: Norm, residual: Array | None = None
     ) -> Float[Array, "tokens hidden"]:
-        mixture, x = self.arch.mixture, norm(x, live)
-        assert mixture is not None
-        shares, chosen = lax.top_k(
-            jax.nn.softmax(dot(x, self.router[...])), mixture.experts_per_token
-        )
-        if mixture.normalised:
+        moe, x = self.arch.moe, norm(x, live)
+        assert moe is not None
+        shares, chosen = lax.top_k(jax.nn.softmax(dot(x, self.router[...])), moe.experts_per_token)
+        if moe.normalised:
             shares /= shares.sum(axis=-1, keepdims=True)
 
         # One row for each pair of a token and a chosen expert, in the order of the experts.
         order = jnp.argsort(chosen.reshape(-1))
-        experts, rows = chosen.reshape(-1)[order], x[order // mixture.experts_per_token]
-        sizes = (experts == jnp.arange(mixture.experts)[:, None]).sum(axis=1)
+        experts, rows = chosen.reshape(-1)[order], x[order // moe.experts_per_token]
+        sizes = (experts == jnp.arange(moe.experts)[:, None]).sum(axis=1)
         overflows = self.numerics.int8 and self.up.weight[...].size >= MOST_KERNEL_INT8
         if (self.numerics.expert_kernel and not overflows) or self.numerics.platform == "tpu":
             inner = activate(self.up.ragged(rows, experts, sizes), self.arch.activation, gated=True)

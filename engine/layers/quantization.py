@@ -9,7 +9,7 @@ from ...sampling.shapes import Array, Float, Int
 _TINY = 1e-30
 
 
-def quantise_rows(
+def quantize_weights(
     x: Float[Array, "*rows size"],
 ) -> tuple[Int[Array, "*rows size"], Float[Array, "*rows"]]:
     """For weights: `x` is about `steps * scale`."""
@@ -19,7 +19,7 @@ def quantise_rows(
     return steps.astype(jnp.int8), jnp.where(peak < jnp.inf, peak / 127, jnp.nan)
 
 
-def quantise_tokens(
+def quantize_activations(
     x: Float[Array, "rows size"], across_devices: Callable[[Array], Array] = lambda bound: bound
 ) -> tuple[Int[Array, "rows size"], Int[Array, "rows 1"], Float[Array, "rows 1"]]:
     """For activations, which lean to one side: `x` is about `(steps + offset) * scale`."""

@@ -6,15 +6,15 @@ import numpy as np
 from ...sampling.shapes import Array, Float, Int
 from ..architecture import Rotary
 
-Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
+CosSin = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
 
 
-def rotation_at(positions: Int[Array, "tokens"], rotary: Rotary) -> Rotation:
+def rotary_cos_sin(positions: Int[Array, "tokens"], rotary: Rotary) -> CosSin:
     angles = positions[:, None, None].astype(jnp.float32) * np.array(rotary.frequencies, np.float32)
     return jnp.cos(angles) * rotary.scale, jnp.sin(angles) * rotary.scale
 
 
-def rotate(x: Float[Array, "tokens heads size"], rotation: Rotation) -> Array:
+def rotate(x: Float[Array, "tokens heads size"], rotation: CosSin) -> Array:
     cos, sin = rotation
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

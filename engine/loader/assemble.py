@@ -16,7 +16,7 @@ from ...sampling.shapes import Array
 from ..architecture import Architecture, LayerKind
 from ..config import Numerics
 from ..distributed.sharding import SHARDED, arrival_sharding, make_divisible, partition, place
-from ..layers.quantization import quantise_rows
+from ..layers.quantization import quantize_weights
 from ..models.decoder import EmbedAndHead, Layer
 from ..models.tensors import SCALE, Spec, WeightGroup, specs, weight_groups
 
@@ -102,5 +102,5 @@ def quantise_block(tensors: dict[str, Array], specs: dict[str, Spec]) -> dict[st
     for name, spec in specs.items():
         if name.endswith(".weight") and spec.is_large and tensors[name].dtype != jnp.int8:
             scale = name.removesuffix(".weight") + SCALE
-            tensors[name], tensors[scale] = quantise_rows(tensors[name])
+            tensors[name], tensors[scale] = quantize_weights(tensors[name])
     return tensors

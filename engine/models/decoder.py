@@ -18,7 +18,7 @@ from ..layers import cpu as native
 from ..layers import linear as layers
 from ..layers import moe as experts
 from ..layers.linear import Tensors, optional
-from ..layers.rotary import Rotation
+from ..layers.rotary import CosSin
 
 Hidden = Float[Array, "tokens hidden"]
 
@@ -71,7 +71,7 @@ class Layer(nnx.Module):
         x: Hidden,
         live: Array,
         cache: Array,
-        rotation: Rotation | None,
+        rotation: CosSin | None,
         backend: AttentionBackend,
         plan: Any,
     ) -> tuple[Hidden, Array]:
@@ -79,8 +79,8 @@ class Layer(nnx.Module):
             return branch(residual=x) if post_norm is None else x + post_norm(branch(), live)
 
         q, k, v = self.split_heads(self.qkv(x, live, norm=self.attention_norm), live, rotation)
-        window, cap = self.kind.window, self.arch.attn_logit_softcap
-        attended, cache = backend.attend(q, k, v, cache, plan, window, cap)
+        window, logit_softcap = self.kind.window, self.arch.attn_logit_softcap
+        attended, cache = backend.attend(q, k, v, cache, plan, window, logit_softcap)
         x = add(x, partial(self.out, attended.reshape(len(x), -1), live), self.attention_post_norm)
         return add(x, partial(self.mlp, x, live, norm=self.mlp_norm), self.mlp_post_norm), cache
 

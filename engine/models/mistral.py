@@ -17,14 +17,14 @@ def describe_mistral(config: Config) -> Architecture:
 
 def describe_mixtral(config: Config) -> Architecture:
     arch = describe_mistral(config)
-    mixture = MoeConfig(
+    moe = MoeConfig(
         experts=read_size(config, "num_local_experts", config.get("num_experts", 8)),
         experts_per_token=read_size(config, "num_experts_per_tok", 2),
         intermediate_size=arch.intermediate_size,
         normalised=True,
     )
     layers = tuple(replace(kind, sparse=True) for kind in arch.layers)
-    return replace(arch, mixture=mixture, layers=layers)
+    return replace(arch, moe=moe, layers=layers)
 
 
 MISTRAL = Family(

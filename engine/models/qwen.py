@@ -32,7 +32,7 @@ def describe_qwen3(config: Config) -> Architecture:
 
 def describe_qwen3_moe(config: Config) -> Architecture:
     arch = with_attention_bias(_describe_shared(config), config)
-    mixture = MoeConfig(
+    moe = MoeConfig(
         experts=read_size(config, "num_experts", config.get("num_local_experts", 128)),
         experts_per_token=read_size(config, "num_experts_per_tok", 8),
         intermediate_size=read_size(config, "moe_intermediate_size", 768),
@@ -43,7 +43,7 @@ def describe_qwen3_moe(config: Config) -> Architecture:
         replace(kind, sparse=index not in dense and (index + 1) % step == 0)
         for index, kind in enumerate(arch.layers)
     )
-    return replace(arch, qk_norm=True, mixture=mixture, layers=layers)
+    return replace(arch, qk_norm=True, moe=moe, layers=layers)
 
 
 QWEN2 = Family(model_type="qwen2", describe=describe_qwen2, names=NAMES, defaults=_DEFAULTS)

@@ -44,7 +44,7 @@ def identify(config: Config) -> tuple[Family, Architecture]:
         raise StartupError(
             f"config.json: {arch.kv_heads} KV heads do not divide {arch.heads} heads"
         )
-    if arch.mixture and arch.mixture.experts_per_token > arch.mixture.experts:
+    if arch.moe and arch.moe.experts_per_token > arch.moe.experts:
         raise StartupError("config.json: num_experts_per_tok is more than there are experts")
     return family, arch
 

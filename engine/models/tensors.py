@@ -48,8 +48,8 @@ def specs(arch: Architecture, kind: LayerKind | None, int8: bool = False) -> dic
         "head_size": arch.head_size,
         "mlp": arch.intermediate_size,
     }
-    if arch.mixture:
-        sizes |= {"experts": arch.mixture.experts, "expert_mlp": arch.mixture.intermediate_size}
+    if arch.moe:
+        sizes |= {"experts": arch.moe.experts, "expert_mlp": arch.moe.intermediate_size}
     found = {}
     for module, (axes, biased) in (_ends(arch) if kind is None else _layer(arch, kind)).items():
         weight = found[f"{module}.weight"] = Spec(axes, tuple(sizes[axis] for axis in axes))

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from ..architecture import Architecture
 from ..attention.backend import AttentionBackend
 from ..attention.cpu import NativeAttention
-from ..attention.self_test import FEW_TOKENS, MANY_TOKENS, SHORT_WINDOW, Case, disagreement
+from ..attention.self_test import FEW_TOKENS, MANY_TOKENS, SHORT_WINDOW, Case, error_in_tolerances
 from ..attention.xla import XlaAttention
 from ..attention.xla_cpu import CpuAttention
 from ..config import Numerics
@@ -81,19 +81,19 @@ def _first_fault(
     # The CPU's kernel has one kind of launch.
     batches = (MANY_TOKENS,) if backend.name == "cpu" else (FEW_TOKENS, MANY_TOKENS)
     cases = (
-        replace(case, window=window, cap=arch.attn_logit_softcap, rows=rows)
+        replace(case, window=window, logit_softcap=arch.attn_logit_softcap, rows=rows)
         for window in windows
         for rows in batches
     )
     checks: list[tuple[str, Callable[[], float]]] = [
-        ("attention", partial(disagreement, backend, case)) for case in cases
+        ("attention", partial(error_in_tolerances, backend, case)) for case in cases
     ]
-    if arch.mixture and backend.name == "gpu":
+    if arch.moe and backend.name == "gpu":
         from ..kernels.gpu import grouped_matmul
 
-        hidden, inner = arch.hidden_size, -(-arch.mixture.intermediate_size // devices)
+        hidden, inner = arch.hidden_size, -(-arch.moe.intermediate_size // devices)
         checks += [
-            ("the experts' product", partial(grouped_matmul.disagreement, numerics, *sizes))
+            ("the experts' product", partial(grouped_matmul.error_in_tolerances, numerics, *sizes))
             for sizes in ((hidden, 2 * inner), (inner, hidden))
         ]
     if backend.name == "cpu":

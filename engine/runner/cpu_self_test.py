@@ -20,7 +20,7 @@ from ..architecture import Architecture, LayerKind
 from ..config import Numerics
 from ..distributed.sharding import AXIS, REPLICATED
 from ..kernels.cpu.ops import SAMPLER_KERNELS
-from ..layers.rotary import rotation_at
+from ..layers.rotary import rotary_cos_sin
 from ..loader.assemble import quantise_block
 from ..models.decoder import EmbedAndHead, Layer
 from ..models.tensors import specs
@@ -46,16 +46,14 @@ class _NoAttention:
 
 def layer_disagreement(arch: Architecture, kind: LayerKind, numerics: Numerics) -> float:
     """For one layer and the LM head, with weights of the type that is served."""
-    mixture = arch.mixture and replace(
-        arch.mixture, experts=5, experts_per_token=2, intermediate_size=40
-    )
+    moe = arch.moe and replace(arch.moe, experts=5, experts_per_token=2, intermediate_size=40)
     narrow = {
         "hidden_size": 72,
         "intermediate_size": 100,
         "vocab_size": 150,
         "context_length": ROWS,
     }
-    arch = replace(arch, **narrow, heads=2, kv_heads=1, mixture=mixture)
+    arch = replace(arch, **narrow, heads=2, kv_heads=1, moe=moe)
     rng, described = np.random.default_rng(0), specs(arch, kind) | specs(arch, None)
     tensors = {
         name: rng.normal(0, spec.shape[-1] ** -0.5 if spec.is_large else 0.5, spec.shape)
@@ -69,7 +67,7 @@ def layer_disagreement(arch: Architecture, kind: LayerKind, numerics: Numerics) 
     def compiled(numerics: Numerics) -> Any:
         def run(tensors: dict[str, Array], x: Array, live: Array) -> Array:
             tensors = quantise_block(tensors, described) if numerics.int8 else tensors
-            rotation = kind.rotary and rotation_at(jnp.arange(ROWS), kind.rotary)
+            rotation = kind.rotary and rotary_cos_sin(jnp.arange(ROWS), kind.rotary)
             y, _ = Layer(tensors, arch, kind, numerics)(x, live, x, rotation, backend, None)
             return jnp.concatenate(
                 [y, EmbedAndHead(tensors, arch, numerics).logits(x, live)], axis=1

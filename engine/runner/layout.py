@@ -72,7 +72,7 @@ def plan_layout(
         numerics = replace(
             Numerics(source.dtype or "bfloat16", platform, int8=source.quantization == "int8"),
             native=backend.name == "cpu",
-            expert_kernel=backend.name == "gpu" and arch.mixture is not None,
+            expert_kernel=backend.name == "gpu" and arch.moe is not None,
         )
         if source.dtype or platform != "cpu":
             return numerics

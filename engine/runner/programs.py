@@ -22,7 +22,7 @@ from ..architecture import LayerKind
 from ..attention.backend import AttentionMetadata, Heads
 from ..distributed.sharding import REPLICATED, SHARDED, all_rows, heads_per_device, own_rows
 from ..kernels.cpu.ops import SAMPLER_KERNELS
-from ..layers.rotary import Rotation, rotation_at
+from ..layers.rotary import CosSin, rotary_cos_sin
 from ..models.decoder import EmbedAndHead, Hidden
 from .input_batch import FROM_DEVICE, fields
 from .layout import ModelLayout
@@ -40,7 +40,7 @@ class Shared(NamedTuple):
     """What every layer of a step reads."""
 
     live: Int[Array, ""]  # how many tokens are not padding
-    rotations: list[Rotation | None]
+    rotations: list[CosSin | None]
     plan: Any
 
 
@@ -93,7 +93,7 @@ class Programs:
                 slots=step.row_slots,
                 page_table=page_table,
             )
-            rotations = [rotary and rotation_at(step.positions, rotary) for rotary in rotaries]
+            rotations = [rotary and rotary_cos_sin(step.positions, rotary) for rotary in rotaries]
             x = ends(weights).embed(ids, step.positions)
             plan = backend.plan(batch, heads, windows)
             return x, Shared(step.query_starts[-1], rotations, plan), page_table

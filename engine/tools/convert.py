@@ -9,7 +9,7 @@ from tqdm import tqdm
 from ..architecture import Architecture
 from ..config import EngineConfig
 from ..distributed.devices import find_devices
-from ..layers.quantization import quantise_rows
+from ..layers.quantization import quantize_weights
 from ..loader.assemble import Reader
 from ..loader.checkpoint import Checkpoint
 from ..loader.manifest import MANIFEST, WEIGHTS, Manifest
@@ -20,7 +20,7 @@ from .destination import Destination, is_copied, list_entries
 
 logger = logging.getLogger(__name__)
 
-_quantise = jax.jit(quantise_rows)
+_quantise = jax.jit(quantize_weights)
 
 
 def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:

@@ -14,8 +14,8 @@ def decode_bytes(layout: ModelLayout, rows: int, context: int) -> float:
     token_bytes /= limits.page_size
     cached = sum(min(context, kind.window or context) for kind in arch.layers)
     unread = 0.0 if arch.tied_embeddings else _bytes(layout, None, "embedding.")
-    if mixture := arch.mixture:  # taking the router to choose evenly
-        idle = (1 - mixture.experts_per_token / mixture.experts) ** rows
+    if moe := arch.moe:  # taking the router to choose evenly
+        idle = (1 - moe.experts_per_token / moe.experts) ** rows
         unread += idle * sum(_bytes(layout, kind, "expert_") for kind in arch.layers)
     return layout.shapes.bytes_per_device - unread + rows * cached * token_bytes
 

@@ -10,11 +10,11 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as tpu
 
 from tokenloom.engine.attention.backend import AttentionMetadata, Heads
 from tokenloom.engine.attention.gpu import GpuAttention
-from tokenloom.engine.attention.gpu_split_kv import Items
+from tokenloom.engine.attention.gpu_split_kv import WorkItems
 from tokenloom.engine.attention.self_test import (
     MANY_TOKENS,
     Case,
-    disagreement,
+    error_in_tolerances,
     run_case,
     tolerance,
 )
@@ -29,7 +29,7 @@ ROWS = ((0, 1), (15, 1), (300, 1), (0, 37), (128, 1), (61, 70))
 CASES = {
     "grouped": Case(8, 2, 32, "float32", rows=ROWS),
     "odd-sizes": Case(9, 3, 24, "bfloat16", rows=ROWS),
-    "window-and-cap": Case(2, 2, 16, "float32", window=20, cap=1.5, rows=ROWS),
+    "window-and-cap": Case(2, 2, 16, "float32", window=20, logit_softcap=1.5, rows=ROWS),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 needs_triton = pytest.mark.skipif(PLATFORM == "tpu", reason="needs a GPU or the interpreter")
@@ -53,16 +53,16 @@ def test_the_cpu_backend_is_plain_attention_despite_nan_in_unused_pages(case, pa
 @pytest.mark.parametrize("few_tokens", [0, 128], ids=["two-launches", "one-launch"])
 @each_case
 def test_the_gpu_kernel_agrees_with_xla_despite_nan_in_unused_pages(case, few_tokens):
-    backend = backend_named("gpu", 12 if case.cap else 16, PLATFORM)
+    backend = backend_named("gpu", 12 if case.logit_softcap else 16, PLATFORM)
     narrow, wide = (tiling._replace(keys=32) for tiling in (backend.narrow, backend.wide))
     backend = replace(backend, narrow=narrow, wide=wide, few_tokens=few_tokens)
-    assert disagreement(backend, case) <= 1
+    assert error_in_tolerances(backend, case) <= 1
 
 
 @needs_triton
 def test_the_gpu_kernel_agrees_with_xla_on_a_step_of_many_tokens():
     case = Case(4, 2, 16, "float32", rows=MANY_TOKENS)
-    assert disagreement(backend_named("gpu", 16, PLATFORM), case) <= 1
+    assert error_in_tolerances(backend_named("gpu", 16, PLATFORM), case) <= 1
 
 
 @pytest.mark.parametrize("few_tokens", [0, 96], ids=["two-launches", "one-launch"])
@@ -79,11 +79,11 @@ def test_the_gpus_work_covers_each_token_within_its_room(few_tokens):
         batch = ragged_batch(list(map(range, cached, cached + sizes)), tokens=96, rows=6)
         launches, lines = jax.tree.map(np.asarray, plan(batch).work[window])
         written = {}  # line: token
-        for item in (Items(*column) for items in launches for column in items.T):
+        for item in (WorkItems(*column) for items in launches for column in items.T):
             for offset in range(item.token_count):
                 token = item.first_token + offset
                 assert batch.positions[token] == item.first_position + offset
-                assert written.setdefault(item.first_line + offset, token) == token
+                assert written.setdefault(item.first_partial + offset, token) == token
         read = {
             first + split * stride: token
             for token, (first, stride, splits) in enumerate(lines.T)
@@ -102,7 +102,7 @@ def test_the_gpus_blocks_get_even_shares_of_the_keys_that_are_seen(contexts, win
     backend, heads = GpuAttention(16), Heads(32, 16, 128, "bfloat16")
     batch = ragged_batch([range(n - 1, n) for n in contexts], tokens=16, rows=16)
     plan = jax.jit(lambda batch: backend.plan(batch, heads, [window]))(batch)
-    items = Items(*np.asarray(plan.work[window or 0].items[0]))
+    items = WorkItems(*np.asarray(plan.work[window or 0].items[0]))
     seen = [np.arange(n)[-(window or n) :] for n in contexts]
     blocks = np.array([len(np.unique(keys // backend.narrow.keys)) for keys in seen])
     even = max(1, blocks.sum() * heads.kv / backend.narrow.blocks)
@@ -127,7 +127,7 @@ def ragged_batch(spans, tokens, rows):
 @pytest.mark.parametrize("heads", [(32, 8, 128), (28, 4, 128), (8, 1, 256), (12, 12, 64)], ids=str)
 def test_the_platforms_kernel_at_the_sizes_of_real_models(heads):
     case = Case(*heads, "bfloat16", rows=((5000, 1), *ROWS, (900, 600)))
-    assert disagreement(backend_named("auto", 64, PLATFORM), case) <= 1
+    assert error_in_tolerances(backend_named("auto", 64, PLATFORM), case) <= 1
 
 
 @pytest.mark.skipif(PLATFORM != "gpu", reason="needs a GPU")
@@ -151,6 +151,6 @@ def eager_tpu_kernel(queries, *arrays, sliding_window, soft_cap, **block_sizes):
 
 @pytest.mark.parametrize("rows", [((0, 1), (40, 9)), ((0, 9),)], ids=["mixed", "no-history"])
 def test_the_tpu_layout_against_the_kernels_reference(rows):
-    case = Case(9, 3, 24, "bfloat16", window=20, cap=1.5, rows=rows)
+    case = Case(9, 3, 24, "bfloat16", window=20, logit_softcap=1.5, rows=rows)
     out = run_case(TpuAttention(16, eager_tpu_kernel), case, jit=False)
     np.testing.assert_allclose(out, plain_attention(case), atol=tolerance(case))

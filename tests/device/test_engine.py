@@ -44,7 +44,7 @@ def test_the_doctor_fails_an_engine_that_fell_back_from_its_kernels(monkeypatch)
 
     for module in backend_selector, report.sharding:
         monkeypatch.setattr(module, "backend_named", on_a_gpu)
-    monkeypatch.setattr(backend_selector, "disagreement", lambda *_: 2.0)
+    monkeypatch.setattr(backend_selector, "error_in_tolerances", lambda *_: 2.0)
     _, check = next(report.sharding.checks())
     with pytest.raises(RuntimeError, match="a kernel failed its check"):
         check()

@@ -173,7 +173,11 @@ def mix(
 
 
 def attend(
-    qkv: tuple[Array, Array, Array], cache: Array, batch: Any, window: int | None, cap: float | None
+    qkv: tuple[Array, Array, Array],
+    cache: Array,
+    batch: Any,
+    window: int | None,
+    logit_softcap: float | None,
 ) -> tuple[Float[Array, "tokens heads size"], Array]:
     """As `AttentionBackend.attend`. The cache is written in place."""
     return _call(
@@ -182,7 +186,7 @@ def attend(
         *(*qkv, cache, batch.positions, batch.write_pages),
         *(batch.row_count, batch.query_starts, batch.slots, batch.page_table),
         aliases={3: 1},
-        options=(window or 0, cap or 0),
+        options=(window or 0, logit_softcap or 0),
     )
 
 

@@ -12,17 +12,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from ....sampling.shapes import Array, Int
-from ..masking import oldest_seen, sees, soft_cap
+from ..masking import is_visible, oldest_seen, soft_cap
 
 
-class Items(NamedTuple):
+class WorkItems(NamedTuple):
     slot: Int[Array, "items"]
     first_token: Int[Array, "items"]
     token_count: Int[Array, "items"]  # 0 in padding
     first_position: Int[Array, "items"]
     split: Int[Array, "items"]
     splits: Int[Array, "items"]
-    first_line: Int[Array, "items"]
+    first_partial: Int[Array, "items"]
 
 
 class Lines(NamedTuple):
@@ -56,12 +56,12 @@ def attend_item(
     page_size: int,
     block: int,
     window: int | None,
-    cap: float | None,
+    logit_softcap: float | None,
 ) -> None:
     """For one KV head, and all the query heads that share it."""
     means, log_totals = partials[-2:]
     index, kv_head = lax.div(pl.program_id(0), kv_heads), lax.rem(pl.program_id(0), kv_heads)
-    item = Items(*(items[field, index] for field in range(len(Items._fields))))
+    item = WorkItems(*(items[field, index] for field in range(len(WorkItems._fields))))
     precision = lax.Precision.HIGHEST if cache.dtype == jnp.float32 else None
     product = functools.partial(jnp.dot, precision=precision, preferred_element_type=jnp.float32)
 
@@ -82,8 +82,10 @@ def attend_item(
             pages = page_table[item.slot, lax.div(read, page_size)]
             slabs = ((pages * page_size + lax.rem(read, page_size)) * kv_heads + kv_head) * 2
             keys, values = cache[slabs, :], cache[slabs + 1, :]
-            scores = soft_cap(product(q, keys.T), cap) * LOG2_E
-            scores = jnp.where(sees(q_positions, positions[None, :], window), scores, -jnp.inf)
+            scores = soft_cap(product(q, keys.T), logit_softcap) * LOG2_E
+            scores = jnp.where(
+                is_visible(q_positions, positions[None, :], window), scores, -jnp.inf
+            )
             new_peak = jnp.maximum(peak, scores.max(axis=1))
             weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
             added = product(weights.astype(cache.dtype), values)
@@ -95,7 +97,7 @@ def attend_item(
         end = jnp.minimum(begin + share, end)
         peak, total, weighted = lax.fori_loop(begin, end, add_block, _nothing_yet(q.shape))
         # A split that a query sees nothing of has a total of 0, and so no share in the merge.
-        line = item.first_line * kv_heads * group + own
+        line = item.first_partial * kv_heads * group + own
         means[line, :] = weighted * (1 / jnp.where(total == 0, 1, total))[:, None]
         log_totals[line] = peak + jnp.log(total) * LOG2_E
 

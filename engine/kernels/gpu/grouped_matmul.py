@@ -92,7 +92,7 @@ def _block_of(size: int, block: int, index: Array) -> Int[Array, "block"]:
     return jnp.minimum(places, size - 1) if size % block else places
 
 
-def disagreement(numerics: Numerics, inputs: int, outputs: int) -> float:
+def error_in_tolerances(numerics: Numerics, inputs: int, outputs: int) -> float:
     """With NumPy, at both tilings, as a multiple of what is tolerated. Idle experts hold NaN."""
     inputs, outputs = (min(size, 256 + size % 256) for size in (inputs, outputs))  # tiled alike
     rng, errors = np.random.default_rng(0), []

@@ -76,7 +76,7 @@ def bench_engine(
 def _operations_per_token(layout: ModelLayout) -> float:
     """In the layers' matrices. Attention is left out, so the share of the rate errs low."""
     arch = layout.arch
-    chosen = arch.mixture.experts_per_token / arch.mixture.experts if arch.mixture else 1
+    chosen = arch.moe.experts_per_token / arch.moe.experts if arch.moe else 1
     matrices = (
         spec.shape for kind in arch.layers for spec in specs(arch, kind).values() if spec.is_large
     )

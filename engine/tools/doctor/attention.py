@@ -12,7 +12,7 @@ from .finding import Check, Finding
 CASES = {
     "grouped heads": Case(32, 8, 128, "bfloat16"),
     "odd groups, small heads": Case(9, 3, 64, "float32", rows=FEW_TOKENS),
-    "window and soft cap": Case(4, 2, 256, "bfloat16", window=SHORT_WINDOW, cap=2.0),
+    "window and soft cap": Case(4, 2, 256, "bfloat16", window=SHORT_WINDOW, logit_softcap=2.0),
 }
 
 
@@ -23,8 +23,8 @@ def plain_attention(case: Case) -> np.ndarray:
         q, k, v = (each.astype(np.float64) for each in inputs)
         k, v = (each.repeat(case.heads // case.kv_heads, axis=1) for each in (k, v))
         scores = np.einsum("qhd,khd->hqk", q[cached:], k)
-        if case.cap:
-            scores = case.cap * np.tanh(scores / case.cap)
+        if case.logit_softcap:
+            scores = case.logit_softcap * np.tanh(scores / case.logit_softcap)
         age = np.arange(cached, len(k))[:, None] - np.arange(len(k))
         weights = np.exp(scores) * (age >= 0) * (age < (case.window or len(k)))
         outputs.append(np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v))

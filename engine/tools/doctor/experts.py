@@ -10,10 +10,10 @@ from .finding import Check, Finding
 
 
 def _compare(int8: bool) -> Finding:
-    from ...kernels.gpu.grouped_matmul import disagreement  # Pallas is slow to import
+    from ...kernels.gpu.grouped_matmul import error_in_tolerances  # Pallas is slow to import
 
     return Finding(
-        "error in tolerances", disagreement(Numerics("bfloat16", "gpu", int8), 256, 384), 1
+        "error in tolerances", error_in_tolerances(Numerics("bfloat16", "gpu", int8), 256, 384), 1
     )
 
 

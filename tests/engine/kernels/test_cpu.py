@@ -194,7 +194,7 @@ CASES = {
     "odd-sizes": Case(9, 3, 23, "float32", rows=ROWS),
     "bfloat16": Case(5, 1, 112, "bfloat16", rows=ROWS),
     "large-group": Case(50, 1, 4, "float32", window=1, rows=ROWS),
-    "window-and-cap": Case(2, 2, 16, "float32", window=20, cap=1.5, rows=ROWS),
+    "window-and-cap": Case(2, 2, 16, "float32", window=20, logit_softcap=1.5, rows=ROWS),
     "long-window": Case(2, 1, 64, "bfloat16", window=150, rows=ROWS),
 }
 

@@ -10,7 +10,7 @@ from tokenloom.engine import LLM
 from tokenloom.engine.config import Numerics
 from tokenloom.engine.kernels.vnni import unsigned_dot
 from tokenloom.engine.layers import linear
-from tokenloom.engine.layers.quantization import quantise_rows, quantise_tokens
+from tokenloom.engine.layers.quantization import quantize_activations, quantize_weights
 from tokenloom.engine.runner import layout
 
 
@@ -64,7 +64,7 @@ def test_the_unsigned_product_is_exact_at_the_extremes(rows):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU rounds activations")
 def test_processors_with_and_without_vnni_agree(monkeypatch):
     rng = np.random.default_rng(0)
-    weight, scale = quantise_rows(rng.normal(size=(48, 64)))
+    weight, scale = quantize_weights(rng.normal(size=(48, 64)))
     tensors, x = {"w.weight": weight, "w.scale": scale}, np.float32(rng.normal(1, 2, (5, 64)))
     results = []
     for present in False, True:
@@ -77,8 +77,8 @@ def test_processors_with_and_without_vnni_agree(monkeypatch):
 
 def test_a_row_that_is_not_finite_stays_so():
     rows = np.float32([[1, np.nan], [np.inf, 1], [0, 0], [-254, 100]])
-    steps, scales = quantise_rows(rows)
+    steps, scales = quantize_weights(rows)
     restored = np.asarray(steps) * np.asarray(scales)[:, None]
     np.testing.assert_array_equal(restored, [[np.nan] * 2, [np.nan] * 2, [0, 0], [-254, 100]])
-    steps, offsets, scales = quantise_tokens(rows)
+    steps, offsets, scales = quantize_activations(rows)
     np.testing.assert_allclose((steps + offsets) * scales, restored, atol=0.7)

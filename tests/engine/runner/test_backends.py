@@ -33,7 +33,7 @@ def test_the_engine_with_the_gpu_kernels_matches_transformers(family, family_mod
 def test_a_faulty_kernel_is_reported_and_not_used(
     wrong, named, byte_model, byte_reference, monkeypatch, caplog, one_bucket
 ):
-    monkeypatch.setattr(gpu_kernels, "sees", wrong)
+    monkeypatch.setattr(gpu_kernels, "is_visible", wrong)
     with LLM(byte_model, **SMALL, attention_backend="gpu") as llm:
         byte_reference.check_greedy(llm.generate(random_prompts(0, [40]), greedy())[0])
     (record,) = [record for record in caplog.records if record.levelno == logging.ERROR]
