@@ -16,7 +16,7 @@ from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture
 from ..config import Numerics
 from ..distributed.sharding import AXIS, all_reduce_max, all_reduce_sum, heads_per_device
-from ..kernels.precision import precision_for
+from ..kernels.matmul import precision_for
 from ..kernels.vnni import has_vnni, unsigned_dot
 from .quantization import quantize_activations
 from .rotary import CosSin, rotate

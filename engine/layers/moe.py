@@ -9,7 +9,7 @@ from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture
 from ..config import Numerics
 from ..distributed.sharding import all_reduce_sum
-from ..kernels.precision import precision_for
+from ..kernels.matmul import precision_for
 from ..kernels.tiling import deal, sums_before
 from .linear import Norm, Tensors, activate, add, dot, joined, optional
 

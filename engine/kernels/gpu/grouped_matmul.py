@@ -13,7 +13,7 @@ from jax.experimental.pallas import triton
 
 from ....sampling.shapes import Array, Float, Int
 from ...config import Numerics
-from ..precision import precision_for
+from ..matmul import precision_for
 from ..tiling import SMALLEST_PRODUCT, deal, sums_before
 
 MANY_ROWS = 32  # for each expert, on average
