@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .patterns import SURROGATES, Ranges, invert, merge
+from .regex.patterns import SURROGATES, Ranges, invert, merge
 from .spec import GrammarError
 
 MAX_RULES = 20_000

@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .. import patterns as p
 from ..ebnf import Rule, Rules, Symbol, quoted
+from ..regex import patterns as p
 from ..regex.converter import Speller
 from ..regex.parser import any_match, whole_match
 from .document import Case, Document, Node, cannot_enforce

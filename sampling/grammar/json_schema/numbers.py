@@ -7,9 +7,9 @@ from fractions import Fraction
 from string import digits
 from typing import NamedTuple
 
-from .. import patterns as p
-from ..patterns import Pattern
+from ..regex import patterns as p
 from ..regex.parser import whole_match
+from ..regex.patterns import Pattern
 from ..spec import GrammarError
 
 MAX_LISTED_MULTIPLES = 10_000

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .. import patterns as p
 from ..ebnf import Rule, Rules, quoted
-from ..patterns import Pattern
+from ..regex import patterns as p
 from ..regex.converter import MAX_STATES, Speller
 from ..regex.dfa import automaton
 from ..regex.parser import any_match, whole_match
+from ..regex.patterns import Pattern
 from ..spec import GrammarError
 from .document import KEYWORDS_BY_TYPE, Case, cannot_enforce
 from .formats import BESIDE_A_PATTERN, FORMATS

@@ -7,12 +7,12 @@ So a large pattern is written in its own shape, where a grammar can express that
 import json
 import math
 
-from .. import patterns as p
 from ..ebnf import Repeat, Rule, Rules, Symbol, char_class, quoted
-from ..patterns import Pattern, Ranges
 from ..spec import GrammarError
+from . import patterns as p
 from .dfa import Automaton, automaton, longest_detours
 from .parser import whole_match
+from .patterns import Pattern, Ranges
 
 FEW_STATES = 300
 MAX_STATES = 2500

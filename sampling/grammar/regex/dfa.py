@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..patterns import END, NOTHING, SURROGATES, Pattern, Ranges, derive, edges, holds, merge
+from .patterns import END, NOTHING, SURROGATES, Pattern, Ranges, derive, edges, holds, merge
 
 EXPLORED_PER_STATE = 3  # derivatives that differ in form often turn out to be one state
 

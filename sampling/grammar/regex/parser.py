@@ -13,9 +13,9 @@ from re import _parser  # pyright: ignore[reportAttributeAccessIssue]
 from string import ascii_letters, digits
 from typing import Any
 
-from .. import patterns as p
-from ..patterns import ANYTHING, EMPTY, NOTHING, Pattern, Ranges
 from ..spec import MAX_REGEX_CHARACTERS, GrammarError
+from . import patterns as p
+from .patterns import ANYTHING, EMPTY, NOTHING, Pattern, Ranges
 
 _NON_ASCII = ((128, p.END),)
 _ASCII_CLASSES = {"DIGIT": digits, "SPACE": " \t\n\r\f\v", "WORD": ascii_letters + digits + "_"}
