@@ -1,7 +1,8 @@
-"""How a model is spread over devices: one mesh axis, and one table of what is split along it.
+"""Tensor parallelism: one mesh axis, and one table of the tensor axes that are sharded along it.
 
-The programs run under `shard_map`, so each device computes on its own piece and every collective
-is written out. Weights and caches are opaque pieces, stacked along their first axis.
+The programs run under `shard_map`, so each device computes on its own shard and every collective
+is explicit. Outside `shard_map`, a weight or a KV cache is just the devices' shards concatenated
+along axis 0, whichever logical axis was split.
 """
 
 import logging
@@ -27,14 +28,16 @@ REPLICATED = PartitionSpec()
 
 
 class Split(Enum):
+    """How an axis is made divisible by the device count."""
+
     EVENLY = auto()
-    REPEATING_HEADS = auto()  # where devices outnumber the heads, each gets a copy of one
+    REPEATING_HEADS = auto()  # heads are replicated where devices outnumber them
     PADDING = auto()  # with zeros, which add nothing to a sum
-    PADDING_TO_TILES = auto()  # to whole tiles of 128, so that the pieces join without a shift
+    PADDING_TO_TILES = auto()  # to whole tiles of 128, so that the shards join without a shift
 
 
-# The sharding rules, by the logical axes of `models/tensors.py`. Other axes are whole everywhere.
-# The cache follows "kv_heads". Every device holds a slice of every expert, so none is ever idle.
+# The sharding rules, by the logical axes of `models/tensors.py`. Other axes are replicated.
+# The KV cache follows "kv_heads". Every device holds a shard of every expert, so none is ever idle.
 RULES = {
     "heads": Split.EVENLY,
     "kv_heads": Split.REPEATING_HEADS,
@@ -44,16 +47,16 @@ RULES = {
 }
 
 
-def divides(arch: Architecture, devices: int) -> bool:
+def can_shard_over(arch: Architecture, devices: int) -> bool:
     return arch.heads % devices == 0 and 0 in (arch.kv_heads % devices, devices % arch.kv_heads)
 
 
 def choose_mesh(
-    arch: Architecture, devices: Sequence[Any], size: int | None, on_one_host: int
+    arch: Architecture, devices: Sequence[Any], size: int | None, devices_per_host: int
 ) -> Mesh:
-    """Over `size` devices, or by default as many as the model divides among."""
-    possible = [count for count in range(1, len(devices) + 1) if divides(arch, count)]
-    if len(devices) > on_one_host:  # every host must have a share
+    """A mesh of `size` devices, or by default of as many as the model's heads divide among."""
+    possible = [count for count in range(1, len(devices) + 1) if can_shard_over(arch, count)]
+    if len(devices) > devices_per_host:  # several hosts, and each must hold a shard
         if len(devices) not in possible or size not in (None, len(devices)):
             raise StartupError(
                 f"several hosts must use all {len(devices)} of their devices, and this model "
@@ -79,21 +82,22 @@ def choose_mesh(
 
 
 def heads_per_device(arch: Architecture, devices: int) -> tuple[int, int]:
-    """Of queries, and of keys and values."""
+    """The number of query heads and of KV heads that each device holds."""
     return arch.heads // devices, max(1, arch.kv_heads // devices)
 
 
-def partition(axes: Sequence[str]) -> PartitionSpec:
+def partition_spec(axes: Sequence[str]) -> PartitionSpec:
     return PartitionSpec(*(AXIS if axis in RULES else None for axis in axes))
 
 
-def arrival_sharding(mesh: Mesh, axes: Sequence[str], shape: Sequence[int]) -> NamedSharding:
-    """Where a stored tensor goes first. One that is not yet divisible goes everywhere."""
+def loading_sharding(mesh: Mesh, axes: Sequence[str], shape: Sequence[int]) -> NamedSharding:
+    """The sharding in which a checkpoint tensor is loaded: replicated if it splits unevenly."""
     even = all(n % mesh.size == 0 for axis, n in zip(axes, shape, strict=True) if axis in RULES)
-    return NamedSharding(mesh, partition(axes) if even else REPLICATED)
+    return NamedSharding(mesh, partition_spec(axes) if even else REPLICATED)
 
 
 def make_divisible(tensor: Array, axes: Sequence[str], arch: Architecture, devices: int) -> Array:
+    """Pad or replicate the sharded axes of `tensor` as `RULES` says, so that they split evenly."""
     for index, axis in enumerate(axes):
         before, size, after = tensor.shape[:index], tensor.shape[index], tensor.shape[index + 1 :]
         rule = RULES.get(axis, Split.EVENLY)
@@ -107,15 +111,16 @@ def make_divisible(tensor: Array, axes: Sequence[str], arch: Architecture, devic
     return tensor
 
 
-def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
-    """Each device is sent only its piece. Unlike `device_put`, it does not wait for other hosts."""
-    return jax.make_array_from_callback(array.shape, sharding, lambda piece: array[piece])
+def host_to_device(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """Send each device only its shard. Unlike `device_put`, this does not wait for other hosts."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
-# The rest run inside `shard_map`.
+# The functions below run inside `shard_map`.
 
 
 def all_reduce_sum(x: Array, sent_as: str | None = None) -> Array:
+    """Sum `x` over the devices. `sent_as` is the dtype in which it travels and is added."""
     if lax.axis_size(AXIS) == 1:
         return x
     return lax.psum(x.astype(sent_as or x.dtype), AXIS).astype(x.dtype)
@@ -125,25 +130,25 @@ def all_reduce_max(x: Array) -> Array:
     return lax.pmax(x, AXIS) if lax.axis_size(AXIS) > 1 else x
 
 
-def own_rows(x: Array) -> Array:
-    """This device's share of rows that all devices hold."""
+def shard_rows(x: Array) -> Array:
+    """This device's shard of a replicated array: [rows, ...] to [rows / devices, ...]."""
     if (devices := lax.axis_size(AXIS)) == 1:
         return x
     return x.reshape(devices, -1, *x.shape[1:])[lax.axis_index(AXIS)]
 
 
-def all_rows(x: Array) -> Array:
-    """The inverse of `own_rows`."""
+def all_gather_rows(x: Array) -> Array:
+    """The inverse of `shard_rows`: [rows / devices, ...] to [rows, ...]."""
     return lax.all_gather(x, AXIS, tiled=True) if lax.axis_size(AXIS) > 1 else x
 
 
-def columns_to_rows(x: Array) -> Array:
-    """From this device's columns of every row, to every column of its own rows."""
+def all_to_all_rows(x: Array) -> Array:
+    """Reshard by row: [..., rows, columns / devices] to [..., rows / devices, columns]."""
     if lax.axis_size(AXIS) == 1:
         return x
     return lax.all_to_all(x, AXIS, x.ndim - 2, x.ndim - 1, tiled=True)
 
 
-def all_columns(x: Array) -> Array:
-    """Every device's columns, side by side."""
+def all_gather_columns(x: Array) -> Array:
+    """Join the devices' columns: [..., columns / devices] to [..., columns]."""
     return lax.all_gather(x, AXIS, axis=x.ndim - 1, tiled=True)

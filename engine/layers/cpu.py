@@ -10,7 +10,7 @@ from jax import lax
 from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture
 from ..config import Numerics
-from ..distributed.sharding import AXIS, all_columns, columns_to_rows, heads_per_device
+from ..distributed.sharding import AXIS, all_gather_columns, all_to_all_rows, heads_per_device
 from ..kernels.cpu import ops
 from . import linear as layers
 from .linear import Tensors, joined
@@ -57,7 +57,7 @@ class Linear(nnx.Module):
         self.outputs, self.inputs = weight.shape[axis] // (1 + self.gated), weight.shape[-1]
         self.gathers = split_inputs and devices > 1
         if self.gathers:
-            weight = columns_to_rows(ops.pad_axis(weight, axis, devices))
+            weight = all_to_all_rows(ops.pad_axis(weight, axis, devices))
             per_output = [None if x is None else _own_columns(x) for x in per_output]
         self.own_outputs = weight.shape[axis] // (1 + self.gated)
         self.matrix = nnx.data(ops.pack(weight, *per_output, gated=self.gated))
@@ -73,7 +73,7 @@ class Linear(nnx.Module):
         experts: Int[Array, "rows choices"] | None = None,
     ) -> Float[Array, "rows out"]:
         y = ops.linear(
-            all_columns(x) if self.gathers else x,
+            all_gather_columns(x) if self.gathers else x,
             live,
             self.matrix,
             self.own_outputs,
@@ -84,7 +84,9 @@ class Linear(nnx.Module):
             experts=experts,
             input_bits=32 if experts is not None else 16 if fine else 8,
         )
-        return layers.add(residual, all_columns(y)[..., : self.outputs]) if self.gathers else y
+        return (
+            layers.add(residual, all_gather_columns(y)[..., : self.outputs]) if self.gathers else y
+        )
 
     def lookup(self, rows: Int[Array, "tokens"]) -> Float[Array, "tokens in"]:
         return ops.lookup(self.matrix, rows, self.inputs)

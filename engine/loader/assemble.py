@@ -15,7 +15,13 @@ from tqdm import tqdm
 from ...sampling.shapes import Array
 from ..architecture import Architecture, LayerKind
 from ..config import Numerics
-from ..distributed.sharding import SHARDED, arrival_sharding, make_divisible, partition, place
+from ..distributed.sharding import (
+    SHARDED,
+    host_to_device,
+    loading_sharding,
+    make_divisible,
+    partition_spec,
+)
 from ..layers.quantization import quantize_weights
 from ..models.decoder import EmbedAndHead, Layer
 from ..models.tensors import SCALE, Spec, WeightGroup, specs, weight_groups
@@ -58,7 +64,7 @@ def _assemble(
     if numerics.int8:
         tensors = quantise_block(tensors, described)
     even = {n: make_divisible(t, described[n].axes, arch, mesh.size) for n, t in tensors.items()}
-    split = {name: partition(described[name].axes) for name in even}
+    split = {name: partition_spec(described[name].axes) for name in even}
     return jax.shard_map(build, mesh=mesh, in_specs=(split,), out_specs=SHARDED, check_vma=False)(
         even
     )
@@ -71,7 +77,9 @@ def load_weights(read: Reader, arch: Architecture, numerics: Numerics, mesh: Mes
         for name, tensor in read(block):
             if isinstance(tensor, np.ndarray):
                 # Waiting keeps the host from reading ahead of the transfers.
-                tensor = place(tensor, arrival_sharding(mesh, *described[name])).block_until_ready()
+                tensor = host_to_device(
+                    tensor, loading_sharding(mesh, *described[name])
+                ).block_until_ready()
             tensors[name] = tensor
         with warnings.catch_warnings():  # a tensor that changes its shape or dtype cannot be reused
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")

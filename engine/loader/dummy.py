@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from ...sampling.shapes import Array
 from ..architecture import Architecture, LayerKind
-from ..distributed.sharding import arrival_sharding
+from ..distributed.sharding import loading_sharding
 from ..models.tensors import specs
 from .assemble import Reader
 
@@ -32,7 +32,7 @@ def _random_block(
             tensor = (noise * math.sqrt(3 / spec.shape[-1])).astype(dtype)
         else:
             tensor = 0.1 * noise + (1 - arch.norm_offset if name.endswith("norm.weight") else 0)
-        tensors[name] = lax.with_sharding_constraint(tensor, arrival_sharding(mesh, *spec))
+        tensors[name] = lax.with_sharding_constraint(tensor, loading_sharding(mesh, *spec))
     return tensors
 
 

@@ -12,7 +12,7 @@ from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture, LayerKind
 from ..attention.backend import AttentionBackend
 from ..config import Numerics
-from ..distributed.sharding import AXIS, all_reduce_sum, columns_to_rows
+from ..distributed.sharding import AXIS, all_reduce_sum, all_to_all_rows
 from ..kernels.masking import soft_cap
 from ..layers import cpu as native
 from ..layers import linear as layers
@@ -106,5 +106,5 @@ class EmbedAndHead(nnx.Module):
         """For this device's share of the rows, so that the devices share the sampling too."""
         head = self.embedding if self.head is None else self.head
         # Rounding this one input to 8 bits costs as much perplexity as rounding all the others.
-        logits = columns_to_rows(head(x, live, norm=self.norm, fine=True))
+        logits = all_to_all_rows(head(x, live, norm=self.norm, fine=True))
         return soft_cap(logits[:, : self.arch.vocab_size], self.arch.final_logit_softcap)

@@ -15,7 +15,7 @@ from ...sampling.ops.sampler import Sampled
 from ...sampling.ops.state import Rows, SamplerState
 from ...sampling.rows import PreparedParams, Vocabulary, stack_rows
 from ...sampling.shapes import Int
-from ..distributed.sharding import REPLICATED, SHARDED, place
+from ..distributed.sharding import REPLICATED, SHARDED, host_to_device
 from ..loader.assemble import Weights
 from .layout import ModelLayout
 from .programs import Programs
@@ -63,7 +63,7 @@ class Executor:
         self.caches = [[zeros() for _ in group] for group in self._weights]
         whole = NamedSharding(layout.mesh, REPLICATED)
         self._state, self._page_table, self._last_tokens = jax.tree.map(
-            lambda leaf: place(np.array(leaf), whole), first_state(layout)
+            lambda leaf: host_to_device(np.array(leaf), whole), first_state(layout)
         )
         self.mask_words = grammar_word_count(layout.arch.vocab_size)
         none = np.zeros((0, 1 + self.mask_words), np.int32)
@@ -110,4 +110,4 @@ class Executor:
         """Each mask starts with its row. Built anew from all ones, so none outlives its request."""
         words = np.full((rows, self.mask_words), ALL_ONES, np.int32)
         words[masks[:, 0]] = masks[:, 1:]
-        return place(words, NamedSharding(self.layout.mesh, SHARDED))
+        return host_to_device(words, NamedSharding(self.layout.mesh, SHARDED))

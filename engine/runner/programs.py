@@ -20,7 +20,13 @@ from ...sampling.ops.state import SamplerState, count_tokens, write_slot
 from ...sampling.shapes import Array, Int
 from ..architecture import LayerKind
 from ..attention.backend import AttentionMetadata, Heads
-from ..distributed.sharding import REPLICATED, SHARDED, all_rows, heads_per_device, own_rows
+from ..distributed.sharding import (
+    REPLICATED,
+    SHARDED,
+    all_gather_rows,
+    heads_per_device,
+    shard_rows,
+)
 from ..kernels.cpu.ops import SAMPLER_KERNELS
 from ..layers.rotary import CosSin, rotary_cos_sin
 from ..models.decoder import EmbedAndHead, Hidden
@@ -153,8 +159,8 @@ class Programs:
             slots = pairs[:, 1]
             live = (slots != limits.padding_slot).sum(dtype=jnp.int32)
             logits = ends(weights).logits(hidden[pairs[:, 0]], live)
-            chosen = choose(logits, state, grammar, own_rows(slots), kernels)
-            sampled = jax.tree.map(all_rows, chosen)
+            chosen = choose(logits, state, grammar, shard_rows(slots), kernels)
+            sampled = jax.tree.map(all_gather_rows, chosen)
             tokens = sampled.tokens
             return sampled, advance(state, slots, tokens), last_tokens.at[slots].set(tokens)
 
@@ -162,7 +168,7 @@ class Programs:
             weights: Leaves, hidden: Hidden, pairs: Int[Array, "rows 2"]
         ) -> TokenLogprobs:
             logits = pad_vocab(ends(weights).logits(hidden[pairs[:, 0]], jnp.int32(len(pairs))))
-            return jax.tree.map(all_rows, kernels.score(logits, own_rows(pairs[:, 1])))
+            return jax.tree.map(all_gather_rows, kernels.score(logits, shard_rows(pairs[:, 1])))
 
         def admit(
             packed: Array, page_table: Array, state: SamplerState
