@@ -12,17 +12,19 @@ from ..architecture import Architecture
 from ..config import Numerics
 from ..distributed.sharding import AXIS, all_gather_columns, all_to_all_rows, heads_per_device
 from ..kernels.cpu import ops
-from . import linear as layers
-from .linear import Tensors, joined
+from .linear import add_residual
+from .norm import Norm
+from .params import Tensors, concat_tensors
+from .qkv import SplitHeads
 from .rotary import CosSin
 
 
-class Norm(layers.Norm):
+class NativeNorm(Norm):
     def __call__(self, x: Float[Array, "rows size"], live: Array) -> Float[Array, "rows size"]:
         return ops.normalise(x, live, _weights_of(self))
 
 
-def _weights_of(norm: layers.Norm | None) -> ops.NormWeights:
+def _weights_of(norm: Norm | None) -> ops.NormWeights:
     if norm is None:
         return ops.NormWeights()
     return ops.NormWeights(
@@ -30,7 +32,7 @@ def _weights_of(norm: layers.Norm | None) -> ops.NormWeights:
     )
 
 
-class Linear(nnx.Module):
+class NativeLinear(nnx.Module):
     """It may hold a matrix for each expert.
 
     With `split_inputs` it trades this device's columns for whole rows of some outputs, and gathers
@@ -46,9 +48,9 @@ class Linear(nnx.Module):
         activation: str | None = None,
     ) -> None:
         axis, devices = tensors[f"{names[0]}.weight"].ndim - 2, lax.axis_size(AXIS)
-        weight = joined(tensors, names, "weight", numerics.weight_dtype, axis)
+        weight = concat_tensors(tensors, names, "weight", numerics.weight_dtype, axis)
         per_output = [
-            joined(tensors, names, part, "float32", axis)
+            concat_tensors(tensors, names, part, "float32", axis)
             if f"{names[0]}.{part}" in tensors
             else None
             for part in ("scale", "bias")
@@ -67,7 +69,7 @@ class Linear(nnx.Module):
         x: Float[Array, "rows in"],
         live: Array,
         *,
-        norm: layers.Norm | None = None,
+        norm: Norm | None = None,
         residual: Array | None = None,
         fine: bool = False,
         experts: Int[Array, "rows choices"] | None = None,
@@ -84,9 +86,9 @@ class Linear(nnx.Module):
             experts=experts,
             input_bits=32 if experts is not None else 16 if fine else 8,
         )
-        return (
-            layers.add(residual, all_gather_columns(y)[..., : self.outputs]) if self.gathers else y
-        )
+        if not self.gathers:
+            return y
+        return add_residual(residual, all_gather_columns(y)[..., : self.outputs])
 
     def lookup(self, rows: Int[Array, "tokens"]) -> Float[Array, "tokens in"]:
         return ops.lookup(self.matrix, rows, self.inputs)
@@ -99,7 +101,7 @@ def _own_columns(x: Array) -> Array:
     ]
 
 
-class SplitHeads(layers.SplitHeads):
+class NativeSplitHeads(SplitHeads):
     def __call__(
         self, qkv: Array, live: Array, rotation: CosSin | None
     ) -> tuple[Array, Array, Array]:
@@ -108,19 +110,21 @@ class SplitHeads(layers.SplitHeads):
         return ops.split_heads(qkv, live, heads, norms, rotation, self.arch.query_scale)
 
 
-class Experts(nnx.Module):
+class NativeSparseMoe(nnx.Module):
     def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
         assert arch.moe is not None
         self.moe = arch.moe
         self.router = nnx.data(ops.pack(tensors["router.weight"].astype(jnp.float32)))
-        self.up = Linear(tensors, numerics, "expert_gate", "expert_up", activation=arch.activation)
-        self.down = Linear(tensors, numerics, "expert_down", split_inputs=True)
+        self.up = NativeLinear(
+            tensors, numerics, "expert_gate", "expert_up", activation=arch.activation
+        )
+        self.down = NativeLinear(tensors, numerics, "expert_down", split_inputs=True)
 
     def __call__(
-        self, x: Array, live: Array, *, norm: layers.Norm, residual: Array | None = None
+        self, x: Array, live: Array, *, norm: Norm, residual: Array | None = None
     ) -> Float[Array, "tokens hidden"]:
         moe, x = self.moe, norm(x, live)
         logits = ops.linear(x, live, self.router, moe.experts)
         shares, chosen = ops.route(logits, live, moe.experts_per_token, moe.normalised)
         outputs = self.down(self.up(x, live, experts=chosen), live, experts=chosen)
-        return layers.add(residual, ops.mix(outputs, shares, live))
+        return add_residual(residual, ops.mix(outputs, shares, live))

@@ -9,9 +9,12 @@ from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture
 from ..config import Numerics
 from ..distributed.sharding import all_reduce_sum
-from ..kernels.matmul import precision_for
+from ..kernels.matmul import dot, precision_for
 from ..kernels.tiling import deal, sums_before
-from .linear import Norm, Tensors, activate, add, dot, joined, optional
+from .activation import activate
+from .linear import add_residual
+from .norm import Norm
+from .params import Tensors, concat_tensors, optional_param
 
 MOST_TILE_ROWS = 128
 MOST_KERNEL_INT8 = 2**31  # weights; Pallas's offsets overflow before it widens them, at 4 GiB
@@ -22,8 +25,10 @@ class ExpertMatrices(nnx.Module):
 
     def __init__(self, tensors: Tensors, numerics: Numerics, *names: str) -> None:
         self.numerics, self.dtype = numerics, numerics.dtype
-        self.weight = nnx.Param(joined(tensors, names, "weight", self.dtype, 1).swapaxes(1, 2))
-        self.scale = optional(tensors, names, "scale", 1)
+        self.weight = nnx.Param(
+            concat_tensors(tensors, names, "weight", self.dtype, 1).swapaxes(1, 2)
+        )
+        self.scale = optional_param(tensors, names, "scale", 1)
 
     def ragged(
         self, x: Float[Array, "rows in"], experts: Int[Array, "rows"], sizes: Int[Array, "experts"]
@@ -44,10 +49,10 @@ class ExpertMatrices(nnx.Module):
         return y if self.scale is None else y * self.scale[...][expert]
 
 
-class Experts(nnx.Module):
+class SparseMoe(nnx.Module):
     def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
         self.arch, self.numerics = arch, numerics
-        self.router = nnx.Param(joined(tensors, ("router",), "weight", "float32"))
+        self.router = nnx.Param(concat_tensors(tensors, ("router",), "weight", "float32"))
         self.up = ExpertMatrices(tensors, numerics, "expert_gate", "expert_up")
         self.down = ExpertMatrices(tensors, numerics, "expert_down")
 
@@ -71,7 +76,7 @@ class Experts(nnx.Module):
         else:  # there XLA expands `ragged_dot` into a product of every row with every expert
             rows = self._tile_by_tile(rows, sizes)
         y = (rows[jnp.argsort(order)].reshape(*shares.shape, -1) * shares[..., None]).sum(axis=1)
-        return add(residual, all_reduce_sum(y, self.numerics.dtype))
+        return add_residual(residual, all_reduce_sum(y, self.numerics.dtype))
 
     def _tile_by_tile(
         self, rows: Float[Array, "rows hidden"], sizes: Int[Array, "experts"]

@@ -14,10 +14,13 @@ from ..attention.backend import AttentionBackend
 from ..config import Numerics
 from ..distributed.sharding import AXIS, all_reduce_sum, all_to_all_rows
 from ..kernels.masking import soft_cap
-from ..layers import cpu as native
-from ..layers import linear as layers
-from ..layers import moe as experts
-from ..layers.linear import Tensors, optional
+from ..layers.cpu import NativeLinear, NativeNorm, NativeSparseMoe, NativeSplitHeads
+from ..layers.linear import Linear
+from ..layers.mlp import Mlp
+from ..layers.moe import SparseMoe
+from ..layers.norm import Norm
+from ..layers.params import Tensors, optional_param
+from ..layers.qkv import SplitHeads
 from ..layers.rotary import CosSin
 
 Hidden = Float[Array, "tokens hidden"]
@@ -26,28 +29,16 @@ Hidden = Float[Array, "tokens hidden"]
 class Modules(NamedTuple):
     """The classes that a decoder is built from."""
 
-    linear: type[layers.Linear | native.Linear]
-    norm: type[layers.Norm]
-    split_heads: type[layers.SplitHeads]
-    experts: type[experts.Experts | native.Experts]
+    linear: type[Linear | NativeLinear]
+    norm: type[Norm]
+    split_heads: type[SplitHeads]
+    moe: type[SparseMoe | NativeSparseMoe]
 
     @classmethod
     def of(cls, numerics: Numerics) -> "Modules":
         if numerics.native:
-            return cls(native.Linear, native.Norm, native.SplitHeads, native.Experts)
-        return cls(layers.Linear, layers.Norm, layers.SplitHeads, experts.Experts)
-
-
-class Mlp(nnx.Module):
-    def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
-        linear, names = Modules.of(numerics).linear, ("gate", "up") if arch.gated else ("up",)
-        self.up = linear(tensors, numerics, *names, activation=arch.activation)
-        self.down = linear(tensors, numerics, "down", split_inputs=True)
-
-    def __call__(
-        self, x: Hidden, live: Array, *, norm: layers.Norm, residual: Hidden | None = None
-    ) -> Hidden:
-        return self.down(self.up(x, live, norm=norm), live, residual=residual)
+            return cls(NativeLinear, NativeNorm, NativeSplitHeads, NativeSparseMoe)
+        return cls(Linear, Norm, SplitHeads, SparseMoe)
 
 
 class Layer(nnx.Module):
@@ -63,7 +54,11 @@ class Layer(nnx.Module):
         self.out = modules.linear(tensors, numerics, "out", split_inputs=True)
         self.attention_post_norm = norm("attention_post_norm") if arch.post_norms else None
         self.mlp_norm = norm("mlp_norm")
-        self.mlp = (modules.experts if kind.sparse else Mlp)(tensors, arch, numerics)
+        self.mlp = (
+            modules.moe(tensors, arch, numerics)
+            if kind.sparse
+            else Mlp(tensors, arch, numerics, modules.linear)
+        )
         self.mlp_post_norm = norm("mlp_post_norm") if arch.post_norms else None
 
     def __call__(
@@ -75,7 +70,7 @@ class Layer(nnx.Module):
         backend: AttentionBackend,
         plan: Any,
     ) -> tuple[Hidden, Array]:
-        def add(x: Hidden, branch: Callable[..., Hidden], post_norm: layers.Norm | None) -> Hidden:
+        def add(x: Hidden, branch: Callable[..., Hidden], post_norm: Norm | None) -> Hidden:
             return branch(residual=x) if post_norm is None else x + post_norm(branch(), live)
 
         q, k, v = self.split_heads(self.qkv(x, live, norm=self.attention_norm), live, rotation)
@@ -91,7 +86,7 @@ class EmbedAndHead(nnx.Module):
     def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
         self.arch, modules = arch, Modules.of(numerics)
         self.embedding = modules.linear(tensors, numerics, "embedding")
-        self.positions = optional(tensors, ("positions",), "weight")
+        self.positions = optional_param(tensors, ("positions",), "weight")
         self.norm = modules.norm(tensors, arch, "norm")
         self.head = None if arch.tied_embeddings else modules.linear(tensors, numerics, "head")
 

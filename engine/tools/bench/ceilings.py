@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...layers.linear import dot
+from ...kernels.matmul import dot
 
 
 def median_seconds(call: Callable[[], Any], repeats: int) -> float:

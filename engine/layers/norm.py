@@ -1,0 +1,24 @@
+"""RMSNorm and LayerNorm, in float32."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from ...sampling.shapes import Array, Float
+from ..architecture import Architecture
+from .params import Tensors, concat_tensors, optional_param
+
+
+class Norm(nnx.Module):
+    def __init__(self, tensors: Tensors, arch: Architecture, name: str) -> None:
+        self.eps, self.centred = arch.norm_eps, arch.centred_norms
+        self.weight = nnx.Param(
+            concat_tensors(tensors, (name,), "weight", "float32") + arch.norm_offset
+        )
+        self.bias = optional_param(tensors, (name,), "bias")
+
+    def __call__(self, x: Float[Array, "*rows size"], live: Array) -> Float[Array, "*rows size"]:
+        if self.centred:
+            x = x - x.mean(axis=-1, keepdims=True)
+        x = x * lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps) * self.weight[...]
+        return x if self.bias is None else x + self.bias[...]
