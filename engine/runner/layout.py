@@ -1,4 +1,4 @@
-"""All that is decided about a model on its devices, before any of their memory is used."""
+"""Decides a model's backend, dtypes and sizes on its devices, before anything is allocated."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from ..limits import Limits
 from ..loader.assemble import Weights, abstract_weights
 from ..loader.checkpoint import Checkpoint
 from .backend_selector import ChooseBackend, backend_named, choose_backend
-from .memory import choose_limits, choose_page_size, float32_fits, warn_of_cuts
+from .memory import choose_limits, choose_page_size, float32_fits, warn_of_reduced_limits
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,17 @@ class ModelLayout:
     arch: Architecture
     mesh: Mesh
     numerics: Numerics
-    shapes: Weights
+    shapes: Weights  # abstract: shapes and shardings, with no data
     backend: AttentionBackend
     limits: Limits
 
     @property
     def cache(self) -> jax.ShapeDtypeStruct:
-        """One layer's, with the reserved page."""
-        own = _cache(self.backend, self.limits.num_pages + 1, self.arch, self.numerics, self.mesh)
-        shape = (self.mesh.size * own.shape[0], *own.shape[1:])
-        return jax.ShapeDtypeStruct(shape, own.dtype, sharding=NamedSharding(self.mesh, SHARDED))
+        """The shape of one layer's KV cache over all devices, the reserved page included."""
+        pages = self.limits.num_pages + 1
+        shard = _cache_shard(self.backend, pages, self.arch, self.numerics, self.mesh)
+        shape = (self.mesh.size * shard.shape[0], *shard.shape[1:])
+        return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=NamedSharding(self.mesh, SHARDED))
 
     @property
     def cache_bytes_per_device(self) -> int:
@@ -46,54 +47,76 @@ def plan_layout(
     choose: ChooseBackend = choose_backend,
     platform: str | None = None,
 ) -> ModelLayout:
-    """`free` is the memory of one device. Raises `StartupError` if the model cannot fit.
+    """Choose the backend, dtypes and limits. Raises `StartupError` if the model cannot fit.
 
-    `platform` is for a mesh whose devices only stand in for that kind.
+    `free` is the free memory of one device, in bytes. `platform` overrides that of the mesh, whose
+    devices may only stand in for the real ones.
     """
     arch, platform = source.arch, str(platform or mesh.devices[0].platform)
     page_size = choose_page_size(config, arch, platform)
-
-    def laid_out(numerics: Numerics, backend: AttentionBackend) -> ModelLayout:
-        shapes = abstract_weights(arch, numerics, mesh)
-        limits = choose_limits(
-            config,
-            arch,
-            platform,
-            native=numerics.native,
-            devices=mesh.size,
-            weight_bytes=shapes.bytes_per_device,
-            page_bytes=_bytes(_cache(backend, 1, arch, numerics, mesh)) * len(arch.layers),
-            free=free,
-        )
-        return ModelLayout(arch, mesh, numerics, shapes, backend, limits)
-
-    def numerics_for(backend: AttentionBackend) -> Numerics:
-        """The `dtype` that was asked for, or else the most exact that suits the device."""
-        numerics = replace(
-            Numerics(source.dtype or "bfloat16", platform, int8=source.quantization == "int8"),
-            native=backend.name == "cpu",
-            expert_kernel=backend.name == "gpu" and arch.moe is not None,
-        )
-        if source.dtype or platform != "cpu":
-            return numerics
-        exact = replace(numerics, dtype="float32")
-        if numerics.native and not numerics.int8:
-            laid_out(numerics, backend)  # what cannot fit at all is refused before its download
-            exact = replace(exact, stored_dtype=source.stored_dtype())
-            if exact.stored_dtype == "float16":  # rounding it to bfloat16 would save nothing
-                numerics = replace(numerics, stored_dtype="float16")
-        weight_bytes = abstract_weights(arch, exact, mesh).bytes_per_device
-        return exact if float32_fits(weight_bytes, free, mesh.size) else numerics
-
     wanted = backend_named(config.attention_backend, page_size, platform)
-    numerics = numerics_for(wanted)
+    numerics = _choose_numerics(config, source, mesh, free, wanted, platform)
     backend = choose(config.attention_backend, page_size, arch, numerics, mesh)
-    layout = laid_out(numerics if backend.name == wanted.name else numerics_for(backend), backend)
-    warn_of_cuts(config, arch, layout.limits)
+    if backend.name != wanted.name:  # a kernel failed its self-test, and XLA serves instead
+        numerics = _choose_numerics(config, source, mesh, free, backend, platform)
+    layout = _fit_to_memory(config, arch, mesh, free, backend, platform, numerics)
+    warn_of_reduced_limits(config, arch, layout.limits)
     return layout
 
 
-def _cache(
+def _choose_numerics(
+    config: EngineConfig,
+    source: Checkpoint,
+    mesh: Mesh,
+    free: int,
+    backend: AttentionBackend,
+    platform: str,
+) -> Numerics:
+    """Use the dtype that was asked for, or else float32 on a CPU that has room, or bfloat16."""
+    arch = source.arch
+    numerics = replace(
+        Numerics(source.dtype or "bfloat16", platform, int8=source.quantization == "int8"),
+        native=backend.name == "cpu",
+        expert_kernel=backend.name == "gpu" and arch.moe is not None,
+    )
+    if source.dtype or platform != "cpu":
+        return numerics
+    exact = replace(numerics, dtype="float32")
+    if numerics.native and not numerics.int8:
+        # `stored_dtype` downloads the weights, so first refuse a model that cannot fit at all.
+        _fit_to_memory(config, arch, mesh, free, backend, platform, numerics)
+        exact = replace(exact, stored_dtype=source.stored_dtype())
+        if exact.stored_dtype == "float16":  # rounding it to bfloat16 would save nothing
+            numerics = replace(numerics, stored_dtype="float16")
+    weight_bytes = abstract_weights(arch, exact, mesh).bytes_per_device
+    return exact if float32_fits(weight_bytes, free, mesh.size) else numerics
+
+
+def _fit_to_memory(
+    config: EngineConfig,
+    arch: Architecture,
+    mesh: Mesh,
+    free: int,
+    backend: AttentionBackend,
+    platform: str,
+    numerics: Numerics,
+) -> ModelLayout:
+    """Size the KV cache and the buckets around the weights, or raise `DoesNotFitError`."""
+    shapes = abstract_weights(arch, numerics, mesh)
+    limits = choose_limits(
+        config,
+        arch,
+        platform,
+        native=numerics.native,
+        devices=mesh.size,
+        weight_bytes=shapes.bytes_per_device,
+        page_bytes=_bytes(_cache_shard(backend, 1, arch, numerics, mesh)) * len(arch.layers),
+        free=free,
+    )
+    return ModelLayout(arch, mesh, numerics, shapes, backend, limits)
+
+
+def _cache_shard(
     backend: AttentionBackend, pages: int, arch: Architecture, numerics: Numerics, mesh: Mesh
 ) -> jax.ShapeDtypeStruct:
     _, kv_heads = heads_per_device(arch, mesh.size)

@@ -1,4 +1,4 @@
-"""Chooses the sizes of the cache, its pages and the shape buckets for a model on its devices."""
+"""Chooses the page size, the KV cache's size and the shape buckets for a model on its devices."""
 
 import logging
 
@@ -9,11 +9,11 @@ from ..limits import Limits
 
 logger = logging.getLogger(__name__)
 
-CPU_CACHE_BYTES = 2 * 10**9
+CPU_CACHE_BYTES = 2 * 10**9  # the KV cache's default size on a CPU
 WORKSPACE_BYTES = 10**9  # activations, logits and compiled programs
-ACCELERATOR_SHARE = 0.9
+ACCELERATOR_SHARE = 0.9  # the fraction of free memory to use, like vLLM's gpu_memory_utilization
 TPU_PAGE_SIZES = 64, 128, 256, 512, 1024
-TPU_PAGE_TABLE_ENTRIES = 2**17  # the kernel keeps the table in 1 MiB of scalar memory
+TPU_PAGE_TABLE_ENTRIES = 2**17  # the kernel keeps the page table in 1 MiB of scalar memory
 
 
 class DoesNotFitError(StartupError):
@@ -25,19 +25,20 @@ def gigabytes(count: float) -> str:
 
 
 def float32_fits(weight_bytes: int, free: int, devices: int) -> bool:
-    """A CPU computes in float32 wherever that leaves room for the usual cache."""
+    """A CPU computes in float32 wherever that leaves room for the default KV cache."""
     return weight_bytes + CPU_CACHE_BYTES // devices + WORKSPACE_BYTES <= free
 
 
-def _step_tokens_and_slots(config: EngineConfig, platform: str) -> tuple[int, int]:
-    usual_tokens, usual_slots = (256, 32) if platform == "cpu" else (2048, 256)
+def _batch_limits(config: EngineConfig, platform: str) -> tuple[int, int]:
+    """`max_num_batched_tokens` and `max_num_seqs`, from the flags or the platform's defaults."""
+    default_tokens, default_slots = (256, 32) if platform == "cpu" else (2048, 256)
     max_num_batched_tokens = config.max_num_batched_tokens or max(
-        usual_tokens, config.max_num_seqs or 0
+        default_tokens, config.max_num_seqs or 0
     )
-    return max_num_batched_tokens, min(config.max_num_seqs or usual_slots, max_num_batched_tokens)
+    return max_num_batched_tokens, min(config.max_num_seqs or default_slots, max_num_batched_tokens)
 
 
-def _context(config: EngineConfig, arch: Architecture) -> int:
+def _max_model_len(config: EngineConfig, arch: Architecture) -> int:
     context = config.max_model_len or arch.context_length
     if context > arch.context_length:
         raise StartupError(
@@ -49,9 +50,10 @@ def _context(config: EngineConfig, arch: Architecture) -> int:
 def choose_page_size(config: EngineConfig, arch: Architecture, platform: str) -> int:
     if platform != "tpu" or config.attention_backend == "xla":
         return config.block_size or 16
-    slots, context = _step_tokens_and_slots(config, platform)[1], _context(config, arch)
+    slots, context = _batch_limits(config, platform)[1], _max_model_len(config, arch)
     for size in [config.block_size] if config.block_size else TPU_PAGE_SIZES:
-        if slots * _round_up(-(-context // size), 128) <= TPU_PAGE_TABLE_ENTRIES:  # rows are padded
+        # Each row of the page table is padded to a multiple of 128 entries.
+        if slots * _round_up(-(-context // size), 128) <= TPU_PAGE_TABLE_ENTRIES:
             return size
     raise DoesNotFitError(
         "the page table overflows a TPU's scalar memory; lower --max-num-seqs (1,024 at most) or "
@@ -70,12 +72,12 @@ def choose_limits(
     page_bytes: int,
     free: int,
 ) -> Limits:
-    """All bytes are those of one device."""
+    """Raises `DoesNotFitError`. All sizes are bytes on one device; a page spans every layer."""
     on_cpu, page_size = platform == "cpu", choose_page_size(config, arch, platform)
-    max_num_batched_tokens, slots = _step_tokens_and_slots(config, platform)
-    context = _context(config, arch)
+    max_num_batched_tokens, slots = _batch_limits(config, platform)
+    context = _max_model_len(config, arch)
 
-    # The counts, and a few copies of this device's share of the logits.
+    # The sampler holds each slot's token counts, and a few copies of this device's rows of logits.
     sampler_bytes = 4 * arch.vocab_size * (slots + 5 * -(-slots // devices))
     fixed = weight_bytes + sampler_bytes + WORKSPACE_BYTES
     room = int(free * (1 if on_cpu else ACCELERATOR_SHARE)) - fixed
@@ -101,7 +103,7 @@ def choose_limits(
     max_num_batched_tokens = min(max_num_batched_tokens, max(slots, pages * page_size))
     # The CPU kernels skip padding, so they need few buckets.
     first_buckets = (1, 4, 8, 16, 32, 64, 128, 192, 256) if on_cpu else (16,)
-    row_buckets = _buckets((1, 4, 16) if on_cpu else (8,), slots)  # the devices share each out
+    row_buckets = _buckets((1, 4, 16) if on_cpu else (8,), slots)
     return Limits(
         max_model_len=context,
         max_num_seqs=slots,
@@ -109,17 +111,18 @@ def choose_limits(
         page_size=page_size,
         num_pages=pages,
         token_buckets=_buckets((1, 4, 16, 64) if native else first_buckets, max_num_batched_tokens),
+        # Row buckets round up to the device count, since sampling is sharded by row.
         row_buckets=tuple(sorted({_round_up(rows, devices) for rows in row_buckets})),
         score_rows=_round_up(min(64 if on_cpu else 256, max_num_batched_tokens), devices),
     )
 
 
-def warn_of_cuts(config: EngineConfig, arch: Architecture, limits: Limits) -> None:
+def warn_of_reduced_limits(config: EngineConfig, arch: Architecture, limits: Limits) -> None:
     if limits.max_num_seqs < (config.max_num_seqs or 0):
         logger.warning(
             "--max-num-batched-tokens lets only %d requests run at once", limits.max_num_seqs
         )
-    if limits.max_model_len < _context(config, arch):
+    if limits.max_model_len < _max_model_len(config, arch):
         logger.warning(
             "The cache limits the context to %d tokens; raise --kv-cache-tokens for more",
             limits.max_model_len,
