@@ -44,13 +44,13 @@ def check_two_layers(name, target=None):
         assert not sizes_of(MOVES, program)
     assert not sizes_of(MOVES, step.prepare_inputs)
     if target.platform == "gpu":  # its kernels differ for few tokens
-        _, few = Tracer(layout, Programs(layout)).forward(layout.limits.token_buckets[0])
+        _, *few, _ = Tracer(layout, Programs(layout)).forward(layout.limits.token_buckets[0])
         for program in *step.layers, *compile_each(set(few), "gpu"):
             assert " while(" not in program.as_text()  # the host would wait at each turn
 
     vocab, limits = layout.arch.vocab_size, layout.limits
     for program, rows in (
-        (step.draw, limits.row_buckets[-1]),
+        (step.sample, limits.row_buckets[-1]),
         (step.score_prompt, limits.score_rows),
     ):
         assert max(sizes_of("sort", program), default=0) < vocab * rows // devices / 32

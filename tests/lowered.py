@@ -33,7 +33,7 @@ def lower_for_tpu(name):
     def text(program):
         return program.lower(lowering_platforms=("tpu",)).as_text()
 
-    for program in step.prepare_inputs, step.draw, step.score_prompt:
+    for program in step.prepare_inputs, step.sample, step.score_prompt:
         assert "stablehlo.sort" not in text(program)
     for program in set(step.layers):
         lowered = text(program)

@@ -30,7 +30,7 @@ from ..models.tensors import SCALE, Spec, WeightGroup, specs, weight_groups
 Reader = Callable[[WeightGroup], Iterable[tuple[str, Any]]]
 
 
-class Flat(NamedTuple):
+class FlatModule(NamedTuple):
     """A module as plain leaves, which cost far less to pass to a program than its state."""
 
     leaves: list[Any]
@@ -38,12 +38,12 @@ class Flat(NamedTuple):
 
 
 class Weights(NamedTuple):
-    ends: Flat
-    layers: list[Flat]
+    embed_and_head: FlatModule
+    layers: list[FlatModule]
 
     @property
     def bytes_per_device(self) -> int:
-        leaves = (leaf for flat in (self.ends, *self.layers) for leaf in flat.leaves)
+        leaves = (leaf for flat in (self.embed_and_head, *self.layers) for leaf in flat.leaves)
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
@@ -84,7 +84,7 @@ def load_weights(read: Reader, arch: Architecture, numerics: Numerics, mesh: Mes
         with warnings.catch_warnings():  # a tensor that changes its shape or dtype cannot be reused
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             module = _assemble(tensors, arch, block.kind, numerics, mesh)
-        loaded.append(Flat(*jax.tree.flatten(jax.block_until_ready(module))))
+        loaded.append(FlatModule(*jax.tree.flatten(jax.block_until_ready(module))))
     return Weights(loaded[0], loaded[1:])
 
 
@@ -93,13 +93,13 @@ def abstract_weights(arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weig
     sharding = NamedSharding(mesh, SHARDED)
 
     @functools.cache
-    def abstract(kind: LayerKind | None) -> Flat:
+    def abstract(kind: LayerKind | None) -> FlatModule:
         stored = {n: jax.ShapeDtypeStruct(s.shape, "float32") for n, s in specs(arch, kind).items()}
         leaves, structure = jax.tree.flatten(
             _assemble.eval_shape(stored, arch, kind, numerics, mesh)
         )
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in leaves]
-        return Flat(shapes, structure)
+        return FlatModule(shapes, structure)
 
     return Weights(abstract(None), [abstract(kind) for kind in arch.layers])
 

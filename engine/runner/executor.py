@@ -1,5 +1,6 @@
 """Owns the arrays on the devices, and dispatches programs. No command waits for its result."""
 
+import operator
 from enum import IntEnum
 from typing import Any
 
@@ -22,24 +23,25 @@ from .programs import Programs
 
 
 class Command(IntEnum):
+    """What the executor can be told to do. The leader sends these numbers to its followers."""
+
     ADMIT = 0
     RECOUNT = 1
     FORWARD = 2
-    DRAW = 3
+    SAMPLE = 3
     SCORE = 4
 
 
 def idle_row(vocab_size: int) -> Rows:
-    """Greedy, so that padding rows never switch on a costly stage."""
-    return PreparedParams(ResolvedParams(temperature=0.0), Vocabulary(vocab_size, vocab_size)).row(
-        []
-    )
+    """An unused slot's sampler row. It is greedy, so padding never switches on a costly stage."""
+    greedy = PreparedParams(ResolvedParams(temperature=0.0), Vocabulary(vocab_size, vocab_size))
+    return greedy.row([])
 
 
-def first_state(layout: ModelLayout) -> tuple[SamplerState, Any, Any]:
-    """The sampler's state, the page table and each slot's last token."""
+def initial_state(layout: ModelLayout) -> tuple[SamplerState, Any, Any]:
+    """The sampler state, page table [slots, pages] and last tokens [slots] of an idle engine."""
     limits, vocab_size = layout.limits, layout.arch.vocab_size
-    slots = limits.max_num_seqs + 1
+    slots = limits.max_num_seqs + 1  # one more for padding
     return (
         stack_rows([idle_row(vocab_size)] * slots, vocab_size),
         np.zeros((slots, limits.pages_for(limits.max_model_len)), np.int32),
@@ -48,28 +50,31 @@ def first_state(layout: ModelLayout) -> tuple[SamplerState, Any, Any]:
 
 
 class Executor:
-    """A command takes only int32 arrays, so other hosts can be sent them and do the same.
+    """Runs commands on this host's devices.
 
-    Those arrays must be fresh, since JAX may read them after the call.
+    A command's arguments are all int32 arrays, so that other hosts can be sent them and replay it.
+    The caller must not write to them afterwards, since JAX may read them after `run` returns.
     """
 
     def __init__(self, layout: ModelLayout, programs: Programs, weights: Weights) -> None:
         self.layout = layout
         self._programs = programs
-        self._end_weights = weights.ends.leaves
-        self._weights = [[weights.layers[i].leaves for i in g] for g in self._programs.groups]
+        self._embed_and_head = weights.embed_and_head.leaves
+        self._layer_weights = [
+            [weights.layers[i].leaves for i in group] for group in programs.layer_groups
+        ]
         cache = layout.cache
         zeros = jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
-        self.caches = [[zeros() for _ in group] for group in self._weights]
-        whole = NamedSharding(layout.mesh, REPLICATED)
+        self.caches = [[zeros() for _ in group] for group in self._layer_weights]
+        replicated = NamedSharding(layout.mesh, REPLICATED)
         self._state, self._page_table, self._last_tokens = jax.tree.map(
-            lambda leaf: host_to_device(np.array(leaf), whole), first_state(layout)
+            lambda leaf: host_to_device(np.array(leaf), replicated), initial_state(layout)
         )
         self.mask_words = grammar_word_count(layout.arch.vocab_size)
-        none = np.zeros((0, 1 + self.mask_words), np.int32)
-        self._no_grammar = {n: self._bitmask(none, n) for n in layout.limits.row_buckets}
-        self.hidden: Any = None  # of the last forward pass
-        self._commands = self._admit, self._recount, self._forward, self._draw, self._score
+        no_masks = np.zeros((0, 1 + self.mask_words), np.int32)
+        self._no_grammar = {n: self._bitmask(no_masks, n) for n in layout.limits.row_buckets}
+        self.hidden: Any = None  # the hidden states of the last forward pass
+        self._commands = self._admit, self._recount, self._forward, self._sample, self._score
 
     def run(self, command: Command, *arrays: np.ndarray) -> Any:
         return self._commands[command](*arrays)
@@ -81,33 +86,32 @@ class Executor:
         self._state = self._programs.recount(packed, self._state)
 
     def _forward(self, packed: np.ndarray) -> None:
-        programs = self._programs
-        if programs.forward:
-            weights = self._end_weights, self._weights[0]
-            self.hidden, self._page_table, self.caches[0] = programs.forward(
-                weights, packed, self._page_table, self._last_tokens, self.caches[0]
-            )
-            return
-        x, shared, self._page_table = programs.prepare_inputs(
-            self._end_weights, packed, self._page_table, self._last_tokens
+        self.hidden, self._page_table, self.caches = self._programs.forward(
+            operator.call,
+            self._embed_and_head,
+            self._layer_weights,
+            packed,
+            self._page_table,
+            self._last_tokens,
+            self.caches,
         )
-        for index, layers in enumerate(programs.layers):
-            x, self.caches[index] = layers(self._weights[index], x, self.caches[index], shared)
-        self.hidden = programs.pad_hidden(x)
 
-    def _draw(self, pairs: np.ndarray, masks: Int[np.ndarray, "n 1+words"]) -> Sampled:
+    def _sample(self, pairs: np.ndarray, masks: Int[np.ndarray, "n 1+words"]) -> Sampled:
         rows = len(pairs)
         grammar = self._bitmask(masks, rows) if len(masks) else self._no_grammar[rows]
-        sampled, self._state, self._last_tokens = self._programs.draw(
-            self._end_weights, self.hidden, pairs, grammar, self._state, self._last_tokens
+        sampled, self._state, self._last_tokens = self._programs.sample(
+            self._embed_and_head, self.hidden, pairs, grammar, self._state, self._last_tokens
         )
         return sampled
 
     def _score(self, pairs: np.ndarray) -> TokenLogprobs:
-        return self._programs.score_prompt(self._end_weights, self.hidden, pairs)
+        return self._programs.score_prompt(self._embed_and_head, self.hidden, pairs)
 
     def _bitmask(self, masks: Int[np.ndarray, "n 1+words"], rows: int) -> jax.Array:
-        """Each mask starts with its row. Built anew from all ones, so none outlives its request."""
+        """The batch's grammar bitmask, [rows, words]. Each of `masks` starts with its row's index.
+
+        It is built anew from all ones in each step, so that no mask outlives its request.
+        """
         words = np.full((rows, self.mask_words), ALL_ONES, np.int32)
         words[masks[:, 0]] = masks[:, 1:]
         return host_to_device(words, NamedSharding(self.layout.mesh, SHARDED))

@@ -80,7 +80,7 @@ class ModelRunner:
         for line, (row, mask) in zip(packed, masks.items(), strict=True):
             line[0], line[1:] = row, mask
         sampled = self._run(
-            Command.DRAW, pack_pairs(pairs, bucket, self.limits.padding_slot), packed
+            Command.SAMPLE, pack_pairs(pairs, bucket, self.limits.padding_slot), packed
         )
         sampled.tokens.copy_to_host_async()
         return sampled

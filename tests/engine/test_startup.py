@@ -110,7 +110,7 @@ print(len(result.choices[0].token_ids))
     command = sys.executable, "-c", script, tmp_path
     run = subprocess.run(command, capture_output=True, timeout=300, env=environment)
     assert run.stdout == b"5\n", run.stderr.decode()
-    assert list((tmp_path / "tokenloom/jax").glob("jit_draw-*"))
+    assert list((tmp_path / "tokenloom/jax").glob("jit_sample-*"))
     native = jax.default_backend() == "cpu" and build.find_compiler() is not None
     assert len(list(tmp_path.glob("tokenloom/kernels/*.so"))) == native
 
@@ -133,7 +133,7 @@ def test_what_is_compiled_ahead_is_what_runs(backend, devices, byte_model):
         jax.monitoring.unregister_event_duration_listener(note)
     for program in (
         *(["forward"] if native else ["prepare_inputs", "layers"]),
-        "draw",
+        "sample",
         "score_prompt",
     ):
         assert {thread for name, thread in compiled if name == f"jit({program})"} == {

@@ -17,14 +17,16 @@ Program = TypeVar("Program")
 
 
 class Step(NamedTuple, Generic[Program]):
+    """The programs of one engine step, either traced or compiled."""
+
     prepare_inputs: Program
-    layers: list[Program]  # for each run of layers, down the whole stack
-    draw: Program
+    layers: list[Program]  # one for each group of layers; groups that are alike repeat a program
+    sample: Program
     score_prompt: Program
 
 
 def layout_for(config: EngineConfig, target: Target) -> ModelLayout:
-    """What `serve` would decide on that machine, taking its kernel to pass the check."""
+    """The layout that `serve` would choose on `target`, if its kernels passed their self-test."""
     source = Checkpoint(config)
     mesh = choose_mesh(
         source.arch, target.devices(), config.tensor_parallel_size, target.devices_on_a_host
@@ -41,17 +43,20 @@ def layout_for(config: EngineConfig, target: Target) -> ModelLayout:
 
 def trace_step(layout: ModelLayout) -> Step[Traced]:
     tracer, limits = Tracer(layout, Programs(layout)), layout.limits
-    prepare_inputs, layers = tracer.forward(limits.max_num_batched_tokens)
-    return Step(prepare_inputs, layers, tracer.draw(limits.row_buckets[-1]), tracer.score_prompt())
+    # Every target is an accelerator, so the forward pass runs in stages.
+    prepare_inputs, *layers, _pad_hidden = tracer.forward(limits.max_num_batched_tokens)
+    return Step(
+        prepare_inputs, layers, tracer.sample(limits.row_buckets[-1]), tracer.score_prompt()
+    )
 
 
 def compile_step(layout: ModelLayout) -> Step[Compiled]:
-    prepare_inputs, layers, draw, score_prompt = trace_step(layout)
-    distinct = dict.fromkeys([draw, *layers, score_prompt, prepare_inputs])
+    prepare_inputs, layers, sample, score_prompt = trace_step(layout)
+    distinct = dict.fromkeys([sample, *layers, score_prompt, prepare_inputs])
     compiled = dict(zip(distinct, compile_each(distinct, layout.numerics.platform), strict=True))
     return Step(
         compiled[prepare_inputs],
         [compiled[each] for each in layers],
-        compiled[draw],
+        compiled[sample],
         compiled[score_prompt],
     )

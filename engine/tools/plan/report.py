@@ -92,12 +92,12 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
 
 def _memory(layout: ModelLayout, step: Step[jax.stages.Compiled], total: int) -> dict[str, int]:
     """Arguments stay in memory, while programs run one at a time and share their scratch space."""
-    programs = {step.prepare_inputs, *step.layers, step.draw, step.score_prompt}
+    programs = {step.prepare_inputs, *step.layers, step.sample, step.score_prompt}
     sizes: dict[Any, Any] = {program: program.memory_analysis() for program in programs}
     cache = sum(sizes[program].alias_size_in_bytes for program in step.layers)
     # Every run of layers is also passed the hidden states, which exist only once.
     hidden = sum(sizes[p].output_size_in_bytes for p in step.layers) - cache
-    resident = sum(sizes[p].argument_size_in_bytes for p in (*step.layers, step.draw)) - hidden
+    resident = sum(sizes[p].argument_size_in_bytes for p in (*step.layers, step.sample)) - hidden
     if not layout.arch.tied_embeddings:  # the sampler is not passed the embeddings
         resident += sizes[step.prepare_inputs].argument_size_in_bytes
     scratch = max(
