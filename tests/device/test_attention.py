@@ -22,7 +22,7 @@ from tokenloom.engine.attention.tpu import TpuAttention
 from tokenloom.engine.attention.xla import XlaAttention
 from tokenloom.engine.attention.xla_cpu import CpuAttention
 from tokenloom.engine.runner.backend_selector import backend_named
-from tokenloom.engine.tools.doctor.attention import plain_attention
+from tokenloom.engine.tools.doctor.kernels import plain_attention
 
 PLATFORM = jax.default_backend()
 ROWS = ((0, 1), (15, 1), (300, 1), (0, 37), (128, 1), (61, 70))

@@ -29,7 +29,7 @@ def test_the_doctor_finds_a_sampler_that_drops_an_option(monkeypatch):
         return SamplingParams(**options | {"top_p": None})
 
     monkeypatch.setattr(sampler, "SamplingParams", forgetful)
-    monkeypatch.setattr(report.attention, "checks", list)
+    monkeypatch.setattr(report.kernels, "checks", list)
     monkeypatch.setattr(report.cpu, "checks", list)
     monkeypatch.setattr(report.sharding, "checks", lambda: [("broken", lambda: 1 / 0)])
     lines = []

@@ -11,7 +11,7 @@ from ...distributed.devices import find_devices, free_memory, persist_compilatio
 from ...errors import first_line
 from ...kernels.cpu import build
 from ...runner.memory import gigabytes
-from . import attention, cpu, experts, sampler, sharding
+from . import cpu, experts, kernels, sampler, sharding
 
 _PACKAGES = r"tokenloom|jax.*|libtpu|flax|transformers|xgrammar|orbax-checkpoint"
 _VARIABLES = ("JAX_PLATFORMS", "XLA_FLAGS", "XLA_PYTHON_CLIENT_MEM_FRACTION", "LIBTPU_INIT_ARGS")
@@ -32,7 +32,7 @@ def examine(write: Callable[[str], None]) -> int:
         write(f"variable  {name}={os.environ[name]}")
     failed = 0
     for name, check in (
-        *attention.checks(),
+        *kernels.checks(),
         *cpu.checks(),
         *experts.checks(),
         *sampler.checks(),

@@ -14,7 +14,7 @@ from tokenloom.engine.attention import self_test
 from tokenloom.engine.attention.cpu import NativeAttention
 from tokenloom.engine.attention.self_test import Case, run_case
 from tokenloom.engine.kernels.cpu import build, ops
-from tokenloom.engine.tools.doctor.attention import plain_attention
+from tokenloom.engine.tools.doctor.kernels import plain_attention
 from tokenloom.sampling import Failure, SamplingParams, make_state
 from tokenloom.sampling.ops.blocks import pad_vocab
 from tokenloom.sampling.ops.gumbel import draw
