@@ -62,7 +62,7 @@ def _assemble(
 
     described = specs(arch, kind, numerics.int8)
     if numerics.int8:
-        tensors = quantise_block(tensors, described)
+        tensors = quantize_group(tensors, described)
     even = {n: make_divisible(t, described[n].axes, arch, mesh.size) for n, t in tensors.items()}
     split = {name: partition_spec(described[name].axes) for name in even}
     return jax.shard_map(build, mesh=mesh, in_specs=(split,), out_specs=SHARDED, check_vma=False)(
@@ -104,7 +104,7 @@ def abstract_weights(arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weig
     return Weights(abstract(None), [abstract(kind) for kind in arch.layers])
 
 
-def quantise_block(tensors: dict[str, Array], specs: dict[str, Spec]) -> dict[str, Array]:
+def quantize_group(tensors: dict[str, Array], specs: dict[str, Spec]) -> dict[str, Array]:
     """Each large matrix by output channel, unless it is int8 already."""
     tensors = dict(tensors)
     for name, spec in specs.items():

@@ -1,4 +1,4 @@
-"""Chooses the attention backend, and lets a kernel prove itself before it is trusted."""
+"""Chooses the attention backend, and runs its kernels' self-tests before they serve."""
 
 import logging
 from collections.abc import Callable
@@ -25,7 +25,7 @@ ChooseBackend = Callable[[str, int, Architecture, Numerics, Mesh], AttentionBack
 
 
 def backend_named(name: str, page_size: int, platform: str) -> AttentionBackend:
-    """Kernels are imported only when they are wanted, since Pallas is slow to import."""
+    """Build a backend, untested. Kernels are imported on demand, since Pallas is slow to load."""
     name = platform if name == "auto" else name
     if name == "tpu" == platform:
         from ..attention.tpu import TpuAttention
@@ -50,7 +50,11 @@ def choose_backend(
     mesh: Mesh,
     all_agree: Callable[[bool], bool] = bool,
 ) -> AttentionBackend:
-    """A backend brings its chip's other kernels too. `all_agree` asks the other hosts."""
+    """The backend called `name` if its kernels pass their self-tests, or else the XLA backend.
+
+    Choosing a backend also turns on its platform's other kernels, so those are tested too.
+    `all_agree` is a collective, which tells whether every host passed it `True`.
+    """
     backend = backend_named(name, page_size, numerics.platform)
     if backend.name == "xla":
         if name != "xla":
@@ -58,7 +62,7 @@ def choose_backend(
                 "The slower XLA path serves in place of the CPU kernels: %s",
                 build.why_unavailable(),
             )
-            all_agree(False)
+            all_agree(False)  # the other hosts wait for this one's vote
         return backend
     find = find_cpu_fault if backend.name == "cpu" else _first_fault
     fault = find(backend, arch, numerics, mesh.size)
@@ -75,10 +79,11 @@ def choose_backend(
 def _first_fault(
     backend: AttentionBackend, arch: Architecture, numerics: Numerics, devices: int
 ) -> str | None:
+    """Run the self-tests at this model's shapes, and describe the first that fails."""
     case = Case(*heads_per_device(arch, devices), arch.head_size, numerics.dtype)
-    # The batch is short, so a short window stands in for the model's.
+    # The test's sequences are short, so a short sliding window stands in for the model's.
     windows = {kind.window and min(kind.window, SHORT_WINDOW) for kind in arch.layers}
-    # The CPU's kernel has one kind of launch.
+    # The CPU kernel runs the same code for few tokens as for many.
     batches = (MANY_TOKENS,) if backend.name == "cpu" else (FEW_TOKENS, MANY_TOKENS)
     cases = (
         replace(case, window=window, logit_softcap=arch.attn_logit_softcap, rows=rows)
@@ -98,20 +103,22 @@ def _first_fault(
         ]
     if backend.name == "cpu":
         checks += [
-            ("a layer", partial(cpu_self_test.layer_disagreement, arch, kind, numerics))
+            ("a layer", partial(cpu_self_test.layer_error_in_tolerances, arch, kind, numerics))
             for kind in {kind.sparse: kind for kind in arch.layers}.values()
         ]
-        checks.append(("the sampler", cpu_self_test.sampler_disagreement))
-    return next(filter(None, (_find_fault(*check) for check in checks)), None)
+        checks.append(("the sampler", cpu_self_test.sampler_error_in_tolerances))
+    return next(filter(None, (_run_self_test(*check) for check in checks)), None)
 
 
 # A process loads one build of the CPU kernels, so a second engine need not check it again.
 find_cpu_fault = cache(_first_fault)
 
 
-def _find_fault(kernel: str, measure: Callable[[], float]) -> str | None:
+def _run_self_test(kernel: str, measure: Callable[[], float]) -> str | None:
     try:
         error = measure()
-    except Exception as failure:  # lowering, the compilers and the runtime each have their own
+    except (
+        Exception
+    ) as failure:  # lowering, the compilers and the runtime each raise their own type
         return f"{kernel} does not compile or run ({first_line(failure)[:300]})"
     return None if error <= 1 else f"{kernel} differs from its reference by {error:.3g} tolerances"

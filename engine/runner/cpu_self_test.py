@@ -1,7 +1,7 @@
 """Compares the native CPU kernels with the XLA path, on a narrow copy of the model.
 
-Each result is the largest difference as a multiple of what is tolerated. Attention has its own
-check, in attention/check.py.
+Each function returns the largest error as a multiple of its tolerance, so at most 1 passes.
+Attention has its own self-test, in attention/self_test.py.
 """
 
 from dataclasses import replace
@@ -21,12 +21,12 @@ from ..config import Numerics
 from ..distributed.sharding import AXIS, REPLICATED
 from ..kernels.cpu.ops import SAMPLER_KERNELS
 from ..layers.rotary import rotary_cos_sin
-from ..loader.assemble import quantise_block
+from ..loader.assemble import quantize_group
 from ..models.decoder import EmbedAndHead, Layer
 from ..models.tensors import specs
 
 ROWS = 32
-LIVE_ROWS = (*range(1, 13), 29)  # every height of a tile, and several tiles
+LIVE_ROWS = (*range(1, 13), 29)  # unpadded row counts: every tile height, then several tiles
 FILTERS: list[dict[str, Any]] = [
     {"temperature": 0},
     {"temperature": 0.7, "top_k": 5},
@@ -44,8 +44,8 @@ class _NoAttention:
         return q + k + v, None
 
 
-def layer_disagreement(arch: Architecture, kind: LayerKind, numerics: Numerics) -> float:
-    """For one layer and the LM head, with weights of the type that is served."""
+def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Numerics) -> float:
+    """Compare one layer and the LM head, with random weights of the dtype that is served."""
     moe = arch.moe and replace(arch.moe, experts=5, experts_per_token=2, intermediate_size=40)
     narrow = {
         "hidden_size": 72,
@@ -54,19 +54,19 @@ def layer_disagreement(arch: Architecture, kind: LayerKind, numerics: Numerics) 
         "context_length": ROWS,
     }
     arch = replace(arch, **narrow, heads=2, kv_heads=1, moe=moe)
-    rng, described = np.random.default_rng(0), specs(arch, kind) | specs(arch, None)
+    rng, tensor_specs = np.random.default_rng(0), specs(arch, kind) | specs(arch, None)
     tensors = {
         name: rng.normal(0, spec.shape[-1] ** -0.5 if spec.is_large else 0.5, spec.shape)
         .astype(numerics.weight_dtype)
         .astype(np.float32)
-        for name, spec in described.items()
+        for name, spec in tensor_specs.items()
     }
     x = rng.normal(0, 1, (ROWS, arch.hidden_size)).astype(np.float32)
     backend: Any = _NoAttention()
 
     def compiled(numerics: Numerics) -> Any:
         def run(tensors: dict[str, Array], x: Array, live: Array) -> Array:
-            tensors = quantise_block(tensors, described) if numerics.int8 else tensors
+            tensors = quantize_group(tensors, tensor_specs) if numerics.int8 else tensors
             rotation = kind.rotary and rotary_cos_sin(jnp.arange(ROWS), kind.rotary)
             y, _ = Layer(tensors, arch, kind, numerics)(x, live, x, rotation, backend, None)
             return jnp.concatenate(
@@ -86,11 +86,11 @@ def layer_disagreement(arch: Architecture, kind: LayerKind, numerics: Numerics) 
         np.abs(np.asarray(native(tensors, x, np.int32(live)))[:live] - expected[:live]).max()
         for live in LIVE_ROWS
     ]
-    # A last bit can move an activation to the next of its 255 levels.
+    # In int8, a difference in the last bit can round an activation to the next of its 255 levels.
     return float(np.nan_to_num(np.max(errors) / (5e-2 if numerics.int8 else 1e-3), nan=np.inf))
 
 
-def sampler_disagreement() -> float:
+def sampler_error_in_tolerances() -> float:
     vocab, rows = 1003, len(FILTERS)
     logits = np.random.default_rng(0).normal(0, 3, (rows, vocab)).astype(np.float32)
     common = {"seed": 0, "top_logprobs": 20, "logprobs_mode": "processed_logprobs"}
@@ -106,8 +106,8 @@ def sampler_disagreement() -> float:
         jax.device_get(jax.jit(choose, static_argnums=4)(*inputs, kernels))
         for kernels in (SAMPLER_KERNELS, XLA_KERNELS)
     )
-    drawable = np.isfinite(plain.top_logprobs)
-    if (native.tokens != plain.tokens).any() or (native.top_ids != plain.top_ids)[drawable].any():
+    possible = np.isfinite(plain.top_logprobs)
+    if (native.tokens != plain.tokens).any() or (native.top_ids != plain.top_ids)[possible].any():
         return np.inf
     found, expected = (np.exp(np.c_[s.logprobs, s.top_logprobs]) for s in (native, plain))
     return float(np.nan_to_num(np.abs(found - expected).max() / 1e-4, nan=np.inf))

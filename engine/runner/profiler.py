@@ -13,7 +13,7 @@ STEPS = 100  # a trace is held in memory until it is written
 
 
 class Profiler:
-    """Does nothing without a folder. A trace that fails costs only itself."""
+    """Traces the first `STEPS` steps, if given a folder. A failed trace is only a warning."""
 
     def __init__(self, folder: str | None) -> None:
         self._folder, self._steps = folder, 0
@@ -31,7 +31,7 @@ class Profiler:
             return
         if self._steps == 0:
             options = jax.profiler.ProfileOptions()
-            options.python_tracer_level = 0  # it would slow the host severalfold
+            options.python_tracer_level = 0  # tracing Python would slow the host severalfold
             try:
                 jax.profiler.start_trace(self._folder, profiler_options=options)
             except Exception as error:

@@ -30,7 +30,6 @@ def test_the_doctor_finds_a_sampler_that_drops_an_option(monkeypatch):
 
     monkeypatch.setattr(sampler, "SamplingParams", forgetful)
     monkeypatch.setattr(report.kernels, "checks", list)
-    monkeypatch.setattr(report.cpu, "checks", list)
     monkeypatch.setattr(report.sharding, "checks", lambda: [("broken", lambda: 1 / 0)])
     lines = []
     assert report.examine(lines.append) == 2

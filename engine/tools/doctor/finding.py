@@ -1,17 +1,19 @@
-"""What a check reports."""
+"""The type of a doctor's check, and of its result."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 
 class Finding(NamedTuple):
+    """What a check measured, and the largest value that passes."""
+
     measure: str
     value: float
     limit: float
 
     @property
     def passed(self) -> bool:
-        return self.value <= self.limit  # so NaN fails
+        return self.value <= self.limit  # written this way round so that NaN fails
 
 
-Check = tuple[str, Callable[[], Finding]]
+Check = tuple[str, Callable[[], Finding]]  # a name, and the function that runs the check

@@ -1,15 +1,21 @@
-"""The platform's attention backend against attention written out in NumPy."""
+"""Checks this platform's kernels: attention, the native CPU kernels, and the GPU's MoE kernel."""
 
+import functools
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from ...attention.self_test import FEW_TOKENS, SHORT_WINDOW, Case, draw_inputs, run_case, tolerance
+from ...config import Numerics
+from ...kernels.cpu import build
+from ...models.registry import identify
+from ...runner import cpu_self_test
 from ...runner.backend_selector import backend_named
 from .finding import Check, Finding
+from .sharding import MODELS
 
-CASES = {
+ATTENTION_CASES = {
     "grouped heads": Case(32, 8, 128, "bfloat16"),
     "odd groups, small heads": Case(9, 3, 64, "float32", rows=FEW_TOKENS),
     "window and soft cap": Case(4, 2, 256, "bfloat16", window=SHORT_WINDOW, logit_softcap=2.0),
@@ -17,7 +23,7 @@ CASES = {
 
 
 def plain_attention(case: Case) -> np.ndarray:
-    """What `run_case` should give, in float64."""
+    """The reference for `run_case`: attention written out in NumPy, in float64."""
     outputs = []
     for (cached, _), inputs in zip(case.rows, draw_inputs(case), strict=True):
         q, k, v = (each.astype(np.float64) for each in inputs)
@@ -31,13 +37,43 @@ def plain_attention(case: Case) -> np.ndarray:
     return np.concatenate(outputs)
 
 
+def _check_attention(case: Case) -> Finding:
+    platform = jax.default_backend()
+    backend = backend_named("auto", 64 if platform == "tpu" else 16, platform)
+    error = np.abs(run_case(backend, case) - plain_attention(case)).max()
+    return Finding(f"{type(backend).__name__}'s error", float(error), tolerance(case))
+
+
+def _check_cpu_layers(weight_dtype: str) -> Finding:
+    int8 = weight_dtype == "int8"
+    stored_dtype = None if int8 else weight_dtype
+    numerics = Numerics("float32", "cpu", int8, native=True, stored_dtype=stored_dtype)
+    models = [identify(config)[1] for config, _ in MODELS.values()]
+    errors = [
+        cpu_self_test.layer_error_in_tolerances(arch, arch.layers[0], numerics) for arch in models
+    ]
+    return Finding("error in tolerances", max(errors), 1)
+
+
+def _check_cpu_sampler() -> Finding:
+    return Finding("error in tolerances", cpu_self_test.sampler_error_in_tolerances(), 1)
+
+
+def _check_gpu_experts(int8: bool) -> Finding:
+    from ...kernels.gpu.grouped_matmul import error_in_tolerances  # Pallas is slow to import
+
+    error = error_in_tolerances(Numerics("bfloat16", "gpu", int8), 256, 384)
+    return Finding("error in tolerances", error, 1)
+
+
 def checks() -> Iterator[Check]:
     platform = jax.default_backend()
-    for name, case in CASES.items():
-
-        def compare(case: Case = case) -> Finding:
-            backend = backend_named("auto", 64 if platform == "tpu" else 16, platform)
-            error = np.abs(run_case(backend, case) - plain_attention(case)).max()
-            return Finding(f"{type(backend).__name__}'s error", float(error), tolerance(case))
-
-        yield f"attention: {name}", compare
+    for name, case in ATTENTION_CASES.items():
+        yield f"attention: {name}", functools.partial(_check_attention, case)
+    if platform == "cpu" and not build.why_unavailable():
+        for dtype in "float32", "float16", "bfloat16", "int8":
+            yield f"CPU kernels: {dtype} weights", functools.partial(_check_cpu_layers, dtype)
+        yield "CPU kernels: sampler", _check_cpu_sampler
+    if platform == "gpu":
+        for name, int8 in ("bfloat16", False), ("int8", True):
+            yield f"experts: {name}", functools.partial(_check_gpu_experts, int8)

@@ -11,14 +11,14 @@ from ...distributed.devices import find_devices, free_memory, persist_compilatio
 from ...errors import first_line
 from ...kernels.cpu import build
 from ...runner.memory import gigabytes
-from . import cpu, experts, kernels, sampler, sharding
+from . import kernels, sampler, sharding
 
 _PACKAGES = r"tokenloom|jax.*|libtpu|flax|transformers|xgrammar|orbax-checkpoint"
 _VARIABLES = ("JAX_PLATFORMS", "XLA_FLAGS", "XLA_PYTHON_CLIENT_MEM_FRACTION", "LIBTPU_INIT_ARGS")
 
 
 def examine(write: Callable[[str], None]) -> int:
-    """Returns how many checks failed. The report holds no host name, path or secret."""
+    """Write the report, which has no host name, path or secret. Returns how many checks failed."""
     devices = find_devices()
     persist_compilations()
     found = {f"{d.name} {d.version}" for d in importlib.metadata.distributions()}
@@ -31,13 +31,7 @@ def examine(write: Callable[[str], None]) -> int:
     for name in filter(os.environ.get, _VARIABLES):
         write(f"variable  {name}={os.environ[name]}")
     failed = 0
-    for name, check in (
-        *kernels.checks(),
-        *cpu.checks(),
-        *experts.checks(),
-        *sampler.checks(),
-        *sharding.checks(),
-    ):
+    for name, check in *kernels.checks(), *sampler.checks(), *sharding.checks():
         started = time.monotonic()
         try:
             finding = check()

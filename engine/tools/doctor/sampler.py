@@ -1,4 +1,4 @@
-"""The sampling step against a sort in NumPy."""
+"""Checks the sampler against a reference that sorts, in NumPy."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +20,9 @@ OPTIONS: list[dict[str, Any]] = [
 ]
 
 
-def _distribution(logits: np.ndarray, permitted: np.ndarray, options: dict[str, Any]) -> np.ndarray:
+def _expected_probabilities(
+    logits: np.ndarray, permitted: np.ndarray, options: dict[str, Any]
+) -> np.ndarray:
     row, penalty = logits.astype(np.float64), options.get("repetition_penalty", 1)
     row[PROMPT] = np.where(row[PROMPT] > 0, row[PROMPT] / penalty, row[PROMPT] * penalty)
     for token, amount in options.get("logit_bias", {}).items():
@@ -34,7 +36,7 @@ def _distribution(logits: np.ndarray, permitted: np.ndarray, options: dict[str, 
     return weights / weights.sum()
 
 
-def _logprobs() -> Finding:
+def _check_logprobs() -> Finding:
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 3, (len(OPTIONS), VOCAB)).astype(np.float32)
     grammar = rng.integers(-(2**31), 2**31, (len(OPTIONS), -(-VOCAB // 32)), np.int32) | 0xFF
@@ -47,13 +49,13 @@ def _logprobs() -> Finding:
     sampled, _ = sample(logits, state, grammar)  # pyright: ignore[reportArgumentType]
     errors = []
     for row, options in enumerate(OPTIONS):
-        expected = _distribution(logits[row], permitted[row], options)
+        expected = _expected_probabilities(logits[row], permitted[row], options)
         errors += [*(np.exp(sampled.top_logprobs[row]) - np.sort(expected)[:-21:-1])]
         errors += [expected[int(sampled.tokens[row])] / np.exp(sampled.logprobs[row]) - 1]
     return Finding("error in probabilities", float(np.abs(errors).max()), 1e-3)
 
 
-def _draws() -> Finding:
+def _check_frequencies() -> Finding:
     rows, steps, vocab = 256, 40, 300
     logits = np.random.default_rng(0).normal(0, 1, vocab).astype(np.float32)
     state = make_state([SamplingParams(seed=seed) for seed in range(rows)], [[0]] * rows, vocab)
@@ -62,10 +64,10 @@ def _draws() -> Finding:
         sampled, state = sample(np.tile(logits, (rows, 1)), state)
         counts += np.bincount(sampled.tokens, minlength=vocab)
     expected = rows * steps * np.exp(logits) / np.exp(logits).sum()
-    # It is 1 on average, with a standard deviation of 0.08.
+    # For a correct sampler this statistic has a mean of 1 and a standard deviation of 0.08.
     return Finding("reduced chi-squared", float(((counts - expected) ** 2 / expected).mean()), 1.4)
 
 
 def checks() -> Iterator[Check]:
-    yield "sampler: filters, penalties and masks", _logprobs
-    yield "sampler: frequencies of draws", _draws
+    yield "sampler: filters, penalties and masks", _check_logprobs
+    yield "sampler: frequencies of draws", _check_frequencies
