@@ -20,22 +20,22 @@ logger = logging.getLogger(__name__)
 
 COMPILATION_CACHE_BYTES = 4 * 2**30
 _EXHAUSTED = "RESOURCE_EXHAUSTED"  # XLA's status code for a failed allocation
-_GOOGLE = 0x1AE0
-_TPU_MODELS = (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76)
+_GOOGLE_PCI_VENDOR = 0x1AE0
+_TPU_PCI_DEVICES = (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76)
 
 
 def has_tpu() -> bool:
-    """Read from this machine's PCI bus; no network is asked."""
+    """Whether this machine's PCI bus has a TPU. No network request is made."""
     with contextlib.suppress(OSError):
         for device in Path("/sys/bus/pci/devices").iterdir():
             vendor, model = (int((device / name).read_text(), 16) for name in ("vendor", "device"))
-            if vendor == _GOOGLE and model in _TPU_MODELS:
+            if vendor == _GOOGLE_PCI_VENDOR and model in _TPU_PCI_DEVICES:
                 return True
     return False
 
 
 def keep_libtpu_offline() -> None:
-    """Without these, libtpu asks the cloud's metadata server where it runs."""
+    """Set the variables without which libtpu asks the cloud's metadata server where it runs."""
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     os.environ.setdefault("TPU_WORKER_ID", "0")
@@ -43,7 +43,7 @@ def keep_libtpu_offline() -> None:
 
 
 def find_devices() -> list[Any]:
-    """This host's."""
+    """This host's devices. Raises `StartupError` if JAX finds none."""
     if os.environ.get("TPU_SKIP_MDS_QUERY") and not has_tpu():  # JAX sets it where it sees no TPU
         keep_libtpu_offline()
     try:
@@ -53,7 +53,7 @@ def find_devices() -> list[Any]:
 
 
 def free_memory(devices: Sequence[Any]) -> int:
-    """What each of these devices of this host can count on."""
+    """The bytes free on the fullest of these local devices. CPU devices split the host's RAM."""
     if devices[0].platform != "cpu" and devices[0].memory_stats():
         all_stats = (device.memory_stats() for device in devices)
         return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in all_stats)
@@ -63,10 +63,10 @@ def free_memory(devices: Sequence[Any]) -> int:
 def free_host_memory() -> int:
     bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError, ValueError):
-        bounds.append(1024 * _read_figure("/proc/meminfo", "MemAvailable:"))
+        bounds.append(1024 * _read_counter("/proc/meminfo", "MemAvailable:"))
     with contextlib.suppress(OSError, ValueError):  # a container's limit; "max" if it has none
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        bounds.append(limit - _read_figure("/sys/fs/cgroup/memory.stat", "anon"))
+        bounds.append(limit - _read_counter("/sys/fs/cgroup/memory.stat", "anon"))
     return min(bounds)
 
 
@@ -80,13 +80,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, within a container's quota of CPU time."""
+    """How many cores this process may run on, capped by its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min([cores, *_cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
 
 
 def _cpu_quotas(root: Path, membership: Path) -> Iterator[int]:
-    """In cores: cgroup v1's, and v2's at each level from this process's own group up."""
+    """Yield CPU quotas in cores: cgroup v1's, and v2's from this process's own group upward."""
     files = [[root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"], [root / "cpu.max"]]
     with contextlib.suppress(OSError):
         for group in map(Path, re.findall(r"(?m)^0::/(.*)", membership.read_text())):
@@ -98,7 +98,7 @@ def _cpu_quotas(root: Path, membership: Path) -> Iterator[int]:
                 yield math.ceil(quota / period)
 
 
-def _read_figure(path: str, name: str) -> int:
+def _read_counter(path: str, name: str) -> int:
     if not (found := re.search(rf"^{name}\s+(\d+)", Path(path).read_text(), re.MULTILINE)):
         raise ValueError(f"{path} has no {name}")
     return int(found[1])
@@ -118,28 +118,32 @@ def cache_folder(name: str) -> Path | None:
 @functools.cache
 def persist_compilations() -> None:
     """Keep compiled programs between runs, in JAX's own folder or else the user's cache."""
-    if jax.config.values["jax_persistent_cache_min_compile_time_secs"] == 1:  # JAX's default
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
+    config: Any = jax.config  # its options are attributes, which type checkers cannot see
+    if config.jax_persistent_cache_min_compile_time_secs == 1:  # JAX's default
+        config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if config.jax_compilation_cache_dir is not None:
         return
     if (folder := cache_folder("jax")) is None:
         return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", COMPILATION_CACHE_BYTES)
-    compilation_cache.reset_cache()  # JAX decides about its cache at its first compilation
+    config.update("jax_compilation_cache_dir", str(folder))
+    config.update("jax_compilation_cache_max_size", COMPILATION_CACHE_BYTES)
+    compilation_cache.reset_cache()  # JAX sets its cache up once, at its first compilation
 
 
+# JAX's listener API is public, but its events' names are not documented. test_devices.py fails if
+# this one changes.
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _compilations = 0
 
 
 def compilation_count() -> int:
-    """Programs built since this process imported the engine, those from the cache included."""
+    """How many programs were compiled or loaded from the cache since this module was imported."""
     return _compilations
 
 
 def _count_compilation(event: str, duration_secs: float, **_: str | int) -> None:
     global _compilations
-    _compilations += event == "/jax/core/compile/backend_compile_duration"
+    _compilations += event == _COMPILE_EVENT
 
 
 jax.monitoring.register_event_duration_secs_listener(_count_compilation)
