@@ -1,1 +1,1 @@
-"""From stored tensors to a decoder on its devices."""
+"""Finds a model's files, and loads its weights onto the devices."""

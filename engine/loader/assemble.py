@@ -1,4 +1,4 @@
-"""Builds the decoder's modules on their devices, a block at a time, from tensors as stored."""
+"""Builds the decoder's modules on their devices from a checkpoint, one weight group at a time."""
 
 import functools
 import math
@@ -26,12 +26,12 @@ from ..layers.quantization import quantize_weights
 from ..models.decoder import EmbedAndHead, Layer
 from ..models.tensors import SCALE, Spec, WeightGroup, specs, weight_groups
 
-# Yields the tensors of a block under the names of `models/tensors.py`.
+# A reader yields the tensors of a weight group, under the names of `models/tensors.py`.
 Reader = Callable[[WeightGroup], Iterable[tuple[str, Any]]]
 
 
 class FlatModule(NamedTuple):
-    """A module as plain leaves, which cost far less to pass to a program than its state."""
+    """A module as a flat list of arrays, which is far cheaper to pass to a program than a tree."""
 
     leaves: list[Any]
     structure: Any
@@ -55,35 +55,38 @@ def _assemble(
     numerics: Numerics,
     mesh: Mesh,
 ) -> Any:
-    def build(own: dict[str, Array]) -> Any:
-        return (
-            EmbedAndHead(own, arch, numerics) if kind is None else Layer(own, arch, kind, numerics)
-        )
+    """Quantize, pad and shard one group's tensors, and build its module from each shard."""
 
-    described = specs(arch, kind, numerics.int8)
+    def build(shards: dict[str, Array]) -> Any:
+        if kind is None:
+            return EmbedAndHead(shards, arch, numerics)
+        return Layer(shards, arch, kind, numerics)
+
+    tensor_specs = specs(arch, kind, numerics.int8)
     if numerics.int8:
-        tensors = quantize_group(tensors, described)
-    even = {n: make_divisible(t, described[n].axes, arch, mesh.size) for n, t in tensors.items()}
-    split = {name: partition_spec(described[name].axes) for name in even}
-    return jax.shard_map(build, mesh=mesh, in_specs=(split,), out_specs=SHARDED, check_vma=False)(
-        even
+        tensors = quantize_group(tensors, tensor_specs)
+    axes = {name: tensor_specs[name].axes for name in tensors}
+    padded = {name: make_divisible(tensors[name], axes[name], arch, mesh.size) for name in axes}
+    in_specs = ({name: partition_spec(axes[name]) for name in axes},)
+    on_each_device = jax.shard_map(
+        build, mesh=mesh, in_specs=in_specs, out_specs=SHARDED, check_vma=False
     )
+    return on_each_device(padded)
 
 
 def load_weights(read: Reader, arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weights:
     loaded = []
-    for block in tqdm(weight_groups(arch), desc="Loading weights", disable=None, leave=False):
-        described, tensors = specs(arch, block.kind, numerics.int8), {}
-        for name, tensor in read(block):
+    for group in tqdm(weight_groups(arch), desc="Loading weights", disable=None, leave=False):
+        tensor_specs, tensors = specs(arch, group.kind, numerics.int8), {}
+        for name, tensor in read(group):
             if isinstance(tensor, np.ndarray):
+                sharding = loading_sharding(mesh, *tensor_specs[name])
                 # Waiting keeps the host from reading ahead of the transfers.
-                tensor = host_to_device(
-                    tensor, loading_sharding(mesh, *described[name])
-                ).block_until_ready()
+                tensor = host_to_device(tensor, sharding).block_until_ready()
             tensors[name] = tensor
         with warnings.catch_warnings():  # a tensor that changes its shape or dtype cannot be reused
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            module = _assemble(tensors, arch, block.kind, numerics, mesh)
+            module = _assemble(tensors, arch, group.kind, numerics, mesh)
         loaded.append(FlatModule(*jax.tree.flatten(jax.block_until_ready(module))))
     return Weights(loaded[0], loaded[1:])
 
@@ -105,7 +108,7 @@ def abstract_weights(arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weig
 
 
 def quantize_group(tensors: dict[str, Array], specs: dict[str, Spec]) -> dict[str, Array]:
-    """Each large matrix by output channel, unless it is int8 already."""
+    """Quantize each large matrix to int8 with a scale per output channel, unless it already is."""
     tensors = dict(tensors)
     for name, spec in specs.items():
         if name.endswith(".weight") and spec.is_large and tensors[name].dtype != jnp.int8:

@@ -1,4 +1,4 @@
-"""Reads what a model's files say: its architecture, its end tokens and how its weights are kept."""
+"""Reads what a model's files say: its architecture, its end tokens and its weights' format."""
 
 import json
 from pathlib import Path
@@ -42,9 +42,10 @@ def read_end_tokens(content: dict[str, Any], origin: str) -> set[int]:
 
 
 class Checkpoint:
-    """The weights are fetched last, so that a model we cannot serve is refused before that.
+    """A model's files, either as Hugging Face saves them or as `tokenloom convert` does.
 
-    `folder` is on this machine, and holds at least the small files.
+    `folder` is on this machine, and holds at least the config and tokenizer files. The weights are
+    fetched only by `reader`, so that a model we cannot serve is refused before their download.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -67,7 +68,7 @@ class Checkpoint:
         self._reader: SafetensorsReader | OrbaxReader | None = None
 
     def end_token_ids(self) -> set[int]:
-        """Those of config.json and generation_config.json."""
+        """The `eos_token_id` values of config.json and generation_config.json together."""
         found = read_end_tokens(self._config, "config.json")
         found |= read_end_tokens(self._config.get("text_config") or {}, "config.json")
         if (path := self.folder / GENERATION_CONFIG).is_file():
@@ -75,7 +76,7 @@ class Checkpoint:
         return found
 
     def stored_dtype(self) -> str:
-        """The narrowest type that holds every matrix exactly. It fetches the weights."""
+        """The narrowest dtype that holds every matrix exactly. This downloads the weights."""
         found = {"float32"} if self._dummy else self.reader().matrix_dtypes()
         return found.pop() if len(found) == 1 else "float32"
 

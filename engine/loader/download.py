@@ -39,14 +39,17 @@ def _is_small_file(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _SMALL_FILES)
 
 
-class _NoBar(tqdm):
+class _NoProgressBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        options.pop("name", None)  # the hub's own addition to tqdm
+        options.pop("name", None)  # the hub passes this, and plain tqdm rejects it
         super().__init__(*arguments, **options | {"disable": True})
 
 
 class ModelFiles:
-    """`folder` is on this machine, and holds at least the small files: all but the weights."""
+    """Locates a model, and fetches its small files: everything but the weights.
+
+    `folder` is on this machine, and holds at least those.
+    """
 
     def __init__(self, config: EngineConfig) -> None:
         self.model, self._on_hub = config.model, False
@@ -54,14 +57,14 @@ class ModelFiles:
 
     @property
     def root(self) -> str:
-        """Where the weights lie: a URL, or the real path of `folder`."""
+        """Where the weights are: a URL, or the real path of `folder`."""
         return self.model if is_url(self.model) else str(self.folder.resolve())
 
     def fetch_weights(self, patterns: list[str]) -> None:
-        """Those of a hub model come into `folder`. Any others are read where they lie."""
+        """Download a hub model's weights into `folder`. Other models' weights are read in place."""
         if self._on_hub and not all((self.folder / name).is_file() for name in patterns):
             logger.info("Downloading the weights of %s", self.model)
-            self._download(patterns, self.folder.name)  # the commit of the small files
+            self._download(patterns, self.folder.name)  # the folder is named after its commit
 
     def _find(self, config: EngineConfig) -> Path:
         if config.architecture is not None and config.load_format == "dummy":
@@ -94,14 +97,14 @@ class ModelFiles:
                     for file in remote.iterdir():
                         if _is_small_file(file.name) or file.name == UNFINISHED:
                             (folder / name / file.name).write_bytes(file.read_bytes())
-        except Exception as error:  # each kind of bucket has its own
+        except Exception as error:  # each storage backend raises its own type
             raise StartupError(f"cannot read {self.model}: {first_line(error)}") from None
         return folder
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         from huggingface_hub import errors, is_offline_mode, snapshot_download
 
-        bar: Any = _NoBar if patterns is _SMALL_FILES else None
+        bar: Any = _NoProgressBar if patterns is _SMALL_FILES else None
         try:
             return Path(
                 snapshot_download(

@@ -17,14 +17,14 @@ from .assemble import Reader
 
 
 def dummy_reader(arch: Architecture, dtype: str, mesh: Mesh) -> Reader:
-    return lambda block: _random_block(block.layer or 0, arch, block.kind, dtype, mesh).items()
+    return lambda group: _random_group(group.layer or 0, arch, group.kind, dtype, mesh).items()
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _random_block(
+def _random_group(
     layer: Array, arch: Architecture, kind: LayerKind | None, dtype: str, mesh: Mesh
 ) -> dict[str, Array]:
-    """Scaled so that activations stay near 1."""
+    """One weight group's random tensors, scaled so that activations stay near 1."""
     tensors = {}
     for name, spec in specs(arch, kind).items():
         noise = _noise(jnp.uint32(zlib.crc32(name.encode())) + jnp.uint32(layer), spec.shape)
@@ -37,7 +37,7 @@ def _random_block(
 
 
 def _noise(seed: Array, shape: tuple[int, ...]) -> Array:
-    """Uniform in [-1, 1). A hash of the index, which compiles far faster than JAX's generators."""
+    """Uniform noise in [-1, 1). It hashes the index, which compiles far faster than jax.random."""
     bits = seed
     for axis in range(len(shape)):
         bits = (bits ^ (bits >> 15)) * jnp.uint32(0x9E3779B1)

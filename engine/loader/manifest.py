@@ -14,7 +14,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Manifest:
-    dtype: str | None  # what `--dtype auto` serves it in; `None` leaves that to the device
+    dtype: str | None  # the dtype that `--dtype auto` means; `None` lets the platform decide
     quantization: str | None
 
     def to_json(self) -> str:

@@ -1,12 +1,11 @@
-"""The weights of a converted checkpoint: one Orbax checkpoint for each block of tensors.
+"""Writes and reads a converted checkpoint's weights: one Orbax checkpoint for each weight group.
 
-A block is a flat dict of whole arrays, so nothing in it depends on a mesh. It is written at once,
-and read one large tensor at a time.
+A group is a flat dict of unsharded arrays, so nothing in it depends on a mesh. It is written at
+once, and read one large tensor at a time.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -30,35 +29,42 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-def write_block(folder: Any, block: WeightGroup, tensors: dict[str, np.ndarray]) -> None:
+def write_group(folder: Any, group: WeightGroup, tensors: dict[str, np.ndarray]) -> None:
     with _checkpointer() as checkpointer:
-        checkpointer.save(folder / block.name, tensors)
+        checkpointer.save(folder / group.name, tensors)
 
 
-@dataclass(frozen=True)
 class OrbaxReader:
-    folder: Any  # an `epath.Path`
-    arch: Architecture
-    int8: bool
+    """A `Reader` that checks a group's names, shapes and dtypes before it loads any of them."""
 
-    def __call__(self, block: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
-        path, described = self.folder / block.name, specs(self.arch, block.kind, self.int8)
-        self._checked_metadata(block)
-        small = [name for name, spec in described.items() if not spec.is_large]
-        for names in small, *([name] for name in described if name not in small):
-            yield from _restore(path, names).items()
+    def __init__(self, folder: Any, arch: Architecture, int8: bool) -> None:
+        """`folder` is an `epath.Path`, so it may be in a bucket."""
+        self._folder, self._arch, self._int8 = folder, arch, int8
+        self._checked: dict[WeightGroup, set[str]] = {}  # the dtypes of each group's matrices
+
+    def __call__(self, group: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
+        self._check_group(group)
+        tensor_specs = specs(self._arch, group.kind, self._int8)
+        small = [name for name, spec in tensor_specs.items() if not spec.is_large]
+        for names in small, *([name] for name in tensor_specs if name not in small):
+            yield from _restore(self._folder / group.name, names).items()
 
     def matrix_dtypes(self) -> set[str]:
-        metadata = (self._checked_metadata(block) for block in weight_groups(self.arch))
-        return {str(stored.dtype) for block in metadata for spec, stored in block if spec.is_large}
+        return {dtype for group in weight_groups(self._arch) for dtype in self._check_group(group)}
 
-    def _checked_metadata(self, block: WeightGroup) -> list[tuple[Spec, Any]]:
-        path, described = self.folder / block.name, specs(self.arch, block.kind, self.int8)
-        with _reading(path) as checkpointer:
-            stored = checkpointer.metadata(path).item_metadata.tree
-        for name, spec in described.items():
-            self._check(path, name, stored.get(name), spec)
-        return [(spec, stored[name]) for name, spec in described.items()]
+    def _check_group(self, group: WeightGroup) -> set[str]:
+        """Check the group's metadata, which is read only once. Returns its matrices' dtypes."""
+        if group not in self._checked:
+            path = self._folder / group.name
+            tensor_specs = specs(self._arch, group.kind, self._int8)
+            with _reading(path) as checkpointer:
+                stored = checkpointer.metadata(path).item_metadata.tree
+            for name, spec in tensor_specs.items():
+                self._check(path, name, stored.get(name), spec)
+            self._checked[group] = {
+                str(stored[name].dtype) for name, spec in tensor_specs.items() if spec.is_large
+            }
+        return self._checked[group]
 
     def _check(self, path: Any, name: str, stored: Any, spec: Spec) -> None:
         if stored is None:
@@ -67,7 +73,7 @@ class OrbaxReader:
             raise StartupError(
                 f"the tensor {name} in {path} has shape {shape}; the config says {spec.shape}"
             )
-        allowed = ("int8",) if self.int8 and spec.is_large else _FLOATS
+        allowed = ("int8",) if self._int8 and spec.is_large else _FLOATS
         if str(stored.dtype) not in allowed:
             raise StartupError(
                 f"the tensor {name} in {path} is {stored.dtype}; "
@@ -89,5 +95,5 @@ def _reading(path: Any) -> Iterator[Any]:
     try:
         with _checkpointer() as checkpointer:
             yield checkpointer
-    except Exception as error:  # Orbax and TensorStore raise every kind
+    except Exception as error:  # Orbax and TensorStore raise errors of many types
         raise StartupError(f"cannot read {path}: {first_line(error)[:300]}") from None

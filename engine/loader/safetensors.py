@@ -21,40 +21,40 @@ logger = logging.getLogger(__name__)
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
-class _Stored(NamedTuple):
+class _StoredTensor(NamedTuple):
     file: Path
     name: str
     dtype: str
     shape: tuple[int, ...]
 
 
-class _Origin(NamedTuple):
-    """Where one of our tensors lies in the checkpoint."""
+class _Location(NamedTuple):
+    """Where one of the decoder's tensors is in the checkpoint."""
 
-    names: list[str]  # one, or one for each expert
-    shape: tuple[int, ...]  # of each, as stored
+    names: list[str]  # one stored tensor, or one for each expert
+    shape: tuple[int, ...]  # the stored shape of each of them
     transposed: bool
-    rows: slice
+    rows: slice  # our part of a fused tensor, such as GPT-2's QKV, after transposing
 
 
 class SafetensorsReader:
-    """Every name, shape and dtype is checked at once, before any tensor is loaded."""
+    """A `Reader` that checks every name, shape and dtype up front, before it loads a tensor."""
 
     def __init__(self, files: list[Path], family: Family, arch: Architecture) -> None:
         self._family, self._arch = family, arch
         self._stored = {
-            self._usual_name(each.name): each for file in files for each in _list_tensors(file)
+            self._canonical_name(each.name): each for file in files for each in _list_tensors(file)
         }
         embedding, head = (family.names[module] + ".weight" for module in ("embedding", "head"))
         if arch.tied_embeddings and embedding not in self._stored and head in self._stored:
             self._stored[embedding] = self._stored.pop(head)  # either name may be the one saved
         unused = dict(self._stored)
-        for block in weight_groups(arch):
-            for name, spec in specs(arch, block.kind).items():
-                origin = self._locate(block, name, spec)
-                for theirs in origin.names:
-                    self._check(theirs, origin.shape)
-                    unused.pop(theirs, None)
+        for group in weight_groups(arch):
+            for name, spec in specs(arch, group.kind).items():
+                location = self._locate(group, name, spec)
+                for stored_name in location.names:
+                    self._check(stored_name, location.shape)
+                    unused.pop(stored_name, None)
         if unused.pop(head, None):
             self._check_tied(self._stored[head], self._stored[embedding])
         if names := sorted(name for name in unused if not re.search(family.unused, name)):
@@ -62,44 +62,44 @@ class SafetensorsReader:
                 "config.json has no use for %d tensors, such as %s", len(names), names[0]
             )
 
-    def __call__(self, block: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
-        for name, spec in specs(self._arch, block.kind).items():
-            yield name, self._gather(self._locate(block, name, spec), spec)
+    def __call__(self, group: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
+        for name, spec in specs(self._arch, group.kind).items():
+            yield name, self._load(self._locate(group, name, spec), spec)
 
     def matrix_dtypes(self) -> set[str]:
         return {
-            _DTYPES[self._stored[theirs].dtype]
-            for block in weight_groups(self._arch)
-            for name, spec in specs(self._arch, block.kind).items()
+            _DTYPES[self._stored[stored_name].dtype]
+            for group in weight_groups(self._arch)
+            for name, spec in specs(self._arch, group.kind).items()
             if spec.is_large
-            for theirs in self._locate(block, name, spec).names
+            for stored_name in self._locate(group, name, spec).names
         }
 
-    def _gather(self, origin: _Origin, spec: Spec) -> np.ndarray:
-        parts = (_read(self._stored[theirs]) for theirs in origin.names)
+    def _load(self, location: _Location, spec: Spec) -> np.ndarray:
+        parts = (_read(self._stored[stored_name]) for stored_name in location.names)
         if len(spec.shape) == 3:
             return np.stack(list(parts))
-        tensor = next(parts).T if origin.transposed else next(parts)
-        return np.ascontiguousarray(tensor[origin.rows])
+        tensor = next(parts).T if location.transposed else next(parts)
+        return np.ascontiguousarray(tensor[location.rows])
 
-    def _usual_name(self, name: str) -> str:
-        for prefix, usual in self._family.renames.items():
+    def _canonical_name(self, name: str) -> str:
+        for prefix, canonical in self._family.renames.items():
             if name.startswith(prefix):
-                return usual + name.removeprefix(prefix)
+                return canonical + name.removeprefix(prefix)
         return name
 
-    def _locate(self, block: WeightGroup, name: str, spec: Spec) -> _Origin:
+    def _locate(self, group: WeightGroup, name: str, spec: Spec) -> _Location:
         module, part = name.split(".")
         template = f"{self._family.names[module]}.{part}"
         if len(spec.shape) == 3:
-            names = [template.format(layer=block.layer, expert=e) for e in range(spec.shape[0])]
-            return _Origin(names, spec.shape[1:], False, slice(None))
-        sharers = [m for m, t in self._family.names.items() if t == self._family.names[module]]
-        size, start = spec.shape[0], spec.shape[0] * sharers.index(module)
-        shape = (size * len(sharers), *spec.shape[1:])
-        transposed = self._family.transposed and block.layer is not None
-        return _Origin(
-            [template.format(layer=block.layer)],
+            names = [template.format(layer=group.layer, expert=e) for e in range(spec.shape[0])]
+            return _Location(names, spec.shape[1:], False, slice(None))
+        fused = [m for m, t in self._family.names.items() if t == self._family.names[module]]
+        size, start = spec.shape[0], spec.shape[0] * fused.index(module)
+        shape = (size * len(fused), *spec.shape[1:])
+        transposed = self._family.transposed and group.layer is not None
+        return _Location(
+            [template.format(layer=group.layer)],
             shape[::-1] if transposed else shape,
             transposed,
             slice(start, start + size),
@@ -117,8 +117,8 @@ class SafetensorsReader:
                 f"the tensor {stored.name} has shape {stored.shape}; the config says {shape}"
             )
 
-    def _check_tied(self, head: _Stored, embedding: _Stored) -> None:
-        self._check(self._usual_name(head.name), embedding.shape)
+    def _check_tied(self, head: _StoredTensor, embedding: _StoredTensor) -> None:
+        self._check(self._canonical_name(head.name), embedding.shape)
         if not np.array_equal(_read(head), _read(embedding)):
             raise StartupError(
                 f"config.json ties {head.name} to the embeddings, but the checkpoint's differs "
@@ -126,13 +126,15 @@ class SafetensorsReader:
             )
 
 
-def _list_tensors(file: Path) -> list[_Stored]:
+def _list_tensors(file: Path) -> list[_StoredTensor]:
     with _opened(file) as tensors:
         views = {name: tensors.get_slice(name) for name in list(tensors.keys())}
-        return [_Stored(file, n, v.get_dtype(), tuple(v.get_shape())) for n, v in views.items()]
+        return [
+            _StoredTensor(file, n, v.get_dtype(), tuple(v.get_shape())) for n, v in views.items()
+        ]
 
 
-def _read(stored: _Stored) -> np.ndarray:
+def _read(stored: _StoredTensor) -> np.ndarray:
     # Opened for each tensor, so that the file's mapped pages do not pile up in memory.
     with _opened(stored.file) as tensors:
         return tensors.get_tensor(stored.name)
@@ -152,7 +154,10 @@ def _opened(file: Path) -> Iterator[Any]:
 
 
 def _first_truncated(file: Path) -> str | None:
-    """The library does not say. A file is 8 bytes of length, a JSON header, and then the data."""
+    """The first tensor that runs past the end of the file, which safetensors does not report.
+
+    A file is the header's length in 8 bytes, a JSON header, and then the data.
+    """
     with suppress(OSError, ValueError, LookupError, TypeError), file.open("rb") as stream:
         header_size = int.from_bytes(stream.read(8), "little")
         header = json.loads(stream.read(min(header_size, 10**8)))

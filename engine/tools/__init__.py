@@ -1,1 +1,1 @@
-"""What the commands `bench`, `convert`, `doctor` and `plan` run."""
+"""The implementations of the commands `bench`, `convert`, `doctor` and `plan`."""

@@ -13,29 +13,29 @@ from ..layers.quantization import quantize_weights
 from ..loader.assemble import Reader
 from ..loader.checkpoint import Checkpoint
 from ..loader.manifest import MANIFEST, WEIGHTS, Manifest
-from ..loader.orbax import write_block
+from ..loader.orbax import write_group
 from ..models.tensors import SCALE, WeightGroup, specs, weight_groups
 from ..tokenizer.tokenizer import Tokenizer
 from .destination import Destination, is_copied, list_entries
 
 logger = logging.getLogger(__name__)
 
-_quantise = jax.jit(quantize_weights)
+_quantize = jax.jit(quantize_weights)
 
 
 def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
-    """With `dtype="auto"` each tensor keeps its own, so nothing is lost. Raises `StartupError`."""
+    """With `dtype="auto"` each tensor keeps its dtype, losing nothing. Raises `StartupError`."""
     find_devices()
     source = Checkpoint(config)
-    # What could not be served is refused before OUT is touched, and a bad OUT before the download.
+    # Refuse a model that could not be served before touching OUT, and a bad OUT before downloading.
     Tokenizer.load(source.folder, None)
     source.end_token_ids()
     destination = Destination(out, source.files.root, overwrite=overwrite)
     read, arch = source.reader(), source.arch
     manifest = Manifest(source.dtype, source.quantization)
     with destination.writing() as folder:
-        for block in tqdm(weight_groups(arch), desc="Converting", disable=None, leave=False):
-            write_block(folder / WEIGHTS, block, _as_stored(read, block, arch, manifest))
+        for group in tqdm(weight_groups(arch), desc="Converting", disable=None, leave=False):
+            write_group(folder / WEIGHTS, group, _as_stored(read, group, arch, manifest))
         for name in filter(is_copied, list_entries(source.folder)):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes((source.folder / name).read_bytes())
@@ -44,17 +44,17 @@ def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
 
 
 def _as_stored(
-    read: Reader, block: WeightGroup, arch: Architecture, manifest: Manifest
+    read: Reader, group: WeightGroup, arch: Architecture, manifest: Manifest
 ) -> dict[str, np.ndarray]:
-    """Each tensor is narrowed as it arrives, so the block is never whole in its wider dtype."""
-    described, stored = specs(arch, block.kind, bool(manifest.quantization)), {}
-    for name, tensor in read(block):
-        if not described[name].is_large or tensor.dtype == np.int8:
+    """Cast or quantize each tensor as it is read, so the group is never held in its wider dtype."""
+    tensor_specs, stored = specs(arch, group.kind, bool(manifest.quantization)), {}
+    for name, tensor in read(group):
+        if not tensor_specs[name].is_large or tensor.dtype == np.int8:
             stored[name] = tensor
         elif manifest.quantization:
             scale = name.removesuffix(".weight") + SCALE
-            stored[name], stored[scale] = jax.device_get(_quantise(tensor))
+            stored[name], stored[scale] = jax.device_get(_quantize(tensor))
         else:
             stored[name] = np.asarray(tensor, manifest.dtype)
-        del tensor  # or it would be held while the next is read
+        del tensor  # otherwise it stays in memory while the next is read
     return stored

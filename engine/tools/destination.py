@@ -16,23 +16,24 @@ from ..errors import StartupError, first_line
 from ..loader.download import TEMPLATES, bucket_path, is_url
 from ..loader.manifest import MANIFEST, UNFINISHED, WEIGHTS
 
-# Named one by one, so that a user's own JSON file in OUT is not taken for a copy.
+# The files copied from the source. They are named one by one, so that a user's own JSON file in OUT
+# is not taken for one of them.
 _COPIED = (
     *("config.json", "generation_config.json"),
     *("tokenizer.json", "tokenizer.*.json", "tokenizer_config.json", "tokenizer.model"),
     *("vocab.json", "merges.txt", "tekken.json", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja"),
 )
-_BLOCK = re.compile(rf"{WEIGHTS}/(ends|layer_\d+)(\.orbax-checkpoint-tmp.*)?")
+_WEIGHT_GROUP = re.compile(rf"{WEIGHTS}/(ends|layer_\d+)(\.orbax-checkpoint-tmp.*)?")
 
 
 def is_copied(name: str) -> bool:
-    """Whether a checkpoint takes this file from its source."""
+    """Whether a convert copies this file from the source model."""
     return any(fnmatchcase(name, pattern) for pattern in _COPIED)
 
 
 def list_entries(folder: Any) -> Iterator[str]:
-    """What a model's folder holds, with the contents of its two subfolders in place of them."""
+    """List a model's folder, with the weights and templates subfolders expanded by one level."""
     for entry in sorted(folder.iterdir()):
         if entry.name in (WEIGHTS, TEMPLATES) and entry.is_dir():
             yield from (f"{entry.name}/{inner.name}" for inner in sorted(entry.iterdir()))
@@ -41,16 +42,16 @@ def list_entries(folder: Any) -> Iterator[str]:
 
 
 class Destination:
-    """Refuses a bad OUT at once, and changes nothing until `writing`."""
+    """A convert's OUT. A bad one is refused at once, and nothing changes until `writing`."""
 
     def __init__(self, out: str, source_root: str, *, overwrite: bool) -> None:
         self._out, self._overwrite = out, overwrite
-        with self._explaining():
+        with self._as_startup_error():
             local = os.path.realpath(os.path.expanduser(out))
             self._target = bucket_path(out) if is_url(out) else epath.Path(local)
             self._check_source(epath.Path(source_root))
             self._check_contents()
-            # The old checkpoint stays whole until the new one is, but a bucket cannot rename.
+            # The old checkpoint is kept until the new one is complete, but a bucket cannot rename.
             self._by_renaming = not is_url(out) and (self._target / MANIFEST).exists()
         if self._by_renaming and os.path.ismount(self._target):
             raise StartupError(
@@ -60,20 +61,20 @@ class Destination:
 
     @contextmanager
     def writing(self) -> Iterator[Any]:
-        """A folder that counts as a checkpoint only once the caller has finished with it."""
-        with self._explaining():
+        """Yield the folder to write to. It counts as a checkpoint only after a clean exit."""
+        with self._as_startup_error():
             self._check_contents()  # again, since a download may have taken long
             if self._by_renaming:
                 with _replacing(Path(self._target)) as new:
                     with _marked_unfinished(folder := epath.Path(new)):
                         yield folder
-                    self._check_contents()  # and so may the convert
+                    self._check_contents()  # again, since the convert may have too
             else:
                 with _marked_unfinished(self._target):
                     yield self._target
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _as_startup_error(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ImportError, NotImplementedError, ValueError) as error:
@@ -97,7 +98,7 @@ class Destination:
                 f"{target} exists and is not a converted checkpoint; choose another OUT"
             )
         for name in list_entries(target):
-            if not (name in marks or is_copied(name) or _BLOCK.fullmatch(name)):
+            if not (name in marks or is_copied(name) or _WEIGHT_GROUP.fullmatch(name)):
                 raise StartupError(
                     f"{target} holds {name}, which is no part of a checkpoint; "
                     "move it, or choose another OUT"
@@ -121,6 +122,7 @@ def _marked_unfinished(folder: Any) -> Iterator[None]:
 
 @contextmanager
 def _replacing(target: Path) -> Iterator[Path]:
+    """Yield a path beside `target`, and swap it in for `target` after a clean exit."""
     scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}-", dir=target.parent))
     old, new = scratch / "old", scratch / "new"
     try:

@@ -1,4 +1,4 @@
-"""What one device can do at best, measured: bytes read, and operations done, in a second."""
+"""Measures one device's roofline: its memory bandwidth and its matmul rate."""
 
 import statistics
 import time
@@ -13,7 +13,7 @@ from ...kernels.matmul import dot
 
 def median_seconds(call: Callable[[], Any], repeats: int) -> float:
     times = []
-    for _ in range(repeats + 1):  # the first compiles
+    for _ in range(repeats + 1):  # the first call compiles, and is not counted
         started = time.perf_counter()
         jax.block_until_ready(call())
         times.append(time.perf_counter() - started)
@@ -21,19 +21,20 @@ def median_seconds(call: Callable[[], Any], repeats: int) -> float:
 
 
 def _filled(rows: int, columns: int, dtype: str) -> jax.Array:
-    """Not zeros, which some devices multiply faster."""
+    """A matrix of varied values, since some devices multiply zeros faster."""
     row, column = jnp.arange(rows)[:, None], jnp.arange(columns)
     return jax.jit(lambda: ((row * 37 + column * 11) % 251 / 251 - 0.5).astype(dtype))()
 
 
 def read_bandwidth() -> float:
-    """Over an array far larger than any cache."""
+    """Bytes read per second, measured on an array far larger than any cache."""
     array = _filled(2**15 if jax.default_backend() == "cpu" else 2**18, 4096, "float32")
     total = jax.jit(lambda array: array.sum(axis=1))
     return array.nbytes / median_seconds(lambda: total(array), 9)
 
 
 def matmul_rate(dtype: str) -> float:
+    """Floating-point operations per second, in a large square matmul."""
     size = 1024 if jax.default_backend() == "cpu" else 8192
     matrix, product = _filled(size, size, dtype), jax.jit(dot)
     return 2 * size**3 / median_seconds(lambda: product(matrix, matrix), 9)

@@ -33,7 +33,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 def sorting_sample(
     logits: Array, state: SamplerState, grammar: Array
 ) -> tuple[Sampled, SamplerState]:
-    """The usual way: sort each row, cut it, and draw with noise for the whole vocabulary."""
+    """The baseline: sort each row, filter it, and sample with noise for the whole vocabulary."""
     rows, raw = state.rows, pad_vocab(logits)
     grammar = jnp.pad(grammar, ((0, 0), (0, bitmask.word_count(raw.shape[1]) - grammar.shape[1])))
     scores = keep_permitted(penalise(raw, state.counts, rows), permitted_tokens(grammar, rows))
@@ -55,7 +55,7 @@ def sorting_sample(
 def bench_sampler(
     rows: int, vocab: int, repeats: int, everything: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    """The state is donated from step to step, as in the engine."""
+    """Yield a timing for each option. The state is donated between steps, as in the engine."""
     find_devices()
     rng = np.random.default_rng(0)
     logits = jnp.asarray(rng.normal(0, 3, (rows, vocab)), jnp.float32)
@@ -76,7 +76,7 @@ def bench_sampler(
     ours, sorting = (jax.jit(step, donate_argnums=1) for step in (sample, sorting_sample))
     for name, options in _OPTIONS.items():
         yield {"options": name, "ms": milliseconds(ours, options)}
-    # A min-p that cuts more than top-p would spares top-p its search, so that is timed too.
+    # Top-p skips its search when min-p has already cut more, so also time it without min-p.
     for name, changes in ("everything", {}), ("everything but min_p", {"min_p": 0}):
         fast, slow = (milliseconds(step, {**everything, **changes}) for step in (ours, sorting))
         yield {

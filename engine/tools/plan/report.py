@@ -1,4 +1,4 @@
-"""Will it fit? Each device's memory according to the compiler, and what bandwidth allows."""
+"""Reports whether a model fits: the compiler's memory figures, and the decode roofline."""
 
 import logging
 from dataclasses import asdict, dataclass, field
@@ -18,7 +18,7 @@ from .targets import Target
 logger = logging.getLogger(__name__)
 
 CEILING_CONTEXT = 1024
-_SMALLER = "lower --kv-cache-tokens, --max-num-batched-tokens or --max-num-seqs"
+_REMEDY = "lower --kv-cache-tokens, --max-num-batched-tokens or --max-num-seqs"
 
 
 @dataclass
@@ -62,7 +62,7 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
         reason = first_line(error)[:300]
         if not is_out_of_memory(error):
             raise StartupError(f"the compiler failed: {reason}") from None
-        plan.problem = f"the compiler ran out of memory; {_SMALLER} ({reason})"
+        plan.problem = f"the compiler ran out of memory; {_REMEDY} ({reason})"
         return plan
 
     limits = layout.limits
@@ -81,7 +81,7 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
         rate = int(rows * target.chip.bandwidth / decode_bytes(layout, rows, context))
         plan.decode_ceiling.append({"rows": rows, "context": context, "tokens_per_second": rate})
     if memory["headroom"] < 0:
-        plan.problem = f"each device is {gigabytes(-memory['headroom'])} short; {_SMALLER}"
+        plan.problem = f"each device is {gigabytes(-memory['headroom'])} short; {_REMEDY}"
     elif limits.max_model_len < (config.max_model_len or 0):
         plan.problem = (
             f"the cache holds {plan.cache_tokens:,} tokens, less than one request of "
@@ -91,11 +91,11 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
 
 
 def _memory(layout: ModelLayout, step: Step[jax.stages.Compiled], total: int) -> dict[str, int]:
-    """Arguments stay in memory, while programs run one at a time and share their scratch space."""
+    """One device's bytes, by use. Arguments stay resident, while programs share scratch space."""
     programs = {step.prepare_inputs, *step.layers, step.sample, step.score_prompt}
     sizes: dict[Any, Any] = {program: program.memory_analysis() for program in programs}
     cache = sum(sizes[program].alias_size_in_bytes for program in step.layers)
-    # Every run of layers is also passed the hidden states, which exist only once.
+    # Every group of layers is also passed the hidden states, which exist only once.
     hidden = sum(sizes[p].output_size_in_bytes for p in step.layers) - cache
     resident = sum(sizes[p].argument_size_in_bytes for p in (*step.layers, step.sample)) - hidden
     if not layout.arch.tied_embeddings:  # the sampler is not passed the embeddings

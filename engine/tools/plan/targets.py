@@ -17,22 +17,22 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Chip:
-    """The figures are those of one JAX device, which on a tpu7x is half a chip."""
+    """An accelerator's figures, for one JAX device. On a tpu7x that is half a chip."""
 
     memory: float  # bytes that a program may use
     bandwidth: float  # bytes a second, as published
-    topologies: dict[int, str]  # by the number in the slice's name
+    topologies: dict[int, str]  # keyed by the number in the slice's name, such as the 8 of v5e-8
     cores_per_device: int = 1  # the name of a v5p slice counts cores
 
 
-_FLAT = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8"}
-_CUBIC = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4"}
+_TOPOLOGIES_2D = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8"}
+_TOPOLOGIES_3D = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4"}
 _H100_MEMORY = 84_942_979_072
 CHIPS = {
-    "v5e": Chip(15.75 * GIB, 819e9, _FLAT),
-    "v6e": Chip(31.25 * GIB, 1640e9, _FLAT),
-    "v5p": Chip(95.74 * GIB, 2765e9, _CUBIC, cores_per_device=2),
-    "tpu7x": Chip(94.75 * GIB, 3690e9, _CUBIC),
+    "v5e": Chip(15.75 * GIB, 819e9, _TOPOLOGIES_2D),
+    "v6e": Chip(31.25 * GIB, 1640e9, _TOPOLOGIES_2D),
+    "v5p": Chip(95.74 * GIB, 2765e9, _TOPOLOGIES_3D, cores_per_device=2),
+    "tpu7x": Chip(94.75 * GIB, 3690e9, _TOPOLOGIES_3D),
     # JAX takes three quarters of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
     "h100": Chip(0.75 * _H100_MEMORY, 3350e9, {n: f"1x1x{n}" for n in (1, 2, 4, 8)}),
 }
@@ -99,7 +99,7 @@ class Target:
         return int(self.chip.memory)
 
     def devices(self) -> list[Any]:
-        """They compile, and cannot run. No accelerator is opened, even where there is one."""
+        """Compile-only devices. No accelerator is opened, even on a machine that has one."""
         is_gpu, topology = self.platform == "gpu", self.chip.topologies[self.size]
         installed = [d.name.replace("_", "-") for d in importlib.metadata.distributions()]
         if not any(re.match("jax-cuda.*-pjrt" if is_gpu else "libtpu", n) for n in installed):
@@ -109,7 +109,7 @@ class Target:
         os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
         jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_enable_compilation_cache", False)  # they cannot load from it
+        jax.config.update("jax_enable_compilation_cache", False)  # such devices cannot use it
         try:
             jax.devices()  # registers the plugins
             if is_gpu:

@@ -167,7 +167,7 @@ def test_an_interrupted_convert_leaves_nothing_that_looks_finished(
     converted, tmp_path, monkeypatch
 ):
     old = shutil.copytree(converted, tmp_path / "old")
-    before, write = contents(old), converting.write_block
+    before, write = contents(old), converting.write_group
 
     def interrupted(folder, block, tensors):
         write(folder, block, tensors)
@@ -175,7 +175,7 @@ def test_an_interrupted_convert_leaves_nothing_that_looks_finished(
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(converting, "write_block", interrupted)
+        patch.setattr(converting, "write_group", interrupted)
         for out in old, tmp_path / "new":
             with pytest.raises(SystemExit, match="130"):
                 convert(converted, out, "--overwrite")
