@@ -181,7 +181,7 @@ class _Translator:
             if any(node.schema is False for node in nodes):
                 continue
             with blaming(case, "object"):
-                taken = [any_match(each, wide=True) for each in regexes if each != regex]
+                taken = [any_match(each, superset=True) for each in regexes if each != regex]
                 free = p.complement(p.either(*taken, *map(p.literal, names)))
                 pattern = free if regex is None else p.both(free, any_match(regex))
             keys = self._keys(case, pattern)

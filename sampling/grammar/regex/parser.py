@@ -1,158 +1,129 @@
-"""Reads a regex with Python's own parser, since jsonschema judges patterns by Python's `re`.
+r"""Turns a regex into a `Pattern`. The dialect is Python's, since jsonschema validates with `re`.
 
-Where dialects disagree, as on whether `\\w` is ASCII, the result matches only what all of them do.
-Under a negation that takes the opposite reading, which is called `wide` here.
+Regex dialects disagree on details, such as whether `\w` is ASCII only. By default the pattern
+under-approximates: it matches only what every dialect matches. Under a negation, that requires the
+operand to over-approximate, matching whatever any dialect does. The `superset` flag selects this.
 """
 
-import math
 import re
-import warnings
 from dataclasses import dataclass, replace
 from functools import cache
-from re import _parser  # pyright: ignore[reportAttributeAccessIssue]
 from string import ascii_letters, digits
-from typing import Any
 
 from ..spec import MAX_REGEX_CHARACTERS, GrammarError
 from . import patterns as p
+from . import syntax
 from .patterns import ANYTHING, EMPTY, NOTHING, Pattern, Ranges
 
 _NON_ASCII = ((128, p.END),)
 _ASCII_CLASSES = {"DIGIT": digits, "SPACE": " \t\n\r\f\v", "WORD": ascii_letters + digits + "_"}
-_UNSUPPORTED = {
-    "AT": "word boundaries",
-    "ASSERT": "lookbehinds",
-    "ASSERT_NOT": "lookbehinds",
-    "GROUPREF": "backreferences",
-    "GROUPREF_EXISTS": "conditionals",
-    "ATOMIC_GROUP": "atomic groups",
-    "POSSESSIVE_REPEAT": "possessive repeats",
-}
 
 
 def whole_match(regex: str) -> Pattern:
-    items, reader = _parse(regex)
-    return reader.read(items, EMPTY, at_start=True)
+    """Return the language of the strings that `re.fullmatch` accepts."""
+    terms, flags = _parse(regex)
+    return _PatternBuilder(flags).build(terms, EMPTY, at_start=True)
 
 
-def any_match(regex: str, *, wide: bool = False) -> Pattern:
-    """Texts that hold a match. With `wide`, all that any dialect might say so of."""
-    items, reader = _parse(regex)
-    reader = replace(reader, wide=wide)
-    later = p.sequence(ANYTHING, p.ANY_CHARACTER, reader.read(items, ANYTHING, at_start=False))
-    return p.either(reader.read(items, ANYTHING, at_start=True), later)
+def any_match(regex: str, *, superset: bool = False) -> Pattern:
+    """Return the language of the strings in which `re.search` finds a match."""
+    terms, flags = _parse(regex)
+    builder = _PatternBuilder(flags, superset)
+    later = p.sequence(ANYTHING, p.ANY_CHARACTER, builder.build(terms, ANYTHING, at_start=False))
+    return p.either(builder.build(terms, ANYTHING, at_start=True), later)
 
 
-def _parse(regex: str) -> tuple[Any, "_Reader"]:
+def _parse(regex: str) -> tuple[list[syntax.Term], int]:
     if len(regex) > MAX_REGEX_CHARACTERS:
         raise GrammarError(f"the regex is longer than {MAX_REGEX_CHARACTERS:,} characters")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            items = _parser.parse(regex)
+        return syntax.parse(regex)
     except (re.error, OverflowError) as error:
         raise GrammarError(f"the regex is not valid in Python's dialect: {error}") from None
-    return items, _Reader(items.state.flags)
-
-
-def _walk(value: Any) -> list[tuple[Any, Any]]:
-    """Every operation at any depth."""
-    if isinstance(value, _parser.SubPattern):
-        return [found for item in value for found in (item, *_walk(item[1]))]
-    return [f for inner in value for f in _walk(inner)] if isinstance(value, list | tuple) else []
-
-
-def _looks_around(items: Any) -> bool:
-    return any(str(op) in ("AT", "ASSERT", "ASSERT_NOT") for op, _ in _walk(items))
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _PatternBuilder:
     flags: int
-    wide: bool = False
+    superset: bool = False
 
-    def read(self, items: Any, rest: Pattern, at_start: bool | None) -> Pattern:
-        """`items` and then `rest`, which anchors and lookaheads constrain too.
+    def build(self, terms: list[syntax.Term], rest: Pattern, at_start: bool | None) -> Pattern:
+        """Return the pattern for `terms` followed by `rest`.
 
-        `at_start` says whether the text starts here; None if that cannot be told.
+        It is built from right to left, because `$` and lookaheads constrain what follows them.
+        `at_start` says whether the first term is at the start of the text, which decides `^`. It
+        is None when that depends on the text.
         """
         starts = []
-        for item in items:
+        for term in terms:
             starts.append(at_start)
-            least, most = (
-                _parser.SubPattern(items.state, [item]).getwidth()
-                if at_start is not False
-                else (0, 0)
-            )
-            at_start = False if least else None if most else at_start
-        for (op, value), start in reversed(list(zip(items, starts, strict=True))):
-            rest = self._item(str(op), value, rest, start)
+            if at_start is not False:
+                at_start = False if term.min_width else None if term.max_width else at_start
+        for term, start in reversed(list(zip(terms, starts, strict=True))):
+            rest = self._prepend(term.node, rest, start)
         return rest
 
-    def _item(self, op: str, value: Any, rest: Pattern, at_start: bool | None) -> Pattern:
-        match op:
-            case "LITERAL" | "NOT_LITERAL" | "ANY" | "IN":
-                return p.sequence(p.chars(self._class(op, value)), rest)
-            case "SUBPATTERN":
-                _, added, removed, items = value
-                reader = replace(self, flags=(self.flags | added) & ~removed)
-                return reader.read(items, rest, at_start)
-            case "BRANCH" if _looks_around(value):
-                return p.either(*(self.read(items, rest, at_start) for items in value[1]))
-            case "BRANCH":
-                return p.sequence(p.either(*(self.read(i, EMPTY, False) for i in value[1])), rest)
-            case "MAX_REPEAT" | "MIN_REPEAT":
-                least, most, items = value
-                if not _looks_around(items):
-                    most = math.inf if most == _parser.MAXREPEAT else most
-                    return p.sequence(p.repeat(self.read(items, EMPTY, False), least, most), rest)
-                if (least, most) != (0, 1):
-                    raise GrammarError("anchors and lookaheads inside a repeat are not supported")
-                return p.either(self.read(items, rest, at_start), rest)
-            case "AT" if self.flags & re.MULTILINE:
+    def _prepend(self, node: syntax.Node, rest: Pattern, at_start: bool | None) -> Pattern:
+        match node:
+            case syntax.Dot():
+                excluded = p.ranges_of("" if self.flags & re.DOTALL else "\n")
+                return p.sequence(p.chars(p.invert(excluded)), rest)
+            case syntax.CharSet(members, negated=False):
+                return p.sequence(p.chars(self._ranges(members)), rest)
+            case syntax.CharSet(members):
+                return p.sequence(p.chars(p.invert(self._negated()._ranges(members))), rest)
+            case syntax.Group(body, added_flags, removed_flags):
+                builder = replace(self, flags=(self.flags | added_flags) & ~removed_flags)
+                return builder.build(body, rest, at_start)
+            case syntax.Alternation(branches, has_assertion=True):
+                return p.either(*(self.build(branch, rest, at_start) for branch in branches))
+            case syntax.Alternation(branches):
+                return p.sequence(p.either(*(self.build(b, EMPTY, False) for b in branches)), rest)
+            case syntax.Repetition(body, min_count, max_count, has_assertion=False):
+                repeated = p.repeat(self.build(body, EMPTY, False), min_count, max_count)
+                return p.sequence(repeated, rest)
+            case syntax.Repetition(body, min_count=0, max_count=1):
+                return p.either(self.build(body, rest, at_start), rest)
+            case syntax.Repetition():
+                raise GrammarError("anchors and lookaheads inside a repeat are not supported")
+            case syntax.Anchor() if self.flags & re.MULTILINE:
                 raise GrammarError("anchors under the multiline flag are not supported")
-            case "AT" if str(value).startswith("AT_BEGINNING"):
-                return rest if (self.wide if at_start is None else at_start) else NOTHING
-            case "AT" if str(value).startswith("AT_END"):
-                return p.both(rest, p.repeat(p.one_of("\n"), 0, 1) if self.wide else EMPTY)
-            case "ASSERT" if value[0] == 1:
-                return p.both(rest, self.read(value[1], ANYTHING, at_start))
-            case "ASSERT_NOT" if value[0] == 1:
-                ahead = self._opposite().read(value[1], ANYTHING, at_start)
-                return p.both(rest, p.complement(ahead))
-            case "FAILURE":
+            case syntax.Anchor("start"):
+                return rest if (self.superset if at_start is None else at_start) else NOTHING
+            case syntax.Anchor("end"):  # Python's `$` also matches before a final newline
+                return p.both(rest, p.repeat(p.one_of("\n"), 0, 1) if self.superset else EMPTY)
+            case syntax.Anchor():
+                raise GrammarError("word boundaries are not supported in a regex")
+            case syntax.Lookahead(body, negated=False):
+                return p.both(rest, self.build(body, ANYTHING, at_start))
+            case syntax.Lookahead(body):
+                return p.both(rest, p.complement(self._negated().build(body, ANYTHING, at_start)))
+            case syntax.NeverMatches():
                 return NOTHING
-            case _:
-                raise GrammarError(f"{_UNSUPPORTED.get(op, op)} are not supported in a regex")
+            case syntax.Unsupported(feature):
+                raise GrammarError(f"{feature} are not supported in a regex")
 
-    def _opposite(self) -> "_Reader":
-        return replace(self, wide=not self.wide)
+    def _negated(self) -> "_PatternBuilder":
+        """Return the builder for the operand of a negation, which approximates the other way."""
+        return replace(self, superset=not self.superset)
 
-    def _class(self, op: str, value: Any) -> Ranges:
-        match op:
-            case "ANY":
-                return p.invert(p.ranges_of("" if self.flags & re.DOTALL else "\n"))
-            case "LITERAL":
-                return self._fold_case(((value, value + 1),))
-            case "RANGE":
-                return self._fold_case(((value[0], value[1] + 1),))
-            case "NOT_LITERAL":
-                return p.invert(self._opposite()._class("LITERAL", value))
-            case "CATEGORY":
-                name = str(value).rpartition("_")[2]
-                if "_NOT_" in str(value):
-                    return p.invert(_category(name, not self.wide))
-                return _category(name, self.wide)
-            case _ if str(value[0][0]) == "NEGATE":
-                return p.invert(self._opposite()._class("IN", value[1:]))
-            case _:
-                return p.merge(r for inner, v in value for r in self._class(str(inner), v))
+    def _ranges(self, members: list[syntax.CharRange | syntax.Category]) -> Ranges:
+        ranges: list[tuple[int, int]] = []
+        for member in members:
+            if isinstance(member, syntax.CharRange):
+                ranges += self._fold_case((member,))
+            elif member.negated:
+                ranges += p.invert(_category(member.name, not self.superset))
+            else:
+                ranges += _category(member.name, self.superset)
+        return p.merge(ranges)
 
     def _fold_case(self, ranges: Ranges) -> Ranges:
         if not self.flags & re.IGNORECASE:
             return ranges
         letters = [letter for letter in ascii_letters if p.holds(ranges, ord(letter))]
         folded = [*ranges, *p.ranges_of("".join(letters).swapcase())]
-        if self.wide:  # Unicode folds four letters of its own to i, k and s
+        if self.superset:  # Unicode case folding maps these four non-ASCII letters to i, k and s
             folded += p.ranges_of("\u0130\u0131\u017f\u212a")
             if ranges[-1][1] > 128:
                 folded += [*_NON_ASCII, *p.ranges_of("iksIKS")]
@@ -160,11 +131,11 @@ class _Reader:
 
 
 @cache
-def _category(name: str, wide: bool) -> Ranges:
-    narrow = p.ranges_of(_ASCII_CLASSES[name])
-    if not wide:
-        return narrow
-    if name == "WORD":  # its true members lie in some 700 ranges
-        return narrow + _NON_ASCII
+def _category(name: str, superset: bool) -> Ranges:
+    ascii_only = p.ranges_of(_ASCII_CLASSES[name])
+    if not superset:
+        return ascii_only
+    if name == "WORD":  # Unicode's word characters span about 700 ranges, so take all non-ASCII
+        return ascii_only + _NON_ASCII
     belongs = str.isdecimal if name == "DIGIT" else str.isspace
     return p.ranges_of(filter(belongs, map(chr, range(0x20000))))
