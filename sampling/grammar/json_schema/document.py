@@ -183,7 +183,10 @@ class Document:
             self._validator.check_schema(node.schema)
         except jsonschema.SchemaError as error:
             where = node.path + pointer(error.absolute_path)
-            why = error.message[:200].replace("a 'regex'", "a regex in Python's dialect")
+            why = error.message[:200]
+            bad_regex = (error.validator, error.validator_value) == ("format", "regex")
+            if bad_regex and len(error.message) <= 200:  # a longer one stays cut short
+                why = f"{error.instance!r} is not a regex in Python's dialect"
             raise GrammarError(f"the schema is not valid at {where}: {why}") from None
         self._check_references(node)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 xgrammar = pytest.importorskip("xgrammar")
 
 import jsonschema
-from openai.lib._pydantic import to_strict_json_schema
+from openai import pydantic_function_tool
 
 from tests.schemas import Formats, Kitchen, Tree, random_schema
 from tokenloom.sampling import InvalidRequestError, SamplingParams
@@ -25,10 +25,10 @@ from tokenloom.sampling.rows import PreparedParams, Vocabulary
 
 # Every byte, tokens that straddle JSON's punctuation, and at the end an end token.
 STRADDLERS = ['":', '",', '"}', '{"', "\\n", "n and", '\\"', "aaaaaaaaaaa", "10", ".5", "語", "0]"]
-SHARDED = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in STRADDLERS), b""]
-END = len(SHARDED) - 1
-LEXICON, COMPILER = Lexicon.of(SHARDED), Compiler(SHARDED)
-RECIPE = PreparedParams(ResolvedParams(), Vocabulary(len(SHARDED), len(SHARDED), frozenset([END])))
+PIECES = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in STRADDLERS), b""]
+END = len(PIECES) - 1
+LEXICON, COMPILER = Lexicon.of(PIECES), Compiler(PIECES)
+PARAMS = PreparedParams(ResolvedParams(), Vocabulary(len(PIECES), len(PIECES), frozenset([END])))
 
 
 def compiled(kind, constraint):
@@ -38,10 +38,10 @@ def compiled(kind, constraint):
 
 def walk(grammar, rng, closing=None):
     """A random text of the grammar. It must meet no dead end; None if it goes on too long."""
-    weights = np.ones(len(SHARDED))
+    weights = np.ones(len(PIECES))
     weights[[*b'"]},', END]] = closing or rng.choice([3, 30, 300])
     weights[[*b"ab\\\xed", *range(256, END)]] = 6
-    matcher, text = GrammarMatcher(Grammar(grammar, LEXICON, None), RECIPE), b""
+    matcher, text = GrammarMatcher(Grammar(grammar, LEXICON, None), PARAMS), b""
     for _ in range(1500):
         matcher.fill()
         (allowed,) = np.unpackbits(matcher.mask.view(np.uint8), bitorder="little").nonzero()
@@ -49,7 +49,7 @@ def walk(grammar, rng, closing=None):
         if token == END:
             return text.decode()
         matcher.advance(token)
-        text += SHARDED[token]
+        text += PIECES[token]
     return None
 
 
@@ -82,7 +82,8 @@ def test_every_text_of_a_random_schemas_grammar_validates():
 @pytest.mark.parametrize("model", [Kitchen, Formats, Tree])
 @pytest.mark.parametrize("strict", [False, True])
 def test_every_text_for_a_pydantic_model_parses(model, strict):
-    found = texts(compiled("json", to_strict_json_schema(model) if strict else model), 40)
+    schema = pydantic_function_tool(model)["function"]["parameters"] if strict else model
+    found = texts(compiled("json", schema), 40)
     assert len(found) > 20
     for text in found:
         model.model_validate_json(text)
@@ -271,6 +272,12 @@ def test_what_cannot_be_enforced_is_refused_by_keyword_and_path(inner, named):
         compiled("json", {"properties": {"p": inner}, "required": ["p"]})
     assert named in str(refusal.value)
     assert "#/properties/p" in str(refusal.value)
+
+
+@pytest.mark.parametrize("schema", [{"pattern": "("}, {"patternProperties": {"(": {}}}], ids=str)
+def test_a_pattern_that_python_cannot_parse_is_refused_with_the_dialect_named(schema):
+    with pytest.raises(GrammarError, match=r": '\(' is not a regex in Python's dialect$"):
+        compiled("json", schema)
 
 
 def test_schemas_and_regexes_inside_structural_tags_hold():
