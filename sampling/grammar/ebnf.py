@@ -1,4 +1,4 @@
-"""A context-free grammar under construction, and its text in xgrammar's EBNF."""
+"""Builds a context-free grammar rule by rule, and prints it in xgrammar's EBNF."""
 
 import math
 from collections.abc import Sequence
@@ -14,18 +14,18 @@ MAX_RULES = 20_000
 @dataclass(eq=False)
 class Rule:
     name: str
-    options: list[Sequence["Symbol"]] = field(default_factory=list)
-    most_characters: int | None = None  # past these, the rule ends as soon as it can
-    why_empty: str | None = None  # for the user, should it turn out to match nothing
+    alternatives: list[Sequence["Symbol"]] = field(default_factory=list)
+    max_chars: int | None = None  # after this many, xgrammar ends the rule as soon as it can
+    empty_reason: str | None = None  # the error message if the rule turns out to match nothing
 
 
 class Repeat(NamedTuple):
     rule: Rule
-    least: int
-    most: float
+    min_count: int
+    max_count: float
 
 
-Symbol = str | Rule | Repeat  # a string is a terminal, in EBNF
+Symbol = str | Rule | Repeat  # a str is a terminal, already in EBNF syntax
 
 
 def _escape(code: int) -> str:
@@ -33,59 +33,75 @@ def _escape(code: int) -> str:
 
 
 def quoted(text: str) -> str:
-    return '"' + "".join(_escape(ord(letter)) for letter in text) + '"'
+    """Return the EBNF terminal that matches exactly `text`."""
+    return '"' + "".join(_escape(ord(character)) for character in text) + '"'
 
 
 def char_class(ranges: Ranges) -> str:
-    # xgrammar counts repeats of a class a hundred times faster in the form "all but some ASCII".
+    # xgrammar counts repeats of a class a hundred times faster if it is a negated ASCII class.
     excluded = invert(merge([*ranges, SURROGATES]))
     negated = bool(excluded) and excluded[-1][1] <= 128
     spans = (f"{_escape(a)}-{_escape(b - 1)}" for a, b in (excluded if negated else ranges))
     return f"[{'^' * negated}{''.join(spans)}]"
 
 
-def _needs(option: Sequence[Symbol]) -> list[Rule]:
-    return [s if isinstance(s, Rule) else s.rule for s in option if not isinstance(s, str)]
+def _references(symbols: Sequence[Symbol]) -> list[Rule]:
+    return [s if isinstance(s, Rule) else s.rule for s in symbols if not isinstance(s, str)]
 
 
-class Rules:
+class GrammarBuilder:
     def __init__(self) -> None:
         self._rules: list[Rule] = []
 
-    def add(self, *options: Sequence[Symbol], why_empty: str | None = None) -> Rule:
+    def add(self, *alternatives: Sequence[Symbol], empty_reason: str | None = None) -> Rule:
+        """Add a rule. It matches nothing until it has alternatives, which may be appended later."""
         if len(self._rules) == MAX_RULES:
             raise GrammarError(f"it needs more than {MAX_RULES:,} grammar rules")
-        self._rules.append(Rule(f"r{len(self._rules)}", list(options), why_empty=why_empty))
-        return self._rules[-1]
+        rule = Rule(f"r{len(self._rules)}", list(alternatives), empty_reason=empty_reason)
+        self._rules.append(rule)
+        return rule
 
-    def repeat(self, rule: Rule, least: int, most: float) -> Rule:
-        """It still matches the empty text if `least` is 0 and `rule` matches nothing."""
-        options: list[list[Symbol]] = [] if least else [[]]
-        if max(least, 1) <= most:
-            options.append([Repeat(rule, max(least, 1), most)])
-        return self.add(*options)
+    def repeat(self, rule: Rule, min_count: int, max_count: float) -> Rule:
+        """Add a rule that repeats `rule`.
+
+        With a `min_count` of 0, the empty string is an alternative of its own, so it survives even
+        if `rule` matches nothing and is pruned.
+        """
+        alternatives: list[list[Symbol]] = [] if min_count else [[]]
+        if max(min_count, 1) <= max_count:
+            alternatives.append([Repeat(rule, max(min_count, 1), max_count)])
+        return self.add(*alternatives)
 
     def to_ebnf(self, root: Rule) -> str:
-        """Without the options that can never be finished, so a model meets no dead end."""
-        live = self._live()
-        if root not in live:
-            raise GrammarError(self._why_empty(root, live))
+        """Return the EBNF of the rules reachable from `root`.
+
+        Alternatives that use an unproductive rule are pruned, so every prefix that the grammar
+        accepts can be completed.
+        """
+        productive = self._productive()
+        if root not in productive:
+            raise GrammarError(self._empty_reason(root, productive))
         lines, reached, seen = [f"root ::= {root.name}"], [root], {root}
         for rule in reached:
-            options = [option for option in rule.options if live.issuperset(_needs(option))]
-            body = " | ".join(" ".join(map(_spell, option)) or '""' for option in options)
-            budget = "" if rule.most_characters is None else f"[max_chars={rule.most_characters}]"
+            alternatives = [
+                alt for alt in rule.alternatives if productive.issuperset(_references(alt))
+            ]
+            body = " | ".join(" ".join(map(_format_symbol, alt)) or '""' for alt in alternatives)
+            budget = "" if rule.max_chars is None else f"[max_chars={rule.max_chars}]"
             lines.append(f"{rule.name}{budget} ::= {body}")
-            fresh = dict.fromkeys(r for option in options for r in _needs(option) if r not in seen)
+            fresh = dict.fromkeys(
+                r for alt in alternatives for r in _references(alt) if r not in seen
+            )
             reached += fresh
             seen.update(fresh)
         return "\n".join(lines)
 
-    def _live(self) -> set[Rule]:
+    def _productive(self) -> set[Rule]:
+        """Return the rules that derive at least one finite string."""
         users: dict[Rule, list[tuple[Rule, set[Rule]]]] = {rule: [] for rule in self._rules}
         ready = []
         for rule in self._rules:
-            for missing in (set(_needs(option)) for option in rule.options):
+            for missing in (set(_references(alt)) for alt in rule.alternatives):
                 ready += [] if missing else [rule]
                 for needed in missing:
                     users[needed].append((rule, missing))
@@ -95,19 +111,19 @@ class Rules:
                 ready += [] if missing else [user]
         return set(ready)
 
-    def _why_empty(self, root: Rule, live: set[Rule]) -> str:
-        """The innermost reason on a path of rules that match nothing."""
+    def _empty_reason(self, root: Rule, productive: set[Rule]) -> str:
+        """Follow unproductive rules down from `root`, and return the innermost `empty_reason`."""
         why, seen, rule = "no text satisfies it", set(), root
         while rule is not None:
-            why = rule.why_empty or why
+            why = rule.empty_reason or why
             seen.add(rule)
-            inner = (needed for option in rule.options for needed in _needs(option))
-            rule = next((r for r in inner if r not in live and r not in seen), None)
+            inner = (needed for alt in rule.alternatives for needed in _references(alt))
+            rule = next((r for r in inner if r not in productive and r not in seen), None)
         return why
 
 
-def _spell(symbol: Symbol) -> str:
+def _format_symbol(symbol: Symbol) -> str:
     if isinstance(symbol, Repeat):
-        most = "" if symbol.most == math.inf else int(symbol.most)
-        return f"{symbol.rule.name}{{{symbol.least},{most}}}"
+        max_count = "" if symbol.max_count == math.inf else int(symbol.max_count)
+        return f"{symbol.rule.name}{{{symbol.min_count},{max_count}}}"
     return symbol if isinstance(symbol, str) else symbol.name

@@ -1,4 +1,4 @@
-"""Structural tags: xgrammar's format, with each schema and regex in it replaced by our grammar."""
+"""Rewrites xgrammar's structural tags, replacing each schema and regex with our own EBNF."""
 
 from typing import Any
 
@@ -9,11 +9,13 @@ from .spec import GrammarError
 
 _COMPOSITE = {"sequence", "or", "optional", "plus", "star", "repeat", "dispatch"}
 _COMPOSITE |= {"triggered_tags", "tags_with_separator"}
-_AS_THEY_ARE = {"const_string", "any_text", "grammar"}
+_PASSED_THROUGH = {"const_string", "any_text", "grammar"}
 
 
 def rewrite_tags(tags: Any) -> dict[str, Any]:
-    if isinstance(tags, dict) and "structures" in tags:  # the older form
+    if (
+        isinstance(tags, dict) and "structures" in tags
+    ):  # the legacy form, of structures and triggers
         try:
             listed = [
                 {
@@ -48,7 +50,9 @@ def _rewrite(part: Any, path: str) -> Any:
         return {key: _rewrite(inner, path + pointer([key])) for key, inner in part.items()}
     try:
         return (
-            part if kind in _AS_THEY_ARE else {"type": "grammar", "grammar": _to_ebnf(kind, part)}
+            part
+            if kind in _PASSED_THROUGH
+            else {"type": "grammar", "grammar": _to_ebnf(kind, part)}
         )
     except GrammarError as error:
         raise GrammarError(f"in {path}, {error}") from None

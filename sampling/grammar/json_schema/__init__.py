@@ -1,1 +1,5 @@
-"""Converts a JSON schema to EBNF."""
+"""Converts a JSON schema to EBNF.
+
+`document` expands the schema into conjunctions of subschemas, and `converter` writes the rules for
+each. It leaves strings and numbers to `scalars`, which builds on the `regex` package.
+"""

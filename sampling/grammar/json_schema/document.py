@@ -1,4 +1,8 @@
-"""A JSON schema as cases: lists of subschemas that all apply, with no choice left among them."""
+"""Checks a JSON schema, resolves its `$ref`s, and expands it to disjunctive normal form.
+
+A schema becomes a list of `Conjunction`s, one for each way to choose among its `anyOf` and `oneOf`
+branches.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,7 +18,7 @@ from referencing.jsonschema import DRAFT202012, specification_with
 
 from ..spec import GrammarError
 
-MAX_CASES = 1000
+MAX_CONJUNCTIONS = 1000
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 KEYWORDS_BY_TYPE = {
     "object": {"properties", "required", "additionalProperties", "patternProperties"}
@@ -26,8 +30,10 @@ KEYWORDS_BY_TYPE = {
 
 
 class Node(NamedTuple):
+    """A subschema and its place in the document."""
+
     schema: Any  # a dict or a boolean
-    path: str  # a JSON pointer, which is also its identity
+    path: str  # its JSON pointer from the root, which also identifies the node
 
     def child(self, *keys: str | int) -> "Node":
         schema = self.schema
@@ -39,6 +45,7 @@ class Node(NamedTuple):
         return [self.child(keyword, i) for i in range(len(self.schema.get(keyword, ())))]
 
     def property_schemas(self, name: str) -> list["Node"]:
+        """Return the subschemas that apply to the value of the property `name`."""
         found = (
             [self.child("properties", name)] if name in self.schema.get("properties", ()) else []
         )
@@ -47,10 +54,12 @@ class Node(NamedTuple):
         return found or self.optional("additionalProperties")
 
     def optional(self, keyword: str) -> list["Node"]:
+        """Return the subschema under `keyword` as a list of one, or an empty list."""
         return [self.child(keyword)] if keyword in self.schema else []
 
 
 def pointer(keys: Sequence[str | int]) -> str:
+    """Return the JSON pointer for a path of keys, without the leading `#`."""
     return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in keys)
 
 
@@ -59,9 +68,11 @@ def cannot_enforce(keyword: str, path: str, why: object = "it is not supported")
 
 
 @dataclass(frozen=True)
-class Case:
-    nodes: tuple[Node, ...] = ()  # all dicts
-    rivals: tuple[Node, ...] = ()  # the other branches of each oneOf, which must not match
+class Conjunction:
+    """Subschemas that all apply to one value, with every `anyOf` and `oneOf` branch chosen."""
+
+    nodes: tuple[Node, ...] = ()  # each schema is a dict; boolean schemas are resolved already
+    excluded: tuple[Node, ...] = ()  # the oneOf branches not chosen, which must not match
 
     @property
     def path(self) -> str:
@@ -70,8 +81,8 @@ class Case:
     def values(self, keyword: str) -> list[Any]:
         return [node.schema[keyword] for node in self.nodes if keyword in node.schema]
 
-    def enumerations(self) -> list[list[Any]]:
-        """Each `const` and `enum`, as a list of values."""
+    def enums(self) -> list[list[Any]]:
+        """Return the permitted values of each `const` and `enum` keyword."""
         return [[value] for value in self.values("const")] + self.values("enum")
 
     def subschemas(self, keyword: str) -> list[Node]:
@@ -81,10 +92,11 @@ class Case:
         return [schema for node in self.nodes for schema in node.property_schemas(name)]
 
     def names(self, keyword: str) -> list[str]:
+        """Return the distinct names under a keyword such as `required`, in the schema's order."""
         return list(dict.fromkeys(name for names in self.values(keyword) for name in names))
 
     def possible_types(self) -> list[str]:
-        """`number` here always comes with `integer`."""
+        """Return the types that every `type` keyword allows. `number` implies `integer`."""
         lists = [[kinds] if isinstance(kinds, str) else kinds for kinds in self.values("type")]
         return [
             kind
@@ -93,7 +105,10 @@ class Case:
         ]
 
     def generated_types(self) -> list[str]:
-        """With no `type`, those that the keywords speak of: `{"minimum": 3}` yields numbers."""
+        """Return the types to generate, with `integer` left out where `number` covers it.
+
+        Without a `type` keyword, the other keywords imply them: `{"minimum": 3}` yields numbers.
+        """
         types = self.possible_types()
         if not self.values("type"):
             used = {keyword for node in self.nodes for keyword in node.schema}
@@ -104,7 +119,7 @@ class Case:
 
 
 def validator_for(schema: Any) -> Any:
-    """Its registry is empty and retrieves nothing, so no reference is ever fetched."""
+    """Return a validator for the schema's draft. Its empty registry never fetches a `$ref`."""
     known = isinstance(schema, dict) and isinstance(schema.get("$schema"), str)
     default = jsonschema.Draft202012Validator
     kind = validators.validator_for(schema, default) if known else default
@@ -112,6 +127,8 @@ def validator_for(schema: Any) -> Any:
 
 
 class Document:
+    """A schema that is valid in its draft, and whose `$ref`s all point into itself."""
+
     def __init__(self, schema: Any) -> None:
         self.root = Node(schema, "#")
         self._validator = validator_for(schema)
@@ -123,47 +140,61 @@ class Document:
         self._checked: set[int] = set()
         self._check(self.root)
 
-    def allows(self, nodes: Sequence[Node], value: Any) -> bool:
+    def is_valid(self, nodes: Sequence[Node], value: Any) -> bool:
         return all(self._validator.evolve(schema=node.schema).is_valid(value) for node in nodes)
 
-    def listed_values(self, case: Case) -> list[Any] | None:
-        """All the values of a case that has `enum` or `const`, judged by the validator itself."""
-        lists = case.enumerations()
-        return [value for value in lists[0] if self.allows(case.nodes, value)] if lists else None
+    def enum_values(self, conjunction: Conjunction) -> list[Any] | None:
+        """Return the `enum` or `const` values that jsonschema finds valid for every node.
 
-    def cases(self, nodes: Sequence[Node]) -> list[Case]:
-        found = list(islice(self._expand([(node, ()) for node in nodes], Case()), MAX_CASES + 1))
-        if len(found) > MAX_CASES:
-            why = f"the alternatives multiply to more than {MAX_CASES:,}"
+        The result is None if the conjunction has neither keyword.
+        """
+        if not (enums := conjunction.enums()):
+            return None
+        return [value for value in enums[0] if self.is_valid(conjunction.nodes, value)]
+
+    def expand(self, nodes: Sequence[Node]) -> list[Conjunction]:
+        """Return the conjunctions whose union is the values that satisfy all of `nodes`."""
+        expansions = self._expand([(node, ()) for node in nodes], Conjunction())
+        found = list(islice(expansions, MAX_CONJUNCTIONS + 1))
+        if len(found) > MAX_CONJUNCTIONS:
+            why = f"the alternatives multiply to more than {MAX_CONJUNCTIONS:,}"
             raise cannot_enforce("anyOf or oneOf", nodes[0].path, why)
         return found
 
-    def _expand(self, todo: list[tuple[Node, tuple[str, ...]]], case: Case) -> Iterator[Case]:
-        """Each entry of `todo` has the paths that led to it without entering a value."""
+    def _expand(
+        self, todo: list[tuple[Node, tuple[str, ...]]], conjunction: Conjunction
+    ) -> Iterator[Conjunction]:
+        """Yield each way to extend `conjunction` with all the nodes in `todo`.
+
+        Each node comes with the paths of its ancestors that apply to the same value. A node among
+        its own ancestors is a `$ref` cycle that consumes no input.
+        """
         if not todo:
-            yield case
+            yield conjunction
             return
-        (node, route), *later = todo
-        if node.path in route:
-            raise cannot_enforce("$ref", route[-1], "it leads back to itself")
+        (node, ancestors), *later = todo
+        if node.path in ancestors:
+            raise cannot_enforce("$ref", ancestors[-1], "it leads back to itself")
         if node.schema is False or (
             node.schema is not True and node.schema.get("not") in ({}, True)
         ):
             return
-        if node.schema is True or any(node.path == seen.path for seen in case.nodes):
-            yield from self._expand(later, case)
+        if node.schema is True or any(node.path == seen.path for seen in conjunction.nodes):
+            yield from self._expand(later, conjunction)
             return
         if self._ignores_ref_siblings and "$ref" in node.schema:
-            yield from self._expand([(self._target(node), (*route, node.path)), *later], case)
+            target = self._target(node), (*ancestors, node.path)
+            yield from self._expand([target, *later], conjunction)
             return
         inner = node.children("allOf") + ([self._target(node)] if "$ref" in node.schema else [])
-        exclusive = node.children("oneOf")
-        for some in [[branch] for branch in node.children("anyOf")] or [[]]:
-            for index in range(max(1, len(exclusive))):
-                chosen = inner + some + exclusive[index : index + 1]
-                rivals = (*case.rivals, *exclusive[:index], *exclusive[index + 1 :])
-                first = [(each, (*route, node.path)) for each in chosen]
-                yield from self._expand(first + later, Case((*case.nodes, node), rivals))
+        one_of = node.children("oneOf")
+        for any_of_branch in [[branch] for branch in node.children("anyOf")] or [[]]:
+            for index in range(max(1, len(one_of))):
+                chosen = inner + any_of_branch + one_of[index : index + 1]
+                excluded = (*conjunction.excluded, *one_of[:index], *one_of[index + 1 :])
+                first = [(each, (*ancestors, node.path)) for each in chosen]
+                extended = Conjunction((*conjunction.nodes, node), excluded)
+                yield from self._expand(first + later, extended)
 
     def _target(self, node: Node) -> Node:
         reference, target = node.schema["$ref"], self.root
@@ -173,7 +204,7 @@ class Document:
                 target = target.child(int(key) if isinstance(target.schema, list) else key)
         except (LookupError, TypeError, ValueError):
             raise cannot_enforce("$ref", node.path, f"{reference[:200]!r} is not there") from None
-        self._check(target)  # it may lie under a key that the dialect does not know
+        self._check(target)  # the root's check skips anything under an unknown keyword
         return target
 
     def _check(self, node: Node) -> None:
@@ -190,16 +221,16 @@ class Document:
             raise GrammarError(f"the schema is not valid at {where}: {why}") from None
         self._check_references(node)
 
-    def _check_references(self, node: Node, rebased: bool = False) -> None:
+    def _check_references(self, node: Node, under_nested_id: bool = False) -> None:
         self._checked.add(id(node.schema))
         if not isinstance(node.schema, dict):
             return
-        rebased |= node.path != "#" and self._dialect.id_of(node.schema) is not None
+        under_nested_id |= node.path != "#" and self._dialect.id_of(node.schema) is not None
         if (reference := node.schema.get("$ref")) is not None:
             if not re.match(r"#(/|$)", str(reference)):
                 why = f"{str(reference)[:200]!r} is not a pointer into this schema, like #/$defs/a"
                 raise cannot_enforce("$ref", node.path, why)
-            if rebased:
+            if under_nested_id:
                 raise cannot_enforce("$ref", node.path, "it lies under a nested $id")
         for keyword in node.schema.keys() & {"$dynamicRef", "$recursiveRef"}:
             raise cannot_enforce(keyword, node.path)
@@ -219,4 +250,4 @@ class Document:
             )
             for child in inner:
                 if id(child.schema) in subschemas:
-                    self._check_references(child, rebased)
+                    self._check_references(child, under_nested_id)

@@ -1,4 +1,4 @@
-"""Regexes for the string formats that are enforced. Each may match less than its standard does."""
+"""Regexes for the enforced string formats. Each may match only a subset of its standard."""
 
 _YEAR = r"[1-9]\d{3}"
 _LEAP_YEAR = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
@@ -17,8 +17,9 @@ _HEX = "[0-9a-fA-F]"
 _GROUP = f"{_HEX}{{1,4}}"
 _LABEL = r"[a-zA-Z\d]+(-+[a-zA-Z\d]+)*"
 _DOMAIN = rf"({_LABEL}\.)+[a-zA-Z]{{2,}}"
-# URL parsers decode a label that starts with xn--, and take a last one that starts with a digit for
-# a number. Such labels are kept short, so that a URL can always be ended soon.
+# URL parsers decode a label that starts with xn-- as Punycode, so a name has no double hyphen. They
+# read a last label that starts with a digit as a number, so a name must follow such a label. That
+# label is kept short, so that a URL is always a few characters from a valid end.
 _NAME = r"[a-zA-Z](-?[a-zA-Z\d])*"
 _NAMES = rf"(\d[a-zA-Z\d-]{{0,15}}\.)?{_NAME}"
 _HOST = rf"({_NAMES}(\.{_NAMES})*|{_IPV4})"
@@ -44,9 +45,9 @@ FORMATS = {
     "hostname": rf"{_NAMES}(\.{_NAMES})*",
     "ipv4": _IPV4,
     "ipv6": f"{_GROUP}(:{_GROUP}){{7}}|{_groups(4)}::{_groups(3)}",
-    "uri": f"https?://{_HOST}{_PORT}((?=[/?#]){_PATH})?",  # as Pydantic's HttpUrl
+    "uri": f"https?://{_HOST}{_PORT}((?=[/?#]){_PATH})?",  # valid as Pydantic's HttpUrl
     "uuid": _uuid(_HEX, _HEX),
     **{f"uuid{version}": _uuid(str(version)) for version in range(1, 9)},
 }
-# In place of the above where a pattern narrows the string too, and may name another scheme.
-BESIDE_A_PATTERN = {"uri": rf"[a-z][a-z0-9+.-]*:{_PATH}"}
+# These override FORMATS when the schema also has a `pattern`, which may ask for another scheme.
+FORMATS_WITH_PATTERN = {"uri": rf"[a-z][a-z0-9+.-]*:{_PATH}"}

@@ -1,4 +1,4 @@
-"""The JSON numbers within bounds, as a pattern."""
+"""Builds the pattern for the JSON numbers that satisfy a schema's bounds and `multipleOf`."""
 
 import math
 from collections.abc import Sequence
@@ -8,21 +8,22 @@ from string import digits
 from typing import NamedTuple
 
 from ..regex import patterns as p
-from ..regex.parser import whole_match
+from ..regex.parser import fullmatch_pattern
 from ..regex.patterns import Pattern
 from ..spec import GrammarError
 
 MAX_LISTED_MULTIPLES = 10_000
 HUGE = 10**40
 
-_DIGIT = p.one_of(digits)
+_DIGIT = p.any_of(digits)
 _DIGITS = p.repeat(_DIGIT)
-_MINUS, _POINT = p.one_of("-"), p.one_of(".")
-_WHOLE = whole_match(r"0|[1-9]\d*")
-_NOT_MINUS_ZERO = whole_match(r"(?!-0\.?0*$).*")
-# Up to 15 digits, distinct decimals are distinct floats, so an exclusive bound holds once parsed.
-_FRACTIONAL = whole_match(r"(?=.{3,16}$)(0|[1-9]\d*)\.\d+")
-_ANY_NUMBER = whole_match(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d\d?)?")
+_MINUS, _POINT = p.any_of("-"), p.any_of(".")
+_INTEGER = fullmatch_pattern(r"0|[1-9]\d*")
+_NOT_MINUS_ZERO = fullmatch_pattern(r"(?!-0\.?0*$).*")
+# A fraction has at most 15 digits in all. Distinct decimals of that length parse to distinct
+# floats, so an exclusive bound still holds after parsing.
+_FRACTIONAL = fullmatch_pattern(r"(?=.{3,16}$)(0|[1-9]\d*)\.\d+")
+_ANY_NUMBER = fullmatch_pattern(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d\d?)?")
 
 
 class Bound(NamedTuple):
@@ -30,44 +31,52 @@ class Bound(NamedTuple):
     inclusive: bool
 
 
-def numbers(
-    lows: Sequence[Bound], highs: Sequence[Bound], steps: Sequence[float], *, whole: bool
+def number_pattern(
+    lows: Sequence[Bound], highs: Sequence[Bound], steps: Sequence[float], *, integer: bool
 ) -> Pattern:
-    if not (lows or highs or steps or whole):
+    """Match the numbers that are within all the bounds and are multiples of all the `steps`."""
+    if not (lows or highs or steps or integer):
         return _ANY_NUMBER
-    # A bound near the largest float would take thousands of states, for no use.
+    # Bounds are clamped to HUGE, since one near the largest float needs thousands of DFA states.
     if all(low.value < HUGE / 10 for low in lows):
         highs = [min(high, Bound(HUGE, True)) for high in highs]
     if all(high.value > -HUGE / 10 for high in highs):
         lows = [max(low, Bound(-HUGE, True)) for low in lows]
-    in_range = p.both(
+    in_range = p.intersection(
         _NOT_MINUS_ZERO,
         *(_above(*low) for low in lows),
         *(p.complement(_above(value, not inclusive)) for value, inclusive in highs),
     )
-    # Validators divide in floating point, by which 0.07 is no multiple of 0.01.
+    # Validators divide in floating point, where 0.07 is not a multiple of 0.01. So for a step that
+    # is not a short binary fraction, the multiples that pass that division are enumerated.
     if any(Fraction(step).denominator > 1024 for step in steps):
-        return p.both(in_range, _listed_multiples(lows, highs, steps, whole))
+        return p.intersection(in_range, _enumerated_multiples(lows, highs, steps, integer))
     if not steps:
-        size = _WHOLE if whole else p.either(_WHOLE, _FRACTIONAL)
+        magnitude = _INTEGER if integer else p.union(_INTEGER, _FRACTIONAL)
     else:
-        size = _exact_multiples([Fraction(step) for step in steps], whole)
-    return p.both(in_range, p.sequence(p.repeat(_MINUS, 0, 1), size))
+        magnitude = _exact_multiples([Fraction(step) for step in steps], integer)
+    return p.intersection(in_range, p.concat(p.repeat(_MINUS, 0, 1), magnitude))
 
 
-def _exact_multiples(steps: list[Fraction], whole: bool) -> Pattern:
-    """Of every step. Those of 2.5 are 5n, and 5n + 2 followed by ".5"."""
-    top, bottom = math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps))
-    sizes = [p.both(_WHOLE, p.leaving(0, top))]
-    for count in range(1, 1 if whole else bottom):
-        units, rest = divmod(count * top, bottom)
-        ending = p.literal(str(Decimal(rest / bottom))[1:])
-        sizes.append(p.both(_FRACTIONAL, p.sequence(p.leaving(units, top), ending)))
-    return p.either(*sizes)
+def _exact_multiples(steps: list[Fraction], integer: bool) -> Pattern:
+    """Match the unsigned common multiples of `steps`, by the remainder of the integer part.
+
+    For example, the multiples of 2.5 are the integers 5n, and the integers 5n + 2 followed by ".5".
+    """
+    numerator = math.lcm(*(step.numerator for step in steps))
+    denominator = math.gcd(*(step.denominator for step in steps))
+    magnitudes = [p.intersection(_INTEGER, p.congruent_to(0, numerator))]
+    for count in range(1, 1 if integer else denominator):
+        units, rest = divmod(count * numerator, denominator)
+        ending = p.literal(str(Decimal(rest / denominator))[1:])
+        magnitudes.append(
+            p.intersection(_FRACTIONAL, p.concat(p.congruent_to(units, numerator), ending))
+        )
+    return p.union(*magnitudes)
 
 
-def _listed_multiples(
-    lows: Sequence[Bound], highs: Sequence[Bound], steps: Sequence[float], whole: bool
+def _enumerated_multiples(
+    lows: Sequence[Bound], highs: Sequence[Bound], steps: Sequence[float], integer: bool
 ) -> Pattern:
     step = Decimal(repr(max(steps)))
     low = Decimal(max((bound.value for bound in lows), default=-math.inf)) / step
@@ -78,37 +87,42 @@ def _listed_multiples(
             f"most {MAX_LISTED_MULTIPLES:,} steps apart"
         )
     values = ((count * step).normalize() for count in range(math.floor(low), math.ceil(high) + 1))
-    return p.either(
+    return p.union(
         *(
             p.literal(f"{value:f}")
             for value in values
             if all((float(value) / each).is_integer() for each in steps)
-            and not (whole and value != int(value))
+            and not (integer and value != int(value))
         )
     )
 
 
 def _above(value: float, inclusive: bool) -> Pattern:
-    """Among well-formed numbers with no exponent and no negative zero."""
+    """Match the numbers above `value`.
+
+    The result is right only for well-formed numbers with no exponent and no negative zero, so the
+    caller must intersect it with those.
+    """
     if value >= 0:
-        return _size_above(value, inclusive)
-    smaller_size = p.complement(_size_above(value, not inclusive))
-    return p.either(p.sequence(_DIGIT, p.ANYTHING), p.sequence(_MINUS, smaller_size))
+        return _magnitude_above(value, inclusive)
+    smaller_magnitude = p.complement(_magnitude_above(value, not inclusive))
+    return p.union(p.concat(_DIGIT, p.ANYTHING), p.concat(_MINUS, smaller_magnitude))
 
 
-def _size_above(value: float, inclusive: bool) -> Pattern:
+def _magnitude_above(value: float, inclusive: bool) -> Pattern:
+    """Match the unsigned numbers above `abs(value)`, by comparing digit by digit."""
     exact = Decimal(abs(int(value)) if value == int(value) else repr(abs(value)))
     whole, _, fraction = f"{exact:f}".partition(".")
-    any_fraction = p.repeat(p.sequence(_POINT, _DIGITS), 0, 1)
+    any_fraction = p.repeat(p.concat(_POINT, _DIGITS), 0, 1)
 
     def extend(digit: str, if_greater: Pattern, if_equal: Pattern) -> Pattern:
-        greater = p.one_of(digits[int(digit) + 1 :])
-        return p.either(p.sequence(greater, if_greater), p.sequence(p.one_of(digit), if_equal))
+        greater = p.any_of(digits[int(digit) + 1 :])
+        return p.union(p.concat(greater, if_greater), p.concat(p.any_of(digit), if_equal))
 
-    rest = _DIGITS if inclusive else whole_match(r"0*[1-9]\d*")
+    rest = _DIGITS if inclusive else fullmatch_pattern(r"0*[1-9]\d*")
     for digit in reversed(fraction):
         rest = extend(digit, _DIGITS, rest)
-    rest = p.either(p.sequence(_POINT, rest), p.EMPTY if rest.nullable else p.NOTHING)
+    rest = p.union(p.concat(_POINT, rest), p.EPSILON if rest.nullable else p.NOTHING)
     for later, digit in enumerate(reversed(whole)):
-        rest = extend(digit, p.sequence(p.repeat(_DIGIT, later, later), any_fraction), rest)
-    return p.either(rest, p.sequence(p.repeat(_DIGIT, len(whole) + 1), any_fraction))
+        rest = extend(digit, p.concat(p.repeat(_DIGIT, later, later), any_fraction), rest)
+    return p.union(rest, p.concat(p.repeat(_DIGIT, len(whole) + 1), any_fraction))

@@ -1,40 +1,50 @@
-"""Narrows a branch of `oneOf` until no value of it can match another branch."""
+"""Enforces `oneOf` by narrowing each branch until none of its values matches another branch."""
 
-from .document import Case, Document, Node, cannot_enforce, pointer
+from .document import Conjunction, Document, Node, cannot_enforce, pointer
 
 
-def exclude_rivals(document: Document, case: Case, kind: str) -> Case:
-    """For the values of one type."""
-    for rival in case.rivals:
-        for other in document.cases([rival]):
+def make_disjoint(document: Document, conjunction: Conjunction, kind: str) -> Conjunction:
+    """Narrow `conjunction` so that its values of type `kind` match no excluded branch.
+
+    Only objects can be narrowed. Any other overlap in type is refused.
+    """
+    for branch in conjunction.excluded:
+        for other in document.expand([branch]):
             if _may_have_type(other, kind):
-                schema = _telling_property(document, case, other) if kind == "object" else None
+                schema = _discriminator(document, conjunction, other) if kind == "object" else None
                 if schema is None:
                     why = (
                         "its branches must differ in type, in a constant or in a required property"
                     )
-                    raise cannot_enforce("oneOf", rival.path.rpartition("/oneOf/")[0], why)
+                    raise cannot_enforce("oneOf", branch.path.rpartition("/oneOf/")[0], why)
                 if schema:
-                    case = Case((*case.nodes, Node(schema, case.path + pointer([str(schema)]))))
-    return case
+                    added = Node(schema, conjunction.path + pointer([str(schema)]))
+                    conjunction = Conjunction((*conjunction.nodes, added))
+    return conjunction
 
 
-def _may_have_type(case: Case, kind: str) -> bool:
-    types = case.possible_types()
-    for values in case.enumerations():
+def _may_have_type(conjunction: Conjunction, kind: str) -> bool:
+    types = conjunction.possible_types()
+    for values in conjunction.enums():
         types = [each for each in types if each in {_TYPE_NAMES[type(v)] for v in values}]
     return ("integer" if kind == "number" else kind) in types
 
 
 _TYPE_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
-_TYPE_NAMES |= {int: "integer", float: "integer"}  # the two kinds of number count as one here
+_TYPE_NAMES |= {int: "integer", float: "integer"}  # "integer" stands for any number here
 
 
-def _telling_property(document: Document, case: Case, other: Case) -> dict[str, object] | None:
-    """What must be added to `case` so that its objects never match `other`; None if nothing can."""
-    required = case.names("required")
-    for name in dict.fromkeys(required + case.names("properties")):
-        ours, theirs = document.cases(case.property_schemas(name)), other.property_schemas(name)
+def _discriminator(
+    document: Document, conjunction: Conjunction, other: Conjunction
+) -> dict[str, object] | None:
+    """Return a schema to add to `conjunction` so that its objects never match `other`.
+
+    The schema is empty if the two are disjoint already. None means that no property separates them.
+    """
+    required = conjunction.names("required")
+    for name in dict.fromkeys(required + conjunction.names("properties")):
+        ours = document.expand(conjunction.property_schemas(name))
+        theirs = other.property_schemas(name)
         if ours and theirs and all(_never_matches(document, each, theirs) for each in ours):
             return {} if name in required else {"required": [name]}
     for name in other.names("required"):
@@ -43,8 +53,8 @@ def _telling_property(document: Document, case: Case, other: Case) -> dict[str, 
     return None
 
 
-def _never_matches(document: Document, case: Case, nodes: list[Node]) -> bool:
-    if (values := document.listed_values(case)) is not None:
-        return not any(document.allows(nodes, value) for value in values)
-    others = document.cases(nodes)
-    return not any(_may_have_type(o, kind) for o in others for kind in case.possible_types())
+def _never_matches(document: Document, conjunction: Conjunction, nodes: list[Node]) -> bool:
+    if (values := document.enum_values(conjunction)) is not None:
+        return not any(document.is_valid(nodes, value) for value in values)
+    others = document.expand(nodes)
+    return not any(_may_have_type(o, kind) for o in others for kind in conjunction.possible_types())

@@ -1,22 +1,22 @@
-"""Grammar rules for the strings and numbers of a schema."""
+"""Converts the string and number keywords of a schema to grammar rules."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..ebnf import Rule, Rules, quoted
+from ..ebnf import GrammarBuilder, Rule, quoted
 from ..regex import patterns as p
-from ..regex.converter import MAX_STATES, Speller
-from ..regex.dfa import automaton
-from ..regex.parser import any_match, whole_match
+from ..regex.converter import MAX_STATES, PatternConverter
+from ..regex.dfa import build_dfa
+from ..regex.parser import fullmatch_pattern, search_pattern
 from ..regex.patterns import Pattern
 from ..spec import GrammarError
-from .document import KEYWORDS_BY_TYPE, Case, cannot_enforce
-from .formats import BESIDE_A_PATTERN, FORMATS
-from .numbers import Bound, numbers
+from .document import KEYWORDS_BY_TYPE, Conjunction, cannot_enforce
+from .formats import FORMATS, FORMATS_WITH_PATTERN
+from .numbers import Bound, number_pattern
 
 QUOTE = quoted('"')
-# Between a JSON string's quotes. Half a surrogate pair is left out, since parsers refuse it.
+# The text between a JSON string's quotes. Lone surrogates are left out, since parsers refuse them.
 _ANY_STRING_BODY = (
     r'([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u(?i:[\da-cef][\da-f]|d[0-7])(?i:[\da-f]{2})'
     r"|\\u(?i:d[89ab][\da-f]{2})\\u(?i:d[c-f][\da-f]{2}))*"
@@ -24,76 +24,89 @@ _ANY_STRING_BODY = (
 
 
 @contextmanager
-def blaming(case: Case, kind: str) -> Iterator[None]:
-    """Names the case's keywords for `kind`, and their path, in any refusal."""
+def keyword_errors(conjunction: Conjunction, kind: str) -> Iterator[None]:
+    """Prefix any `GrammarError` with the keywords that constrain type `kind`, and their path."""
     try:
         yield
     except GrammarError as error:
-        raise cannot_enforce(*_keywords_and_path(case, kind), error) from None
+        raise cannot_enforce(*_keywords_and_path(conjunction, kind), error) from None
 
 
-def why_empty(case: Case, kind: str) -> str:
-    return "no {} satisfies {} at {}".format(kind, *_keywords_and_path(case, kind))
+def empty_reason(conjunction: Conjunction, kind: str) -> str:
+    return "no {} satisfies {} at {}".format(kind, *_keywords_and_path(conjunction, kind))
 
 
-def _keywords_and_path(case: Case, kind: str) -> tuple[str, str]:
+def _keywords_and_path(conjunction: Conjunction, kind: str) -> tuple[str, str]:
     known = KEYWORDS_BY_TYPE["number" if kind == "integer" else kind]
-    used = [(key, node.path) for node in case.nodes for key in node.schema if key in known]
-    return ", ".join(dict(used)), used[-1][1] if used else case.path
+    used = [(key, node.path) for node in conjunction.nodes for key in node.schema if key in known]
+    return ", ".join(dict(used)), used[-1][1] if used else conjunction.path
 
 
-def size_limits(case: Case, what: str) -> tuple[int, float]:
-    """From `minLength` and `maxLength`, or their like. A billion is as good as no limit."""
-    most = min(map(int, case.values(f"max{what}")), default=math.inf)
-    least = max(map(int, case.values(f"min{what}")), default=0)
-    return min(least, 10**9), most if most < 10**9 else math.inf
+def size_limits(conjunction: Conjunction, suffix: str) -> tuple[int, float]:
+    """Return the tightest `min<suffix>` and `max<suffix>`, for Length, Items or Properties.
+
+    A maximum of a billion or more counts as no limit, and the minimum is capped there.
+    """
+    maximum = min(map(int, conjunction.values(f"max{suffix}")), default=math.inf)
+    minimum = max(map(int, conjunction.values(f"min{suffix}")), default=0)
+    return min(minimum, 10**9), maximum if maximum < 10**9 else math.inf
 
 
-def string_pattern(case: Case) -> Pattern:
-    """Of `pattern` and `format`. An unknown format is an annotation, as the standard has it."""
-    own = p.both(*map(any_match, case.values("pattern")))
-    formats = FORMATS if own is p.ANYTHING else FORMATS | BESIDE_A_PATTERN
-    both = p.both(own, *(whole_match(formats[n]) for n in case.values("format") if n in formats))
-    # Zod spells a time with no zone as a pattern, beside a format that needs one.
-    return own if own not in (p.ANYTHING, both) and automaton(both, MAX_STATES) == {} else both
+def string_pattern(conjunction: Conjunction) -> Pattern:
+    """Return the strings that satisfy every `pattern` and `format` keyword.
+
+    An unknown format is only an annotation, as the standard says.
+    """
+    own = p.intersection(*map(search_pattern, conjunction.values("pattern")))
+    formats = FORMATS if own is p.ANYTHING else FORMATS | FORMATS_WITH_PATTERN
+    combined = p.intersection(
+        own, *(fullmatch_pattern(formats[n]) for n in conjunction.values("format") if n in formats)
+    )
+    # A format that contradicts the pattern is dropped. Zod describes a time without a zone by a
+    # pattern, next to a format that requires a zone.
+    if own not in (p.ANYTHING, combined) and build_dfa(combined, MAX_STATES) == {}:
+        return own
+    return combined
 
 
-class Scalars:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._bare = Speller(rules, in_json=False)
-        self._escaped = Speller(rules, in_json=True)
+class ScalarConverter:
+    def __init__(self, builder: GrammarBuilder) -> None:
+        self._builder = builder
+        self._raw = PatternConverter(builder, in_json=False)
+        self._escaped = PatternConverter(builder, in_json=True)
         self._strings: dict[tuple[Pattern, int, float], Rule] = {}
 
-    def string(self, case: Case) -> Rule:
-        least, most = size_limits(case, "Length")
-        with blaming(case, "string"):
-            text = self.text(string_pattern(case), least, most)
-        return self._rules.add([text], why_empty=why_empty(case, "string"))
+    def string(self, conjunction: Conjunction) -> Rule:
+        minimum, maximum = size_limits(conjunction, "Length")
+        with keyword_errors(conjunction, "string"):
+            text = self.text(string_pattern(conjunction), minimum, maximum)
+        return self._builder.add([text], empty_reason=empty_reason(conjunction, "string"))
 
-    def text(self, pattern: Pattern, least: int = 0, most: float = math.inf) -> Rule:
-        """A JSON string whose value matches."""
-        if (key := (pattern, least, most)) not in self._strings:
+    def text(self, pattern: Pattern, minimum: int = 0, maximum: float = math.inf) -> Rule:
+        """Return a rule for a quoted JSON string whose decoded value matches `pattern`."""
+        if (key := (pattern, minimum, maximum)) not in self._strings:
             if key == (p.ANYTHING, 0, math.inf):
-                self._strings[key] = self._bare.rule(whole_match(f'"{_ANY_STRING_BODY}"'))
+                self._strings[key] = self._raw.rule(fullmatch_pattern(f'"{_ANY_STRING_BODY}"'))
             else:
                 body = self._escaped.bounded(*key)
-                # xgrammar counts a class fast only if the same rule holds what ends the run.
-                inline = len(body.options) == 1 and body.most_characters is None
-                inside = body.options[0] if inline else [body]
-                self._strings[key] = self._rules.add([QUOTE, *inside, QUOTE])
+                # xgrammar counts a repeated class quickly only if the closing quote is in the same
+                # rule, so a body with one alternative is inlined.
+                inline = len(body.alternatives) == 1 and body.max_chars is None
+                inside = body.alternatives[0] if inline else [body]
+                self._strings[key] = self._builder.add([QUOTE, *inside, QUOTE])
         return self._strings[key]
 
-    def number(self, case: Case, kind: str) -> Rule:
-        lows, highs = _bounds(case, "minimum"), _bounds(case, "maximum")
-        with blaming(case, kind):
-            pattern = numbers(lows, highs, case.values("multipleOf"), whole=kind == "integer")
-            return self._rules.add([self._bare.rule(pattern)], why_empty=why_empty(case, kind))
+    def number(self, conjunction: Conjunction, kind: str) -> Rule:
+        lows, highs = _bounds(conjunction, "minimum"), _bounds(conjunction, "maximum")
+        steps = conjunction.values("multipleOf")
+        with keyword_errors(conjunction, kind):
+            rule = self._raw.rule(number_pattern(lows, highs, steps, integer=kind == "integer"))
+            return self._builder.add([rule], empty_reason=empty_reason(conjunction, kind))
 
 
-def _bounds(case: Case, keyword: str) -> list[Bound]:
+def _bounds(conjunction: Conjunction, keyword: str) -> list[Bound]:
     bounds = []
-    for node in case.nodes:
+    for node in conjunction.nodes:
         exclusive = node.schema.get(f"exclusive{keyword.title()}")  # a boolean in draft 4
         if keyword in node.schema:
             bounds.append(Bound(node.schema[keyword], inclusive=exclusive is not True))

@@ -1,1 +1,5 @@
-"""Parses a regex, and converts it to EBNF."""
+"""Converts a regex to EBNF.
+
+`syntax` parses the regex, `parser` turns the tree into a `Pattern` from `patterns`, `dfa` builds
+the pattern's automaton, and `converter` writes that as grammar rules.
+"""

@@ -1,111 +1,129 @@
-"""Writes a pattern as grammar rules, as it stands or as the inside of a JSON string.
+"""Converts a pattern to EBNF rules, either for raw text or for the inside of a JSON string.
 
-An automaton is unambiguous, so its masks fill fast, but each state's first mask takes milliseconds.
-So a large pattern is written in its own shape, where a grammar can express that.
+A small pattern becomes one rule for each state of its DFA. Such a grammar is unambiguous, so
+xgrammar fills its masks quickly, but the first mask of each state takes milliseconds. A large
+pattern is therefore converted operator by operator, if it uses only operators that EBNF has.
 """
 
 import json
 import math
 
-from ..ebnf import Repeat, Rule, Rules, Symbol, char_class, quoted
+from ..ebnf import GrammarBuilder, Repeat, Rule, Symbol, char_class, quoted
 from ..spec import GrammarError
 from . import patterns as p
-from .dfa import Automaton, automaton, longest_detours
-from .parser import whole_match
+from .dfa import Dfa, build_dfa, max_distances_to_accept
+from .parser import fullmatch_pattern
 from .patterns import Pattern, Ranges
 
-FEW_STATES = 300
+MAX_STATES_IF_BASIC = 300  # past this, a basic pattern is converted operator by operator
 MAX_STATES = 2500
-FEW_REPEATS = 8
-SHORT_TEXT = 32
-LONG_TEXT = 256
+FEW_REPEATS = 8  # a broad class repeated at most this often is unrolled into states
+SHORT_TEXT = 32  # a maximum length up to this is always counted exactly
+LONG_TEXT = 256  # from this maximum length on, free text uses xgrammar's `max_chars`
 
 _MUST_ESCAPE = ((0, 32), *p.ranges_of('"\\'))
 _SHORT_ESCAPES = dict(zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
 
 
 def regex_to_ebnf(regex: str) -> str:
-    rules = Rules()
-    return rules.to_ebnf(Speller(rules, in_json=False).rule(whole_match(regex)))
+    builder = GrammarBuilder()
+    return builder.to_ebnf(PatternConverter(builder, in_json=False).rule(fullmatch_pattern(regex)))
 
 
-class Speller:
-    def __init__(self, rules: Rules, *, in_json: bool) -> None:
-        self._rules = rules
+class PatternConverter:
+    """Adds the rules for patterns to a grammar. With `in_json`, characters are JSON-escaped."""
+
+    def __init__(self, builder: GrammarBuilder, *, in_json: bool) -> None:
+        self._builder = builder
         self._in_json = in_json
-        self._written: dict[Pattern, Rule] = {}
+        self._converted: dict[Pattern, Rule] = {}
 
     def rule(self, pattern: Pattern) -> Rule:
-        if pattern not in self._written:
-            self._written[pattern] = self._write(pattern)
-        return self._written[pattern]
+        if pattern not in self._converted:
+            self._converted[pattern] = self._convert(pattern)
+        return self._converted[pattern]
 
-    def bounded(self, pattern: Pattern, least: int, most: float) -> Rule:
-        """The matches within these lengths. Where that takes too many states, the shorter ones."""
-        if pattern is p.ANYTHING and (most < LONG_TEXT or least > LONG_TEXT):
-            return self.rule(p.repeat(p.ANY_CHARACTER, least, most))
-        if pattern.shortest < least:
-            pattern = p.both(pattern, p.repeat(p.ANY_CHARACTER, least))
-        if pattern.longest <= most:
+    def bounded(self, pattern: Pattern, min_length: int, max_length: float) -> Rule:
+        """Return a rule for the matches whose length is within the bounds.
+
+        If counting up to `max_length` takes too many states, the rule enforces a lower maximum.
+        """
+        if pattern is p.ANYTHING and (max_length < LONG_TEXT or min_length > LONG_TEXT):
+            return self.rule(p.repeat(p.ANY_CHARACTER, min_length, max_length))
+        if pattern.min_length < min_length:
+            pattern = p.intersection(pattern, p.repeat(p.ANY_CHARACTER, min_length))
+        if pattern.max_length <= max_length:
             return self.rule(pattern)
-        states = automaton(pattern, MAX_STATES) or {}
-        if states and most > SHORT_TEXT:
-            # xgrammar overruns a rule's budget until the rule can end, so leave room for that.
-            first, later = longest_detours(states)
-            if (budget := most - later) >= max(first, most / 2):
-                rule = self._rules.add([self._from_automaton(states)])
-                rule.most_characters = int(budget)
+        states = build_dfa(pattern, MAX_STATES) or {}
+        if states and max_length > SHORT_TEXT:
+            # xgrammar lets a rule run past `max_chars` until it reaches an accepting state, so the
+            # budget leaves room for the longest such overrun.
+            first, later = max_distances_to_accept(states)
+            if (budget := max_length - later) >= max(first, max_length / 2):
+                rule = self._builder.add([self._from_dfa(states)])
+                rule.max_chars = int(budget)
                 return rule
-        # Each length takes a copy of the states that can be there, which is seldom all of them.
-        limit = min(most, 512, max(2 * MAX_STATES // max(len(states), 1), SHORT_TEXT + least))
-        while limit >= max(least, SHORT_TEXT):
-            if counted := automaton(_up_to(pattern, limit), MAX_STATES):
-                return self._from_automaton(counted)
+        # Count the length in the DFA itself. Each position needs a copy of the states reachable
+        # there, which is seldom all of them. The limit is halved until the DFA fits.
+        affordable = 2 * MAX_STATES // max(len(states), 1)
+        limit = min(max_length, 512, max(affordable, SHORT_TEXT + min_length))
+        while limit >= max(min_length, SHORT_TEXT):
+            if counted := build_dfa(_up_to(pattern, limit), MAX_STATES):
+                return self._from_dfa(counted)
             limit //= 2
-        return self.rule(_up_to(pattern, most))
+        return self.rule(_up_to(pattern, max_length))
 
-    def _write(self, pattern: Pattern) -> Rule:
-        if _counts_broad_class(pattern):
-            # Only a bare class is counted fast, so in JSON this goes without escapes.
+    def _convert(self, pattern: Pattern) -> Rule:
+        if _is_counted_broad_class(pattern):
+            # xgrammar counts repeats quickly only for a single character class, so in a JSON string
+            # the characters that need an escape are left out.
             ranges = p.subtract(pattern.parts[0].ranges, _MUST_ESCAPE if self._in_json else ())
-            return self._rules.add([Repeat(self._rules.add([char_class(ranges)]), *pattern.counts)])
-        states = automaton(pattern, FEW_STATES if pattern.plain else MAX_STATES)
+            character = self._builder.add([char_class(ranges)])
+            return self._builder.add([Repeat(character, *pattern.counts)])
+        states = build_dfa(pattern, MAX_STATES_IF_BASIC if pattern.is_basic else MAX_STATES)
         if states is not None:
-            return self._from_automaton(states)
-        if not pattern.plain:
+            return self._from_dfa(states)
+        if not pattern.is_basic:
             raise GrammarError(f"it needs an automaton of more than {MAX_STATES:,} states")
         if pattern.kind == "repeat":
-            return self._rules.add([Repeat(self.rule(pattern.parts[0]), *pattern.counts)])
-        if pattern.kind == "sequence":
-            return self._rules.add([self.rule(part) for part in pattern.parts])
-        return self._rules.add(*([self.rule(part)] for part in pattern.parts))
+            return self._builder.add([Repeat(self.rule(pattern.parts[0]), *pattern.counts)])
+        if pattern.kind == "concat":
+            return self._builder.add([self.rule(part) for part in pattern.parts])
+        return self._builder.add(*([self.rule(part)] for part in pattern.parts))
 
-    def _from_automaton(self, states: Automaton) -> Rule:
-        rules = {state: self._rules.add() for state in states}
-        for state, (accepts, moves) in states.items():
-            rules[state].options += [[]] if accepts else []
-            for target, ranges in moves.items():
-                rules[state].options += [[*way, rules[target]] for way in self._spellings(ranges)]
-        return next(iter(rules.values()), None) or self._rules.add()
+    def _from_dfa(self, states: Dfa) -> Rule:
+        rules = {state: self._builder.add() for state in states}
+        for state, (accepting, transitions) in states.items():
+            rules[state].alternatives += [[]] if accepting else []
+            for target, ranges in transitions.items():
+                rules[state].alternatives += [
+                    [*encoding, rules[target]] for encoding in self._encodings(ranges)
+                ]
+        return next(iter(rules.values()), None) or self._builder.add()
 
-    def _spellings(self, ranges: Ranges) -> list[list[Symbol]]:
-        """One spelling for each character, so that a key cannot pass as another."""
+    def _encodings(self, ranges: Ranges) -> list[list[Symbol]]:
+        r"""Return the alternatives that match one character from `ranges`.
+
+        In JSON each character has at most one encoding. Otherwise an additional property could take
+        the name of a declared one by escaping it, as "\u0061" for "a".
+        """
         if not self._in_json:
             return [[char_class(ranges)]]
-        ways: list[list[Symbol]] = []
-        if bare := p.subtract(ranges, _MUST_ESCAPE):
-            ways.append([char_class(bare)])
-        if letters := [v for k, v in _SHORT_ESCAPES.items() if p.holds(ranges, ord(k))]:
-            ways.append([quoted("\\"), char_class(p.ranges_of(letters))])
-        return ways or [[quoted(json.dumps(chr(ranges[0][0]))[1:-1])]]
+        encodings: list[list[Symbol]] = []
+        if unescaped := p.subtract(ranges, _MUST_ESCAPE):
+            encodings.append([char_class(unescaped)])
+        if characters := [v for k, v in _SHORT_ESCAPES.items() if p.contains(ranges, ord(k))]:
+            encodings.append([quoted("\\"), char_class(p.ranges_of(characters))])
+        return encodings or [[quoted(json.dumps(chr(ranges[0][0]))[1:-1])]]
 
 
 def _up_to(pattern: Pattern, length: float) -> Pattern:
-    return p.both(pattern, p.repeat(p.ANY_CHARACTER, 0, length))
+    return p.intersection(pattern, p.repeat(p.ANY_CHARACTER, 0, length))
 
 
-def _counts_broad_class(pattern: Pattern) -> bool:
-    if pattern.kind != "repeat" or not p.holds(pattern.parts[0].ranges, p.END - 1):
+def _is_counted_broad_class(pattern: Pattern) -> bool:
+    """Whether the pattern repeats a class like `.` or `[^x]` with a large bound on the count."""
+    if pattern.kind != "repeat" or not p.contains(pattern.parts[0].ranges, p.CODE_POINT_END - 1):
         return False
-    least, most = pattern.counts
-    return least > LONG_TEXT or FEW_REPEATS < most < math.inf
+    min_count, max_count = pattern.counts
+    return min_count > LONG_TEXT or FEW_REPEATS < max_count < math.inf

@@ -1,92 +1,118 @@
-"""A pattern as a deterministic automaton, whose states are the pattern's derivatives."""
+"""Builds the DFA of a pattern. Its states are the pattern's derivatives."""
 
 import math
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import NamedTuple
 
-from .patterns import END, NOTHING, SURROGATES, Pattern, Ranges, derive, edges, holds, merge
+from .patterns import (
+    CODE_POINT_END,
+    NOTHING,
+    SURROGATES,
+    Pattern,
+    Ranges,
+    class_boundaries,
+    contains,
+    derivative,
+    merge,
+)
 
-EXPLORED_PER_STATE = 3  # derivatives that differ in form often turn out to be one state
+# Derivatives that differ in form often merge into one state, so the search may exceed the limit
+# on states by this factor.
+EXPLORED_PER_STATE = 3
 
 
 class State(NamedTuple):
-    accepts: bool
-    moves: dict[Pattern, Ranges]  # by the next state
+    accepting: bool
+    transitions: dict[Pattern, Ranges]  # target state -> the characters that lead to it
 
 
-Automaton = dict[Pattern, State]  # the start comes first; empty if nothing matches
+Dfa = dict[Pattern, State]  # the first key is the start state; empty if no string matches
 
 
-def automaton(pattern: Pattern, most_states: int) -> Automaton | None:
-    """It has no dead ends. None if it would need more states."""
-    states = _explore(pattern, most_states * EXPLORED_PER_STATE)
+def build_dfa(pattern: Pattern, max_states: int) -> Dfa | None:
+    """Return a DFA with no dead states, or None if it would need more than `max_states`."""
+    states = _explore(pattern, max_states * EXPLORED_PER_STATE)
     if states is None:
         return None
-    states = _merge_twins(_without_dead_ends(states))
-    return states if len(states) <= most_states else None
+    states = _merge_equivalent(_without_dead_states(states))
+    return states if len(states) <= max_states else None
 
 
-def _explore(start: Pattern, limit: int) -> Automaton | None:
+def _explore(start: Pattern, limit: int) -> Dfa | None:
     states, queue = {start: State(start.nullable, {})}, [start]
     for pattern in queue:
-        moves = states[pattern].moves
-        for span in pairwise(sorted(edges(pattern) | {0, *SURROGATES, END})):
-            if holds((SURROGATES,), span[0]) or (target := derive(pattern, span[0])) is NOTHING:
+        transitions = states[pattern].transitions
+        for span in pairwise(sorted(class_boundaries(pattern) | {0, *SURROGATES, CODE_POINT_END})):
+            if contains((SURROGATES,), span[0]):
+                continue
+            if (target := derivative(pattern, span[0])) is NOTHING:
                 continue
             if target not in states:
                 states[target] = State(target.nullable, {})
                 queue.append(target)
-            moves[target] = (*moves.get(target, ()), span)
+            transitions[target] = (*transitions.get(target, ()), span)
         if len(queue) > limit:
             return None
     return states
 
 
-def _without_dead_ends(states: Automaton) -> Automaton:
-    sources: dict[Pattern, set[Pattern]] = {pattern: set() for pattern in states}
+def _without_dead_states(states: Dfa) -> Dfa:
+    predecessors: dict[Pattern, set[Pattern]] = {pattern: set() for pattern in states}
     for pattern, state in states.items():
-        for target in state.moves:
-            sources[target].add(pattern)
+        for target in state.transitions:
+            predecessors[target].add(pattern)
     found = [pattern for pattern in states if pattern.nullable]
     live = set(found)
     for pattern in found:
-        found += sources[pattern] - live
-        live |= sources[pattern]
+        found += predecessors[pattern] - live
+        live |= predecessors[pattern]
     return {
-        pattern: State(accepts, {t: ranges for t, ranges in moves.items() if t in live})
-        for pattern, (accepts, moves) in states.items()
+        pattern: State(accepting, {t: ranges for t, ranges in transitions.items() if t in live})
+        for pattern, (accepting, transitions) in states.items()
         if pattern in live
     }
 
 
-def _merge_twins(states: Automaton) -> Automaton:
-    """Merge states that make the same moves, until none do. Near minimal, and far quicker."""
+def _merge_equivalent(states: Dfa) -> Dfa:
+    """Merge states that have the same transitions and acceptance, until no two do.
+
+    The result is nearly minimal, and this is far quicker than full minimisation.
+    """
     while True:
-        twin: dict[Pattern, Pattern] = {}
+        representative: dict[Pattern, Pattern] = {}
         first: dict[object, Pattern] = {}
-        for pattern in reversed(states):  # targets mostly lie later, so one pass does most of it
-            moves = _redirect(states[pattern], twin).moves
-            twin[pattern] = first.setdefault((pattern.nullable, frozenset(moves.items())), pattern)
-        states = {kept: _redirect(states[kept], twin) for kept in map(twin.__getitem__, states)}
-        if len(states) == len(twin):
+        # Targets mostly come after their sources, so one backward pass finds most merges.
+        for pattern in reversed(states):
+            transitions = _redirect(states[pattern], representative).transitions
+            signature = pattern.nullable, frozenset(transitions.items())
+            representative[pattern] = first.setdefault(signature, pattern)
+        states = {
+            kept: _redirect(states[kept], representative)
+            for kept in map(representative.__getitem__, states)
+        }
+        if len(states) == len(representative):
             return states
 
 
-def _redirect(state: State, twin: dict[Pattern, Pattern]) -> State:
-    moves: dict[Pattern, Ranges] = {}
-    for target, ranges in state.moves.items():
-        kept = twin.get(target, target)
-        moves[kept] = merge([*moves.get(kept, ()), *ranges])
-    return State(state.accepts, moves)
+def _redirect(state: State, representative: dict[Pattern, Pattern]) -> State:
+    transitions: dict[Pattern, Ranges] = {}
+    for target, ranges in state.transitions.items():
+        kept = representative.get(target, target)
+        transitions[kept] = merge([*transitions.get(kept, ()), *ranges])
+    return State(state.accepting, transitions)
 
 
-def longest_detours(states: Automaton) -> tuple[float, float]:
-    """The most characters before a text may first end, and from one such place to the next."""
+def max_distances_to_accept(states: Dfa) -> tuple[float, float]:
+    """Return the most characters that can be read before an accepting state is reached.
+
+    The first value counts from the start state. The second counts from the character after any
+    accepting state. Both are infinite if the non-accepting states contain a cycle.
+    """
     graph = {
-        pattern: [target for target in moves if not target.nullable]
-        for pattern, (accepts, moves) in states.items()
-        if not accepts
+        pattern: [target for target in transitions if not target.nullable]
+        for pattern, (accepting, transitions) in states.items()
+        if not accepting
     }
     depths = dict.fromkeys(states, 0)
     try:
@@ -94,5 +120,5 @@ def longest_detours(states: Automaton) -> tuple[float, float]:
             depths[pattern] = 1 + max((depths[target] for target in graph[pattern]), default=0)
     except CycleError:
         return math.inf, math.inf
-    later = (depths[t] for accepts, moves in states.values() if accepts for t in moves)
+    later = (depths[t] for state in states.values() if state.accepting for t in state.transitions)
     return depths[next(iter(states))], max(later, default=0)

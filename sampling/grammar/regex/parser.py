@@ -13,24 +13,24 @@ from string import ascii_letters, digits
 from ..spec import MAX_REGEX_CHARACTERS, GrammarError
 from . import patterns as p
 from . import syntax
-from .patterns import ANYTHING, EMPTY, NOTHING, Pattern, Ranges
+from .patterns import ANYTHING, EPSILON, NOTHING, Pattern, Ranges
 
-_NON_ASCII = ((128, p.END),)
+_NON_ASCII = ((128, p.CODE_POINT_END),)
 _ASCII_CLASSES = {"DIGIT": digits, "SPACE": " \t\n\r\f\v", "WORD": ascii_letters + digits + "_"}
 
 
-def whole_match(regex: str) -> Pattern:
+def fullmatch_pattern(regex: str) -> Pattern:
     """Return the language of the strings that `re.fullmatch` accepts."""
     terms, flags = _parse(regex)
-    return _PatternBuilder(flags).build(terms, EMPTY, at_start=True)
+    return _PatternBuilder(flags).build(terms, EPSILON, at_start=True)
 
 
-def any_match(regex: str, *, superset: bool = False) -> Pattern:
+def search_pattern(regex: str, *, superset: bool = False) -> Pattern:
     """Return the language of the strings in which `re.search` finds a match."""
     terms, flags = _parse(regex)
     builder = _PatternBuilder(flags, superset)
-    later = p.sequence(ANYTHING, p.ANY_CHARACTER, builder.build(terms, ANYTHING, at_start=False))
-    return p.either(builder.build(terms, ANYTHING, at_start=True), later)
+    later = p.concat(ANYTHING, p.ANY_CHARACTER, builder.build(terms, ANYTHING, at_start=False))
+    return p.union(builder.build(terms, ANYTHING, at_start=True), later)
 
 
 def _parse(regex: str) -> tuple[list[syntax.Term], int]:
@@ -67,23 +67,23 @@ class _PatternBuilder:
         match node:
             case syntax.Dot():
                 excluded = p.ranges_of("" if self.flags & re.DOTALL else "\n")
-                return p.sequence(p.chars(p.invert(excluded)), rest)
+                return p.concat(p.chars(p.invert(excluded)), rest)
             case syntax.CharSet(members, negated=False):
-                return p.sequence(p.chars(self._ranges(members)), rest)
+                return p.concat(p.chars(self._ranges(members)), rest)
             case syntax.CharSet(members):
-                return p.sequence(p.chars(p.invert(self._negated()._ranges(members))), rest)
+                return p.concat(p.chars(p.invert(self._negated()._ranges(members))), rest)
             case syntax.Group(body, added_flags, removed_flags):
                 builder = replace(self, flags=(self.flags | added_flags) & ~removed_flags)
                 return builder.build(body, rest, at_start)
             case syntax.Alternation(branches, has_assertion=True):
-                return p.either(*(self.build(branch, rest, at_start) for branch in branches))
+                return p.union(*(self.build(branch, rest, at_start) for branch in branches))
             case syntax.Alternation(branches):
-                return p.sequence(p.either(*(self.build(b, EMPTY, False) for b in branches)), rest)
+                return p.concat(p.union(*(self.build(b, EPSILON, False) for b in branches)), rest)
             case syntax.Repetition(body, min_count, max_count, has_assertion=False):
-                repeated = p.repeat(self.build(body, EMPTY, False), min_count, max_count)
-                return p.sequence(repeated, rest)
+                repeated = p.repeat(self.build(body, EPSILON, False), min_count, max_count)
+                return p.concat(repeated, rest)
             case syntax.Repetition(body, min_count=0, max_count=1):
-                return p.either(self.build(body, rest, at_start), rest)
+                return p.union(self.build(body, rest, at_start), rest)
             case syntax.Repetition():
                 raise GrammarError("anchors and lookaheads inside a repeat are not supported")
             case syntax.Anchor() if self.flags & re.MULTILINE:
@@ -91,13 +91,17 @@ class _PatternBuilder:
             case syntax.Anchor("start"):
                 return rest if (self.superset if at_start is None else at_start) else NOTHING
             case syntax.Anchor("end"):  # Python's `$` also matches before a final newline
-                return p.both(rest, p.repeat(p.one_of("\n"), 0, 1) if self.superset else EMPTY)
+                return p.intersection(
+                    rest, p.repeat(p.any_of("\n"), 0, 1) if self.superset else EPSILON
+                )
             case syntax.Anchor():
                 raise GrammarError("word boundaries are not supported in a regex")
             case syntax.Lookahead(body, negated=False):
-                return p.both(rest, self.build(body, ANYTHING, at_start))
+                return p.intersection(rest, self.build(body, ANYTHING, at_start))
             case syntax.Lookahead(body):
-                return p.both(rest, p.complement(self._negated().build(body, ANYTHING, at_start)))
+                return p.intersection(
+                    rest, p.complement(self._negated().build(body, ANYTHING, at_start))
+                )
             case syntax.NeverMatches():
                 return NOTHING
             case syntax.Unsupported(feature):
@@ -121,7 +125,7 @@ class _PatternBuilder:
     def _fold_case(self, ranges: Ranges) -> Ranges:
         if not self.flags & re.IGNORECASE:
             return ranges
-        letters = [letter for letter in ascii_letters if p.holds(ranges, ord(letter))]
+        letters = [letter for letter in ascii_letters if p.contains(ranges, ord(letter))]
         folded = [*ranges, *p.ranges_of("".join(letters).swapcase())]
         if self.superset:  # Unicode case folding maps these four non-ASCII letters to i, k and s
             folded += p.ranges_of("\u0130\u0131\u017f\u212a")

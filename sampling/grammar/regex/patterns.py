@@ -1,7 +1,7 @@
-"""Regular languages with intersection and complement, and their derivatives.
+"""Regular expressions with intersection and complement, and their Brzozowski derivatives.
 
-Patterns are interned, so equal ones are identical. The caches behind that only grow, which is fine
-in a worker that compiles one grammar and exits.
+Patterns are interned, so two with the same structure are the same object. The intern table and the
+other caches only grow, which is fine in a worker that compiles one grammar and exits.
 """
 
 import math
@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-Ranges = tuple[tuple[int, int], ...]  # of code points: sorted, apart, and each without its end
-END = 0x110000
+# A set of code points, as sorted half-open intervals that neither overlap nor touch.
+Ranges = tuple[tuple[int, int], ...]
+CODE_POINT_END = 0x110000
 SURROGATES = (0xD800, 0xE000)
 
 
@@ -26,7 +27,7 @@ def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 
 def invert(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    edges = [0, *(edge for pair in merge(ranges) for edge in pair), END]
+    edges = [0, *(edge for pair in merge(ranges) for edge in pair), CODE_POINT_END]
     return merge(zip(edges[::2], edges[1::2], strict=True))
 
 
@@ -34,27 +35,27 @@ def subtract(ranges: Ranges, removed: Iterable[tuple[int, int]]) -> Ranges:
     return invert([*invert(ranges), *removed])
 
 
-def ranges_of(letters: Iterable[str]) -> Ranges:
-    return merge((ord(letter), ord(letter) + 1) for letter in letters)
+def ranges_of(characters: Iterable[str]) -> Ranges:
+    return merge((ord(character), ord(character) + 1) for character in characters)
 
 
-def holds(ranges: Ranges, code: int) -> bool:
+def contains(ranges: Ranges, code: int) -> bool:
     return any(start <= code < end for start, end in ranges)
 
 
-Kind = Literal["chars", "sequence", "either", "both", "complement", "repeat", "residue"]
+Kind = Literal["chars", "concat", "union", "intersection", "complement", "repeat", "residue"]
 
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
     kind: Kind
     parts: tuple["Pattern", ...]
-    ranges: Ranges
-    counts: tuple[int, float]  # a repeat's least and most; a residue's value so far and divisor
-    nullable: bool
-    shortest: float  # bounds on the length of a match, not always tight
-    longest: float
-    plain: bool  # a context-free grammar can spell it out as it stands
+    ranges: Ranges  # the code points of `chars`, or the remainder that a `residue` accepts
+    counts: tuple[int, float]  # `repeat`: (min, max). `residue`: (remainder so far, divisor)
+    nullable: bool  # it matches the empty string
+    min_length: float  # bounds on the length of a match, not always tight
+    max_length: float
+    is_basic: bool  # it has no intersection, complement or residue, so it maps directly to EBNF
 
 
 def _pattern(
@@ -63,7 +64,8 @@ def _pattern(
     ranges: Ranges = (),
     counts: tuple[int, float] = (0, 0),
 ) -> Pattern:
-    return _interned(kind, parts, ranges, counts)  # a cache tells a default from the same value
+    # `cache` keys an omitted argument and its default differently, so all four are always passed.
+    return _interned(kind, parts, ranges, counts)
 
 
 @cache
@@ -71,70 +73,71 @@ def _interned(
     kind: Kind, parts: tuple[Pattern, ...], ranges: Ranges, counts: tuple[int, float]
 ) -> Pattern:
     nullables = [part.nullable for part in parts]
-    lows, highs = [part.shortest for part in parts], [part.longest for part in parts]
+    lows, highs = [part.min_length for part in parts], [part.max_length for part in parts]
     match kind:
         case "chars":
-            facts = False, 1, 1
-        case "sequence":
-            facts = all(nullables), sum(lows), sum(highs)
-        case "either":
-            facts = any(nullables), min(lows, default=0), max(highs, default=0)
-        case "both":
-            facts = all(nullables), max(lows), min(highs)
+            properties = False, 1, 1
+        case "concat":
+            properties = all(nullables), sum(lows), sum(highs)
+        case "union":
+            properties = any(nullables), min(lows, default=0), max(highs, default=0)
+        case "intersection":
+            properties = all(nullables), max(lows), min(highs)
         case "complement":
-            facts = not nullables[0], 0, math.inf
+            properties = not nullables[0], 0, math.inf
         case "repeat":
-            facts = nullables[0] or not counts[0], lows[0] * counts[0], highs[0] * counts[1]
+            properties = nullables[0] or not counts[0], lows[0] * counts[0], highs[0] * counts[1]
         case "residue":
-            facts = holds(ranges, counts[0]), 0, math.inf
-    plain = kind in ("chars", "sequence", "either", "repeat") and all(p.plain for p in parts)
-    return Pattern(kind, parts, ranges, counts, *facts, plain)
+            properties = contains(ranges, counts[0]), 0, math.inf
+    is_basic = kind in ("chars", "concat", "union", "repeat") and all(p.is_basic for p in parts)
+    return Pattern(kind, parts, ranges, counts, *properties, is_basic)
 
 
-NOTHING = _pattern("either")
-EMPTY = _pattern("sequence")
+NOTHING = _pattern("union")  # matches no string
+EPSILON = _pattern("concat")  # matches only the empty string
 
 
 def chars(ranges: Ranges) -> Pattern:
+    """Match one character from `ranges`. Surrogates are left out, since UTF-8 has none."""
     ranges = subtract(ranges, [SURROGATES])
     return _pattern("chars", ranges=ranges) if ranges else NOTHING
 
 
 @cache
-def one_of(letters: str) -> Pattern:
-    return chars(ranges_of(letters))
+def any_of(characters: str) -> Pattern:
+    return chars(ranges_of(characters))
 
 
 def literal(text: str) -> Pattern:
-    return sequence(*map(one_of, text))
+    return concat(*map(any_of, text))
 
 
 def _flatten(kind: Kind, patterns: Iterable[Pattern]) -> list[Pattern]:
     return [part for p in patterns for part in (p.parts if p.kind == kind else [p])]
 
 
-def sequence(*patterns: Pattern) -> Pattern:
-    parts = _flatten("sequence", patterns)
+def concat(*patterns: Pattern) -> Pattern:
+    parts = _flatten("concat", patterns)
     if NOTHING in parts:
         return NOTHING
-    return parts[0] if len(parts) == 1 else _pattern("sequence", tuple(parts))
+    return parts[0] if len(parts) == 1 else _pattern("concat", tuple(parts))
 
 
-def either(*patterns: Pattern) -> Pattern:
-    parts = sorted(set(_flatten("either", patterns)), key=id)
+def union(*patterns: Pattern) -> Pattern:
+    parts = sorted(set(_flatten("union", patterns)), key=id)
     if ANYTHING in parts:
         return ANYTHING
-    return parts[0] if len(parts) == 1 else _pattern("either", tuple(parts))
+    return parts[0] if len(parts) == 1 else _pattern("union", tuple(parts))
 
 
-def both(*patterns: Pattern) -> Pattern:
-    parts = sorted(set(_flatten("both", patterns)) - {ANYTHING}, key=id)
+def intersection(*patterns: Pattern) -> Pattern:
+    parts = sorted(set(_flatten("intersection", patterns)) - {ANYTHING}, key=id)
     if NOTHING in parts:
         return NOTHING
-    if EMPTY in parts:
-        return EMPTY if all(part.nullable for part in parts) else NOTHING
+    if EPSILON in parts:
+        return EPSILON if all(part.nullable for part in parts) else NOTHING
     if len(parts) > 1:
-        return _pattern("both", tuple(parts))
+        return _pattern("intersection", tuple(parts))
     return parts[0] if parts else ANYTHING
 
 
@@ -144,61 +147,68 @@ def complement(pattern: Pattern) -> Pattern:
     return _pattern("complement", (pattern,))
 
 
-def repeat(pattern: Pattern, least: int = 0, most: float = math.inf) -> Pattern:
-    if least > most or (least and pattern is NOTHING):
+def repeat(pattern: Pattern, min_count: int = 0, max_count: float = math.inf) -> Pattern:
+    if min_count > max_count or (min_count and pattern is NOTHING):
         return NOTHING
-    if not most or pattern in (NOTHING, EMPTY):
-        return EMPTY
-    if least == most == 1:
+    if not max_count or pattern in (NOTHING, EPSILON):
+        return EPSILON
+    if min_count == max_count == 1:
         return pattern
-    return _pattern("repeat", (pattern,), counts=(0 if pattern.nullable else least, most))
+    return _pattern("repeat", (pattern,), counts=(0 if pattern.nullable else min_count, max_count))
 
 
-def leaving(remainder: int, divisor: int) -> Pattern:
-    """Strings of decimal digits whose value leaves this remainder."""
+def congruent_to(remainder: int, divisor: int) -> Pattern:
+    """Match the strings of decimal digits whose value modulo `divisor` is `remainder`."""
     return _pattern("residue", ranges=((remainder, remainder + 1),), counts=(0, divisor))
 
 
-ANY_CHARACTER = chars(((0, END),))
+ANY_CHARACTER = chars(((0, CODE_POINT_END),))
 ANYTHING = repeat(ANY_CHARACTER)
 
 
 def _leading(pattern: Pattern) -> tuple[Pattern, ...]:
-    """The parts that may match the first character."""
-    if pattern.kind != "sequence":
+    """Return the parts that can match the first character."""
+    if pattern.kind != "concat":
         return pattern.parts
-    solid = (index for index, part in enumerate(pattern.parts) if not part.nullable)
-    return pattern.parts[: next(solid, len(pattern.parts)) + 1]
+    non_nullable = (index for index, part in enumerate(pattern.parts) if not part.nullable)
+    return pattern.parts[: next(non_nullable, len(pattern.parts)) + 1]
 
 
 @cache
-def edges(pattern: Pattern) -> frozenset[int]:
-    """Between two neighbouring edges, all first characters have the same derivative."""
+def class_boundaries(pattern: Pattern) -> frozenset[int]:
+    """Return the code points at which the derivative can change.
+
+    All characters between two adjacent boundaries have the same derivative, so the DFA construction
+    tries only one of them.
+    """
     if pattern.kind == "residue":
         return frozenset(range(ord("0"), ord("9") + 2))
     own = frozenset(edge for pair in pattern.ranges for edge in pair)
-    return own.union(*map(edges, _leading(pattern)))
+    return own.union(*map(class_boundaries, _leading(pattern)))
 
 
 @cache
-def derive(pattern: Pattern, code: int) -> Pattern:
-    """What may follow the character `code`."""
-    derived = [derive(part, code) for part in _leading(pattern)]
-    first, second = pattern.counts
+def derivative(pattern: Pattern, code: int) -> Pattern:
+    """Return the pattern for the rest of a match whose first character is `code`."""
+    derived = [derivative(part, code) for part in _leading(pattern)]
     match pattern.kind:
         case "chars":
-            return EMPTY if holds(pattern.ranges, code) else NOTHING
-        case "sequence":
-            return either(*(sequence(d, *pattern.parts[i + 1 :]) for i, d in enumerate(derived)))
-        case "either":
-            return either(*derived)
-        case "both":
-            return both(*derived)
+            return EPSILON if contains(pattern.ranges, code) else NOTHING
+        case "concat":
+            return union(*(concat(d, *pattern.parts[i + 1 :]) for i, d in enumerate(derived)))
+        case "union":
+            return union(*derived)
+        case "intersection":
+            return intersection(*derived)
         case "complement":
             return complement(derived[0])
         case "repeat":
-            return sequence(derived[0], repeat(pattern.parts[0], max(first - 1, 0), second - 1))
+            min_count, max_count = pattern.counts
+            return concat(
+                derived[0], repeat(pattern.parts[0], max(min_count - 1, 0), max_count - 1)
+            )
         case "residue":
+            remainder, divisor = pattern.counts
             digit = code - ord("0")
-            so_far = (10 * first + digit) % int(second), second
+            so_far = (10 * remainder + digit) % int(divisor), divisor
             return _pattern("residue", (), pattern.ranges, so_far) if 0 <= digit <= 9 else NOTHING
