@@ -1,4 +1,4 @@
-"""What each feature costs: the engine against itself, at 16 clients.
+"""Measures what each feature costs, by running the engine with and without it at 16 clients.
 
 Run from the repository's root: python -m benchmarks.ourselves [options http prefix sizes start]
 """
@@ -30,7 +30,7 @@ def random_ids(count: int) -> list[int]:
 
 
 def engine_throughput(llm: LLM) -> float:
-    """The work of `GREEDY`, with no HTTP."""
+    """Return the output tokens a second for the `GREEDY` load, run without HTTP."""
     params = SamplingParams(temperature=0, max_tokens=GREEDY.output, ignore_eos=True)
     prompts = [random_ids(GREEDY.prompt) for _ in range(2 * GREEDY.clients)]
     started = time.perf_counter()

@@ -1,11 +1,11 @@
-"""What the peers' scripts share. They run in the peers' environment, which has no tokenloom."""
+"""Helpers for the llama.cpp and OpenVINO scripts, whose environment has no tokenloom."""
 
 import argparse
 import json
 import time
 from collections.abc import Callable
 
-# Serves every client once, with replies of the given length.
+# A function that serves one request for every client, with replies of the given length.
 Wave = Callable[[int], None]
 
 

@@ -1,4 +1,4 @@
-"""Perplexity and weight bytes in float32, bfloat16 and int8, by the engine's prompt scoring."""
+"""Measures perplexity and weight bytes in float32, bfloat16 and int8, from prompt logprobs."""
 
 import argparse
 import math

@@ -1,4 +1,4 @@
-"""What the comparisons share. A shared machine's speed drifts, so sides take turns."""
+"""Helpers for A/B benchmarks. The sides alternate, because a shared machine's speed drifts."""
 
 import json
 import statistics
@@ -25,7 +25,7 @@ def throughput(remote: Remote, load: Load) -> float:
 
 
 def take_turns(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Each side's figure in each round. Every other round runs in the opposite order."""
+    """Return each side's result in each round. Every other round runs in the opposite order."""
     figures: dict[str, list[float]] = {name: [] for name in sides}
     for turn in range(rounds):
         for name in reversed(list(sides)) if turn % 2 else sides:
@@ -34,7 +34,7 @@ def take_turns(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
 
 
 def alternate(title: str, sides: Mapping[str, Callable[[], float]], rounds: int) -> None:
-    """Print a JSON line for each side after the first, with its ratio to that one in each round."""
+    """Print a JSON line for each side but the first, with its ratio to the first in each round."""
     figures = take_turns(sides, rounds)
     base, *others = sides
     for name in others:

@@ -1,4 +1,4 @@
-"""Time and memory for one request of a usual size and of ten times that, on a tiny model.
+"""Measures time and memory for a request of a usual size and of ten times that, on a tiny model.
 
 Run from the repository's root, on Linux: python -m benchmarks.scaling
 """
@@ -15,7 +15,7 @@ from typing import Any
 from tests import tiny
 from tests.server.process import Server, serving
 
-_fresh = itertools.count()  # so that no grammar comes from the cache
+_fresh = itertools.count()  # makes every schema unique, so that none hits the grammar cache
 
 
 def schema(size: int) -> dict[str, Any]:
@@ -52,7 +52,7 @@ CASES: dict[str, tuple[int, str, Callable[[int], dict[str, Any]]]] = {
 
 
 def measure(server: Server, path: str, body: dict[str, Any]) -> tuple[float, float]:
-    """Milliseconds, and megabytes at the peak above those in use before."""
+    """Send one request. Return its milliseconds, and the server's peak growth in megabytes."""
     process = Path(f"/proc/{server.process.pid}")
 
     def peak() -> float:

@@ -1,4 +1,4 @@
-"""Output tokens a second over HTTP, beside llama.cpp and OpenVINO GenAI doing the same work.
+"""Compares output tokens a second over HTTP with llama.cpp and OpenVINO GenAI on the same load.
 
 Run from the repository's root: python -m benchmarks.side_by_side MODEL FOLDER
 The peers' copies of the model are written to FOLDER, unless they are there already.
@@ -22,7 +22,7 @@ LOADS = {
     "2 clients, 1,024 in and 64 out": Load(clients=2, prompt=1024, output=64),
 }
 INT8_LOADS = {"int8, 16 clients": Load(), "int8, 1 client": Load(clients=1)}
-# Our flags, llama.cpp's format, OpenVINO's format and precision, and the loads.
+# Each row is (tokenloom's flags, GGUF format, OpenVINO format, OpenVINO precision, loads).
 FORMATS = (
     ((), "f16", "fp16", "f32", LOADS),
     (("--quantization=int8",), "q8_0", "int8", "default", INT8_LOADS),

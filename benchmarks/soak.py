@@ -1,6 +1,6 @@
-"""A soak of a real server on a tiny model: mixed routes, grammars, hang-ups and bad input.
+"""Soak-tests a server on a tiny model with mixed routes, grammars, disconnects and bad input.
 
-Run from the repository's root: python -m benchmarks.soak. It exits with 1 if anything is amiss.
+Run from the repository's root: python -m benchmarks.soak. It exits with 1 if a check fails.
 """
 
 import argparse
@@ -81,7 +81,7 @@ def tokens_of(url: str, probe: Body) -> list[int]:
 
 
 def one_request(url: str, index: int, alone: list[list[int]]) -> str:
-    """The outcome. Those in capitals are faults."""
+    """Send request number `index` and return its outcome. An outcome in capitals is a failure."""
     rng = random.Random(index)
     (path, body), kind = random_request(rng), rng.random()
     try:

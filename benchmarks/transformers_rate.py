@@ -1,4 +1,4 @@
-"""The baseline for `tokenloom bench engine`: transformers' `generate`, on random weights.
+"""Times transformers' `generate` on random weights, as the baseline for `tokenloom bench engine`.
 
 It needs torch, and uses a GPU if torch sees one. Run: python -m benchmarks.transformers_rate CONFIG
 """

@@ -1,7 +1,8 @@
-"""The random draw: a block by its total, then a token within it, each by Gumbel-max.
+"""Two-level Gumbel-max sampling: draw a vocabulary block by its total mass, then a token in it.
 
-That needs noise for a few hundred values and not for the vocabulary. Unlike inverting the CDF, it
-hardly ever changes its token when logits differ by rounding, as they do between batch shapes.
+This needs a few hundred noise values a row instead of one for each token. Unlike inverse-CDF
+sampling, it almost never picks another token when the logits differ by rounding, as they do between
+batch shapes.
 """
 
 import jax
@@ -14,11 +15,14 @@ from .blocks import BLOCK, pick, split
 def draw(
     scores: Float[Array, "rows vocab"], key: UInt[Array, "rows 2"], position: Int[Array, "rows"]
 ) -> Int[Array, "rows"]:
-    """Draw in proportion to exp(scores), whose maximum is 0. Key and position set the noise."""
+    """Draw one token a row with probability proportional to exp(scores).
+
+    Each row's maximum score must be 0. The noise depends only on the row's key and position.
+    """
     blocks = split(scores)
 
     def row_noise(key: Array, position: Array) -> Array:
-        # JAX's defaults are spelt out, so that no process-wide setting can change a seed's tokens.
+        # JAX's defaults are passed explicitly, so that no global setting changes a seed's tokens.
         generator = jax.random.wrap_key_data(key, impl="threefry2x32")
         shape = (BLOCK + blocks.shape[1],)
         with jax.threefry_partitionable(True):

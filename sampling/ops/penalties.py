@@ -1,4 +1,4 @@
-"""Stages that move logits up or down: the three penalties, and the bias."""
+"""The repetition, frequency and presence penalties, and the sparse add behind `logit_bias`."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -7,7 +7,7 @@ from .. import bitmask
 from ..shapes import Array, Bool, Float, Int
 from .state import Rows
 
-SPARSE_CHUNK = 64  # divides the limits on bias entries and bad-word tokens
+SPARSE_CHUNK = 64  # must divide the limits on logit-bias entries and on bad-word tokens
 
 
 def has_penalty(rows: Rows) -> Bool[Array, "rows"]:
@@ -21,7 +21,10 @@ def has_penalty(rows: Rows) -> Bool[Array, "rows"]:
 def penalise(
     logits: Float[Array, "rows vocab"], counts: Int[Array, "rows vocab"], rows: Rows
 ) -> Float[Array, "rows vocab"]:
-    """Repetition covers the prompt and the output; frequency and presence, the output only."""
+    """Apply the three penalties. `counts` is how often each token occurs in the output so far.
+
+    The repetition penalty covers the prompt and the output. The other two cover only the output.
+    """
     in_output = counts > 0
     factor = jnp.where(
         in_output | bitmask.unpack(rows.prompt_mask), rows.repetition_penalty[:, None], 1.0
@@ -37,7 +40,10 @@ def add_sparse(
     values: Float[Array, "rows limit"],
     size: Int[Array, "rows"],
 ) -> Float[Array, "rows vocab"]:
-    """Add `values` at `ids`. Values past a row's `size` are 0, so work stops at the largest."""
+    """Add `values` to the logits at `ids`, in chunks of `SPARSE_CHUNK` entries.
+
+    Values past a row's `size` must be 0. The loop stops at the largest `size` in the batch.
+    """
     row = jnp.arange(logits.shape[0])[:, None]
 
     def add_chunk(index: Array, logits: Array) -> Array:
