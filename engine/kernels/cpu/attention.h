@@ -1,8 +1,8 @@
 // Causal attention over a paged cache, for decodes and prefill chunks alike.
 //
-// A sequence's keys are cut into segments at fixed positions. Each segment gives a query its own
-// softmax, and those are merged oldest first. A key that a query cannot see adds exactly nothing.
-// So a token's result is the same in any chunk, and whether or not threads share its segments.
+// A sequence's keys are cut into segments at fixed positions. A query gets a partial softmax over
+// each segment, and those are merged oldest first. A masked key adds exactly zero. So a token's
+// result has the same bits in any chunk, and however its segments are divided among threads.
 #pragma once
 
 #include <atomic>
@@ -15,7 +15,7 @@
 
 namespace tokenloom {
 
-// The formats of the cache. Another is one more struct, and one more line in `bindings.cc`.
+// The dtypes of the KV cache. A new one needs a struct here and a line in `bindings.cc`.
 struct Float32Cache {
   using Element = float;
   static INLINE Floats load(const Element* from) { return Floats::load(from); }
@@ -25,21 +25,21 @@ struct Float32Cache {
 struct Bfloat16Cache {
   using Element = uint16_t;
   static INLINE Floats load(const Element* from) { return load_bfloat16(from); }
-  static INLINE Element narrow(float x) {  // to the nearest, and to even on a tie
+  static INLINE Element narrow(float x) {  // rounds to nearest, ties to even
     const uint32_t bits = read<uint32_t>(&x);
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   }
 };
 
-// The fields from `positions` on are those of `Ragged` in attention/interface.py.
+// The fields from `positions` on are those of `AttentionMetadata` in attention/backend.py.
 struct Attention {
   const float* queries;        // [tokens][heads][size], scaled
   const float *keys, *values;  // [tokens][kv_heads][size]
   float* out;                  // [tokens][heads][size]
   void* cache;                 // [pages][kv_heads][2 * page_size * width]
   int64_t heads, kv_heads, size, page_size;
-  int64_t window;  // 0 for none
-  float cap;       // 0 for none
+  int64_t window;       // 0 for none
+  float logit_softcap;  // 0 for none
   const int32_t *positions, *write_pages, *query_starts, *slots, *page_table;
   int64_t row_count, table_width;
 };
@@ -70,7 +70,7 @@ class PagedAttention {
         attend(item, scratch, scratch + floats);
         return finish(item, scratch);
       }
-      // The thread that ends the last of a block's segments merges them all.
+      // The thread that finishes the last of a block's segments merges them all.
       float* states = partials.get() + item.partials;
       attend(item, states + item.split * floats, scratch);
       if (++finished[index - item.split] < item.splits) return;
@@ -86,15 +86,15 @@ class PagedAttention {
   static constexpr int kScoreStride = kSegment + kLanes;  // a short strip's scores overrun it
   static constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-  // A block of the queries that share a KV head, over a run of segments. A row's queries are
-  // numbered by token and then by head in the group.
+  // A work item is a block of the queries that share a KV head, and a range of segments. A row's
+  // queries are numbered by token and then by head in the group.
   struct Item {
     int64_t row, kv_head, first_query, queries, first_segment, segments;
     int64_t split, splits, partials;
   };
 
-  // One head of a page is a run of strips, each of `strip_` tokens: their keys, transposed to
-  // [width][strip], and then their values as [strip][width].
+  // Each head of a page is stored as strips of `strip_` tokens. A strip holds their keys,
+  // transposed to [width][strip], and then their values as [strip][width].
   Element* strip_at(int64_t page, int64_t kv_head, int64_t offset) const {
     return static_cast<Element*>(job_.cache) +
            ((page * job_.kv_heads + kv_head) * job_.page_size + offset) * 2 * width_;
@@ -105,7 +105,7 @@ class PagedAttention {
   int64_t position_of(int64_t row, int64_t query) const {
     return job_.positions[token_of(row, query)];
   }
-  int64_t oldest_seen(int64_t position) const {
+  int64_t window_start(int64_t position) const {
     return job_.window ? std::max<int64_t>(position - job_.window + 1, 0) : 0;
   }
   int64_t offset_of(const Item& item, int64_t q) const {  // in `queries` and `out`
@@ -122,7 +122,7 @@ class PagedAttention {
     for (int64_t i = 0; i < width_; ++i) {
       const float k = i < job_.size ? job_.keys[from + i] : 0,
                   v = i < job_.size ? job_.values[from + i] : 0;
-      // As in `keep_faults_causal`, a value that is not finite moves into its key. The bound is
+      // As in `move_nonfinite_to_keys`, a value that is not finite moves into its key. The bound is
       // the largest float that bfloat16 does not round to infinity.
       const bool sound = std::abs(v) <= 3.38e38f;
       key[i * strip_] = Cache::narrow(sound ? k : std::numeric_limits<float>::quiet_NaN());
@@ -130,13 +130,13 @@ class PagedAttention {
     }
   }
 
-  // A long chunk has blocks enough for all threads. A short one is split by segment.
+  // A long chunk has enough query blocks for all threads. A short one is split by KV segment too.
   void add_items(int64_t row) {
     const int64_t all = (job_.query_starts[row + 1] - job_.query_starts[row]) * group_;
     for (int64_t kv_head = 0; kv_head < job_.kv_heads; ++kv_head) {
       for (int64_t query = 0; query < all; query += kBlockRows) {
         const int64_t queries = std::min<int64_t>(kBlockRows, all - query);
-        const int64_t first = oldest_seen(position_of(row, query)) / kSegment;
+        const int64_t first = window_start(position_of(row, query)) / kSegment;
         const int64_t segments = position_of(row, query + queries - 1) / kSegment + 1 - first;
         const int64_t splits = all <= kBlockRows ? segments : 1;
         for (int64_t split = 0; split < splits; ++split) {
@@ -169,14 +169,15 @@ class PagedAttention {
     for (int64_t segment = item.first_segment; segment < item.first_segment + item.segments;
          ++segment) {
       const int64_t start = segment * kSegment;
-      // The keys that queries `first` to `last` see, from the segment's start, in whole strips.
+      // These give the range of keys that queries `first` to `last` attend to, relative to the
+      // segment. The range begins on a strip boundary.
       auto begin_of = [&](int64_t first) {
-        return std::max<int64_t>(oldest_seen(positions[first]) - start, 0) & -strip_;
+        return std::max<int64_t>(window_start(positions[first]) - start, 0) & -strip_;
       };
       auto end_of = [&](int64_t last) {
         return std::min<int64_t>(positions[last] + 1 - start, kSegment);
       };
-      const Element* strips[kSegment];  // by the first key of each
+      const Element* strips[kSegment];  // indexed by each strip's first key
       for (int64_t key = begin_of(0); key < end_of(item.queries - 1); key += strip_) {
         strips[key] = strip_at(table[(start + key) / job_.page_size], item.kv_head,
                                (start + key) % job_.page_size);
@@ -189,7 +190,7 @@ class PagedAttention {
             rows, [&](auto count) { score<count>(packed + first * width_, keys, scores); });
         for (int r = 0; r < rows; ++r) {
           const int64_t position = positions[first + r];
-          softmax(scores + r * kScoreStride, keys, oldest_seen(position) - start, position - start,
+          softmax(scores + r * kScoreStride, keys, window_start(position) - start, position - start,
                   partial + r * state_size_ + width_);
         }
         with_constant<kTileRows>(rows, [&](auto count) { weigh<count>(scores, keys, partial); });
@@ -236,7 +237,7 @@ class PagedAttention {
     Floats peaks = kLowest, total = 0.0f;
     for (int64_t key = keys.begin & -kLanes; key < keys.end; key += kLanes) {
       Floats score = Floats::load(scores + key);
-      if (job_.cap) score = tanh(score / job_.cap) * job_.cap;
+      if (job_.logit_softcap) score = tanh(score / job_.logit_softcap) * job_.logit_softcap;
       if (key < oldest || key + kLanes - 1 > newest) {
         const Ints lanes = lane_numbers() + Ints(key);
         score = where((lanes < Ints(oldest)) | (Ints(newest) < lanes), -kInfinity, score);
@@ -253,6 +254,7 @@ class PagedAttention {
     peak_and_total[0] = peak, peak_and_total[1] = sum(total);
   }
 
+  // Writes `weights @ values` into each query's state.
   template <int Rows, int Width = tile_width(Rows, 4)>
   INNER_LOOP void weigh(const float* weights, Keys keys, float* states, int64_t column = 0) const {
     for (; column + Width * kLanes <= width_; column += Width * kLanes) {
@@ -272,7 +274,7 @@ class PagedAttention {
     if constexpr (Width > 1) weigh<Rows, Width / 2>(weights, keys, states, column);
   }
 
-  // Merging with an empty state, on either side, changes no bit.
+  // Merges two softmax states. If either is empty, the result has exactly the bits of the other.
   void merge(float* state, const float* later, int64_t queries) const {
     for (int64_t q = 0; q < queries; ++q, state += state_size_, later += state_size_) {
       const bool rises = later[width_] > state[width_];

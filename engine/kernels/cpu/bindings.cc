@@ -1,8 +1,8 @@
-// The kernels as XLA custom calls. `ops.py` is the other half, and gives each argument's shape.
+// The kernels as XLA custom calls. `ops.py` is the Python side, and gives each argument's shape.
 //
 // A kernel takes its static options, then its arguments, then its results. An optional argument
-// comes empty when it is absent. `live` counts the leading rows that are not padding: only those
-// are computed, and the others are left unwritten.
+// comes empty when it is absent. `num_valid` counts the leading rows that are not padding: only
+// those are computed, and the others are left unwritten.
 #include <utility>
 
 #include "attention.h"
@@ -29,7 +29,7 @@ struct Array {
         type(buffer.element_type()) {}
 
   int64_t size(int axis) const { return shape[axis < 0 ? axis + rank : axis]; }
-  // The start of a row, or null.
+  // Returns a pointer to the start of a row, or null if the array is empty.
   template <class T>
   T* as(int64_t row = 0) const {
     for (int axis = 1; axis < rank; ++axis) row *= shape[axis];
@@ -41,12 +41,12 @@ struct Array {
 
 namespace kernels {
 
-void linear(Options options, Array x, Array live, Array experts, Array norm_weight, Array norm_bias,
-            Array weight, Array bias, Array residual, Array y, Array packed) {
+void linear(Options options, Array x, Array num_valid, Array experts, Array norm_weight,
+            Array norm_bias, Array weight, Array bias, Array residual, Array y, Array packed) {
   const int64_t choices = experts.data ? experts.size(1) : 1, input_bits = options[3];
   Linear job;
   job.x = x.floats(), job.inputs = x.size(-1), job.copies = x.rank == 2 ? choices : 1;
-  job.rows = *live.ints() * choices, job.experts = experts.ints();
+  job.rows = *num_valid.ints() * choices, job.experts = experts.ints();
   job.norm = {norm_weight.floats(), norm_bias.floats(), float(options[0])};
   job.weight = weight.as<char>(), job.expert_count = experts.data ? weight.size(0) : 1;
   job.panels = weight.size(-4), job.lines = weight.size(-3) / kLanes * kLanes;
@@ -61,16 +61,17 @@ void linear(Options options, Array x, Array live, Array experts, Array norm_weig
   else Product<Int8ByFloats>(job).run();
 }
 
-void norm(Options options, Array x, Array live, Array weight, Array bias, Array y) {
+void norm(Options options, Array x, Array num_valid, Array weight, Array bias, Array y) {
   const Norm norm{weight.floats(), bias.floats(), float(options[0])};
-  for_each_row(*live.ints(), [&](int64_t row) { norm(x.floats(row), y.floats(row), x.size(1)); });
+  for_each_row(*num_valid.ints(),
+               [&](int64_t row) { norm(x.floats(row), y.floats(row), x.size(1)); });
 }
 
-void split_heads(Options options, Array qkv, Array live, Array query_norm, Array key_norm,
+void split_heads(Options options, Array qkv, Array num_valid, Array query_norm, Array key_norm,
                  Array cos, Array sin, Array queries, Array keys, Array values) {
   const float eps = options[0], query_scale = options[1];
   const int64_t size = queries.size(2);
-  for_each_row(*live.ints(), [&](int64_t token) {
+  for_each_row(*num_valid.ints(), [&](int64_t token) {
     const float* x = qkv.floats(token);
     auto rotate = [&](Array heads, Array norm, float scale) {
       for (int64_t head = 0; head < heads.size(1); ++head, x += size) {
@@ -84,22 +85,22 @@ void split_heads(Options options, Array qkv, Array live, Array query_norm, Array
   });
 }
 
-void route(Options options, Array logits, Array live, Array shares, Array chosen) {
-  const bool normalised = options[0];
-  for_each_row(*live.ints(), [&](int64_t row) {
-    tokenloom::route(logits.floats(row), logits.size(1), chosen.size(1), normalised,
-                     shares.floats(row), chosen.ints(row));
+void route(Options options, Array logits, Array num_valid, Array topk_weights, Array topk_ids) {
+  const bool renormalize = options[0];
+  for_each_row(*num_valid.ints(), [&](int64_t row) {
+    tokenloom::route(logits.floats(row), logits.size(1), topk_ids.size(1), renormalize,
+                     topk_weights.floats(row), topk_ids.ints(row));
   });
 }
 
-void mix(Options, Array outputs, Array shares, Array live, Array y) {
-  for_each_row(*live.ints(), [&](int64_t row) {
-    tokenloom::mix(outputs.floats(row), shares.floats(row), shares.size(1), y.size(1),
+void mix(Options, Array outputs, Array topk_weights, Array num_valid, Array y) {
+  for_each_row(*num_valid.ints(), [&](int64_t row) {
+    tokenloom::mix(outputs.floats(row), topk_weights.floats(row), topk_weights.size(1), y.size(1),
                    y.floats(row));
   });
 }
 
-// The cache is an argument and a result, in one buffer.
+// The cache is updated in place: its argument and its result alias one buffer.
 void attend(Options options, Array queries, Array keys, Array values, Array /* cache */,
             Array positions, Array write_pages, Array row_count, Array query_starts, Array slots,
             Array page_table, Array out, Array cache) {
@@ -107,7 +108,7 @@ void attend(Options options, Array queries, Array keys, Array values, Array /* c
   job.queries = queries.floats(), job.keys = keys.floats(), job.values = values.floats();
   job.out = out.floats(), job.cache = cache.data, job.page_size = cache.size(3);
   job.heads = queries.size(1), job.kv_heads = keys.size(1), job.size = keys.size(2);
-  job.window = options[0], job.cap = options[1];
+  job.window = options[0], job.logit_softcap = options[1];
   job.positions = positions.ints(), job.write_pages = write_pages.ints();
   job.query_starts = query_starts.ints(), job.slots = slots.ints(),
   job.row_count = *row_count.ints();
@@ -131,7 +132,8 @@ void penalise_and_mask(Options, Array raw, Array counts, Array slots, Array prom
 void best(Options, Array logits, Array raw, Array peaks, Array tokens, Array broken) {
   parallel_for(logits.size(0), [&](int64_t row) {
     *tokens.ints(row) = tokenloom::best(logits.floats(row), logits.size(1));
-    // A penalty may overflow, and a ban then make NaN. Such a row must fail, and not be drawn from.
+    // A penalty may overflow to infinity, which a ban then turns into NaN. Such a row must fail,
+    // and not be sampled from.
     const bool failed = is_broken(logits.floats(row), logits.size(1));
     *peaks.floats(row) = failed ? kInfinity : logits.floats(row)[*tokens.ints(row)];
     *broken.as<bool>(row) = is_broken(raw.floats(row), raw.size(1));
@@ -161,7 +163,8 @@ void score(Options, Array logits, Array tokens, Array logprobs, Array top_ids, A
 
 }  // namespace kernels
 
-// Every kernel is bound with this one signature, since each other would take a second to compile.
+// Every kernel is bound with this one signature, since each further signature would add a second of
+// compile time.
 using Handler = ffi::Error (*)(ffi::RemainingArgs, ffi::RemainingRets, Options);
 
 __attribute__((noinline)) Array nth(ffi::RemainingArgs arguments, ffi::RemainingRets results,

@@ -1,4 +1,4 @@
-// The ways to multiply a row of activations by a panel of weights: one struct for each.
+// The weight formats. Each struct says how to multiply a row of activations by a panel of weights.
 //
 // A panel is 16 outputs, stored as a run of lines. A line holds `kDepth` neighbouring inputs of
 // each output, and gives `kTerms` terms of the sum. An int8 panel ends in a footer of two lines:
@@ -7,8 +7,8 @@
 //   column   one term's weights from a line, ready for `multiply_add`
 //   pack     turns a row of activations into one 32-bit word for each term, and passes each 16
 //            words to `store(first_word, words)`
-//   scaled   the product that a finished sum stands for
-// A new kind of weight is one more struct here, and one more line in `bindings.cc`.
+//   scaled   dequantizes a finished accumulator
+// A new weight format needs a struct here and a line in `bindings.cc`.
 #pragma once
 
 #include <cmath>
@@ -65,8 +65,9 @@ struct Quantizer {
   RowScale row;
   float inverse, low, high;
 
-  // With 8 bits the range may lean to one side, as in `quantise_tokens`. With 16 it is symmetric,
-  // and as wide as keeps a row's sum within int32. The scale is NaN if the row is not finite.
+  // With 8 bits the range is asymmetric, as in `quantize_activations`. With 16 it is symmetric,
+  // and narrowed if a row's dot product could overflow int32. The scale is NaN if the row is not
+  // finite.
   Quantizer(const float* x, int64_t size, int bits) {
     Floats highest = 0.0f, lowest = 0.0f, nan_unless_finite = 0.0f;
     for (int64_t i = 0; i < size; i += kLanes) {
@@ -98,7 +99,7 @@ struct Quantizer {
   }
 };
 
-// The activations are rounded, and the sums are exact.
+// The activations are quantized, and the int32 accumulation is exact.
 struct InIntegers {
   using Sum = Ints;
   static constexpr int kDepth = 4, kLineBytes = 64, kFooterLines = 2;
@@ -136,7 +137,7 @@ struct Int8ByInt16 : InIntegers {
 };
 
 #ifdef HAS_DOT_INT8
-// The same integers as `Int8ByInt16` gives for 8 bits, in half as many instructions.
+// Gives the same integers as `Int8ByInt16` does for 8 bits, in half as many instructions.
 struct Int8ByInt8 : InIntegers {
   static constexpr int kTerms = 1;
 

@@ -15,12 +15,12 @@ namespace tokenloom {
 struct Linear {
   const float* x;  // [rows / copies][inputs]
   int64_t rows, inputs, outputs;
-  int64_t copies;          // this many rows in a run read the same row of `x`
+  int64_t copies;          // this many consecutive rows read the same row of `x`
   const int32_t* experts;  // [rows], or null
   Norm norm;
-  int input_bits;  // what the integer formats round a row to
+  int input_bits;  // the integer formats quantize activations to this many bits
   const char* weight;
-  int64_t expert_count, panels, lines;  // not counting a panel's footer
+  int64_t expert_count, panels, lines;  // `lines` excludes a panel's footer
   const float* bias;                    // [experts][panels][16], or null
   Activation activation;
   bool gated;
@@ -47,7 +47,8 @@ class Product {
 
   void run() {
     parallel_for(tiles_.size(), [&](int64_t tile) { pack(tiles_[tile]); });
-    // A few rows wait on memory alone, which is a third faster in four streams than in two.
+    // With few rows the matmul is memory-bound, and reading four streams of weights is a third
+    // faster than reading two.
     auto is_short = [](Rows tile) { return tile.count <= kShortRows; };
     if (std::all_of(tiles_.begin(), tiles_.end(), is_short)) multiply<4, kShortRows>();
     else multiply<2, kTileRows>();
@@ -88,8 +89,8 @@ class Product {
     }
   }
 
-  // An item of work is a block of rows by `Streams` panels, spread evenly over the matrix. A thread
-  // takes neighbouring items, so it reads that many long runs of memory.
+  // A work item multiplies a block of rows by `Streams` panels, which are evenly spaced in the
+  // matrix. A thread takes consecutive items, so it reads `Streams` sequential streams of memory.
   template <int Streams, int MostRows>
   void multiply() const {
     const int64_t gap = job_.panels / Streams;
@@ -139,7 +140,7 @@ class Product {
     tile.each([&](Sum sum, int r, int v) { sum.store(out + r * Streams + v); });
   }
 
-  // These lines are often in another core's cache, which is as slow to reach as memory.
+  // The outputs are often in another core's cache, which is as slow to reach as memory.
   INLINE void prefetch_outputs(Rows tile, int64_t panel, int64_t gap, int count) const {
     for (int64_t index = tile.first; index < tile.first + tile.count; ++index) {
       for (int v = 0; v < count; ++v) {
@@ -150,7 +151,7 @@ class Product {
     }
   }
 
-  // From a tile's sums to its outputs.
+  // The epilogue: applies the scales, bias, activation and residual to a tile, and stores it.
   template <int Streams>
   INNER_LOOP void finish(const Sum (*sums)[Streams], Rows tile, int64_t first_panel, int64_t panel,
                          int64_t gap) const {
@@ -175,7 +176,7 @@ class Product {
   }
 
   const Linear& job_;
-  const int64_t words_;  // in a packed row
+  const int64_t words_;  // 32-bit words in a packed row
   std::vector<int32_t> order_;
   std::vector<RowScale> scales_;
   std::vector<Rows> tiles_;

@@ -7,7 +7,7 @@
 
 namespace tokenloom {
 
-// Runs `body(row)` for the live rows of a step. Rows are short, so an item is several of them.
+// Runs `body(row)` for each row, in parallel. Rows are short, so a work item is several of them.
 template <class Body>
 void for_each_row(int64_t rows, const Body& body) {
   constexpr int64_t kRun = 8;
@@ -16,7 +16,7 @@ void for_each_row(int64_t rows, const Body& body) {
   });
 }
 
-// RMSNorm, or with a bias LayerNorm. Without a weight it copies. `x` and `y` may be the same.
+// LayerNorm if there is a bias, or else RMSNorm. Without a weight it copies. `x` may alias `y`.
 struct Norm {
   const float *weight, *bias;
   float eps;
@@ -79,9 +79,9 @@ inline void rotate_head(const float* x, float* y, int64_t size, const Norm& norm
   }
 }
 
-// Chooses the `count` best experts of a token, the lowest on a tie, and their softmax shares.
-inline void route(const float* logits, int64_t experts, int64_t count, bool normalised,
-                  float* shares, int32_t* chosen) {
+// Writes the ids and routing weights of a token's top `count` experts. Ties go to the lowest id.
+inline void route(const float* logits, int64_t experts, int64_t count, bool renormalize,
+                  float* topk_weights, int32_t* topk_ids) {
   float* weights = thread_scratch(experts);
   const float peak = *std::max_element(logits, logits + experts);
   for (int64_t i = 0; i < experts; i += kLanes) {
@@ -90,21 +90,22 @@ inline void route(const float* logits, int64_t experts, int64_t count, bool norm
   float of_all = 0, of_chosen = 0;
   for (int64_t i = 0; i < experts; ++i) of_all += weights[i];
   for (int64_t i = 0; i < count; ++i) {
-    chosen[i] = std::max_element(weights, weights + experts) - weights;
-    of_chosen += shares[i] = weights[chosen[i]];
-    weights[chosen[i]] = -1;
+    topk_ids[i] = std::max_element(weights, weights + experts) - weights;
+    of_chosen += topk_weights[i] = weights[topk_ids[i]];
+    weights[topk_ids[i]] = -1;
   }
-  // A logit that is NaN makes every share NaN.
-  const float total = normalised && !std::isnan(of_all) ? of_chosen : of_all;
-  for (int64_t i = 0; i < count; ++i) shares[i] /= total;
+  // A logit that is NaN makes every routing weight NaN.
+  const float total = renormalize && !std::isnan(of_all) ? of_chosen : of_all;
+  for (int64_t i = 0; i < count; ++i) topk_weights[i] /= total;
 }
 
-// Sums a token's `count` expert outputs, each times its share, in the order they were chosen in.
-inline void mix(const float* outputs, const float* shares, int64_t count, int64_t size, float* y) {
+// Sums a token's `count` expert outputs, each times its routing weight, in top-k order.
+inline void mix(const float* outputs, const float* topk_weights, int64_t count, int64_t size,
+                float* y) {
   for (int64_t i = 0; i < size; i += kLanes) {
     Floats total = 0.0f;
     for (int64_t e = 0; e < count; ++e) {
-      total = fma(Floats::load(outputs + e * size + i, size - i), shares[e], total);
+      total = fma(Floats::load(outputs + e * size + i, size - i), topk_weights[e], total);
     }
     total.store(y + i, size - i);
   }

@@ -1,6 +1,6 @@
-// The sampler's passes over one row of the vocabulary, whose size is whole blocks.
+// The sampler's passes over one row of the vocabulary, which is padded to a multiple of `kBlock`.
 //
-// Each function here does what its namesake in sampling/ does, with its sums in a fixed order.
+// Each function here does what its namesake in sampling/ops/ does, with its sums in a fixed order.
 #pragma once
 
 #include <array>
@@ -12,9 +12,9 @@
 
 namespace tokenloom {
 
-constexpr int kBlock = 128;  // `BLOCK` in sampling/blocks.py
+constexpr int kBlock = 128;  // `BLOCK` in sampling/ops/blocks.py
 
-// NaN is passed over.
+// Returns a block's maximum, ignoring NaN.
 INLINE float block_max(const float* block) {
   Floats peaks = -kInfinity;
   UNROLLED for (int i = 0; i < kBlock; i += kLanes) peaks = max(Floats::load(block + i), peaks);
@@ -22,7 +22,7 @@ INLINE float block_max(const float* block) {
 }
 
 // Writes each block's maximum, and returns a bound that the `k` largest logits all reach: the
-// `k`th largest of those maxima. `maxima` has room for twice the blocks.
+// `k`th largest of those maxima. `maxima` must hold `2 * blocks` floats.
 inline float find_block_maxima(const float* logits, int64_t blocks, int64_t k, float* maxima) {
   for (int64_t block = 0; block < blocks; ++block)
     maxima[block] = block_max(logits + block * kBlock);
@@ -32,7 +32,8 @@ inline float find_block_maxima(const float* logits, int64_t blocks, int64_t k, f
   return ranked[k - 1];
 }
 
-// Which of the 16 tokens from `first` on are in a packed set, as in sampling/bitmask.py.
+// Returns a lane mask for the 16 tokens from `first` on, from a bitmask packed as in
+// sampling/bitmask.py.
 INLINE Ints unpack(const int32_t* words, int64_t first) {
   static constexpr int32_t bits[] = {1,   2,   4,    8,    16,   32,   64,    128,
                                      256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
@@ -62,7 +63,7 @@ inline void penalise_and_mask(const float* raw, int64_t size, Penalties penaltie
   }
 }
 
-// The index of the largest value, the lowest on a tie. It is 0 if none is above -infinity.
+// Returns the argmax, the lowest index on a tie. It is 0 if none is above -infinity.
 inline int64_t best(const float* values, int64_t size) {
   float peak = -kInfinity;
   int64_t first = 0;
@@ -79,7 +80,7 @@ inline bool is_broken(const float* logits, int64_t size) {
   return sum(to_floats(sound)) != -kLanes;
 }
 
-// The values of `jax.random.gumbel` under `fold_in(key, position)`, one at a time.
+// Reproduces the values of `jax.random.gumbel` under `fold_in(key, position)`, one at a time.
 class GumbelNoise {
  public:
   GumbelNoise(const uint32_t* key, uint32_t position)
@@ -118,8 +119,8 @@ struct Filters {
   float top_p, min_p;
 };
 
-// Filters a row and draws from it. A gap is how far a logit lies below the best, over the
-// temperature. Blocks whose nearest gap is beyond a cutoff hold nothing within it, and are skipped.
+// Filters a row and draws from it. A token's gap is `(max logit - logit) / temperature`, and
+// each filter is a cutoff on the gap. A block whose smallest gap exceeds the cutoff is skipped.
 class Draw {
  public:
   Draw(const float* logits, int64_t size, float peak, Filters filters)
@@ -159,7 +160,8 @@ class Draw {
     return -max(0.0f - lowest);
   }
 
-  // The noise is that of a block's tokens, and then that of the blocks.
+  // Samples by Gumbel-max twice: a block, and then a token in it. The first `kBlock` noise values
+  // are for the tokens, and the rest for the blocks.
   int32_t token(const GumbelNoise& noise) const {
     float highest = -kInfinity, scores[kBlock];
     int64_t chosen = 0;
@@ -175,7 +177,7 @@ class Draw {
   }
 
  private:
-  // The `k`th smallest gap, which is known to be within `bound`.
+  // Returns the `k`th smallest gap, which is known to be within `bound`.
   float top_k_cutoff(size_t k, float bound) const {
     std::vector<float> gaps;
     each_token_near(bound, [&](float gap, float) {
@@ -186,8 +188,8 @@ class Draw {
     return gaps[k - 1];
   }
 
-  // The least gap within which the weights reach `target`, or else `ceiling`. A histogram finds
-  // the narrow range of gaps that holds it, and only that range is sorted.
+  // Returns the least gap within which the probability mass reaches `target`, or else `ceiling`. A
+  // histogram finds the narrow range of gaps that holds it, and only that range is sorted.
   float top_p_cutoff(float target, float ceiling) const {
     if (ceiling < kInfinity && mass_within(ceiling) < target) return ceiling;
     constexpr int kBins = 1024, kBinsPerUnit = 32;
@@ -243,8 +245,8 @@ class Draw {
   float cutoff_;  // the largest gap that survives top-k, then top-p, then min-p
 };
 
-// Returns the logprob of `token`, and writes the `count` best, best first and the lowest id on a
-// tie.
+// Returns the logprob of `token`, and writes the top `count` ids and logprobs in descending order.
+// Ties go to the lowest id.
 inline float score(const float* logits, int64_t size, int32_t token, int64_t count, int32_t* ids,
                    float* top) {
   float* maxima = thread_scratch(2 * size / kBlock);
@@ -268,7 +270,7 @@ inline float score(const float* logits, int64_t size, int32_t token, int64_t cou
       of_block = of_block + exp(Floats::load(logits + i) - peak);
     total = total + of_block;
   }
-  // One expression for both, since evals compare the token's value with the top one exactly.
+  // The token and the top list share one expression, since evals compare their logprobs exactly.
   auto logprob = [peak, log_total = std::log(sum(total))](float logit) {
     return logit - peak - log_total;
   };

@@ -31,13 +31,13 @@ constexpr char kInstructionSet[] = "NEON";
 #error "the processor has none of AVX-512, AVX2 and NEON"
 #endif
 
-#ifdef __SANITIZE_ADDRESS__  // with its checks, all this inlining would take minutes to compile
+#ifdef __SANITIZE_ADDRESS__  // under ASan, all this inlining would take minutes to compile
 #define INLINE inline
 #define INNER_LOOP
 #define UNROLLED
 #else
 #define INLINE inline __attribute__((always_inline))
-// Such a function has all registers to itself, and calls nothing.
+// An `INNER_LOOP` function has all registers to itself, and calls nothing.
 #define INNER_LOOP __attribute__((noinline, flatten))
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
@@ -159,10 +159,10 @@ INLINE float max(Floats a) {
 
 // For the functions that follow:
 //   fma(a, b, c)         a * b + c, rounded once.
-//   load_float16         16 values, widened. So is `load_bfloat16`.
+//   load_float16         loads 16 values and widens them, as does `load_bfloat16`.
 //   dot_int16(a, b, c)   c plus the dot product of the two int16 in each lane.
-//   dot_int8(a, b, c)    c plus that of the four bytes, where the processor has it. The bytes of
-//                        `a` are stored with `kInt8Bias` added.
+//   dot_int8(a, b, c)    the same for the four bytes in each lane, if the processor can. The bytes
+//                        of `a` are stored with `kInt8Bias` added.
 #ifdef X86
 INLINE Floats fma(Floats a, Floats b, Floats c) {
   EACH_REGISTER(Floats, X86(fmadd_ps)(a[p], b[p], c[p]));
@@ -220,7 +220,7 @@ INLINE Ints dot_int8(Ints a, Ints b, Ints c) {
 #endif
 #endif
 
-// The signed bytes 0 and 2 of each lane as two int16, or else the bytes 1 and 3.
+// Sign-extends bytes 0 and 2 of each lane to two int16, or bytes 1 and 3 if `odd`.
 INLINE Ints widen_bytes(Ints a, bool odd) {
   EACH_REGISTER(Ints, (IntRegister)((odd ? (ShortRegister)a[p] : (ShortRegister)a[p] << 8) >> 8));
 }
@@ -229,7 +229,7 @@ INLINE Ints widen_bytes(Ints a, bool odd) {
 constexpr float kRounder = 12582912.0f;
 INLINE Ints round_to_ints(Floats a) { return bits_of(a + kRounder) + -0x4b400000; }
 
-// Within 2 ulp, and exactly 1 at 0. It is 0 below -87, it stops growing at 88, and NaN stays NaN.
+// This exp is within 2 ulp, and exactly 1 at 0. It is 0 below -87, saturates at 88, and keeps NaN.
 INLINE Floats exp(Floats x) {
   // With x = n ln 2 + r, this is 2^n times the Taylor series of r. ln 2 comes in two parts.
   const Floats bounded = min(88.0f, x), shifted = fma(bounded, 1.44269504f, kRounder);

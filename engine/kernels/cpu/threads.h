@@ -54,7 +54,7 @@ INLINE void relax() {
 
 class ThreadPool {
  public:
-  // It is never destroyed, since its workers may still poll while the process exits.
+  // The pool is never destroyed, since its workers may still poll while the process exits.
   static ThreadPool& shared() {
     static ThreadPool* pool = new ThreadPool;
     return *pool;
@@ -73,7 +73,7 @@ class ThreadPool {
     try {
       for (int index = 1; index < threads; ++index) workers_.emplace_back([=] { serve(index); });
     } catch (const std::system_error&) {
-      // Under a limit on threads, those that did start take the others' shares.
+      // If the system limits threads, those that did start steal the work of the others.
     }
   }
 
@@ -101,13 +101,15 @@ class ThreadPool {
   }
 
  private:
-  // A thread starts on a run of items of its own, so that it reads memory in order.
+  // Each thread starts on its own range of items, so that it reads memory in order. Then it steals
+  // from the other threads' ranges.
   struct alignas(64) Share {
     std::atomic<int64_t> next;
     int64_t end;
   };
 
-  // `state_` holds the workers inside the loop, whether more may join it, and a count of loops.
+  // `state_` packs three fields: the number of workers inside the loop, whether more may join it,
+  // and a count of loops.
   static constexpr uint64_t kOpen = 1 << 20, kInside = kOpen - 1, kLoop = 2 * kOpen;
   static constexpr std::chrono::microseconds kPatience{1000};
 
@@ -132,8 +134,8 @@ class ThreadPool {
     }
   }
 
-  // Polls for a while, and then sleeps. It yields meanwhile, so that the server's other threads
-  // take a core here, and not in the middle of an item that everyone is waiting for.
+  // Polls for a while, and then sleeps. It yields while polling, so that the server's other threads
+  // get a core now, and do not preempt a worker in an item that all the others are waiting for.
   template <class Ready>
   void wait_until(Ready ready) {
     if (ready()) return;
@@ -173,7 +175,7 @@ void parallel_for(int64_t items, const Body& body) {
   ThreadPool::shared().run(items, body);
 }
 
-// At least `count` floats that belong to the calling thread, until its next call.
+// Returns thread-local scratch of at least `count` floats, valid until this thread's next call.
 inline float* thread_scratch(size_t count) {
   thread_local std::vector<Floats> scratch;
   if (scratch.size() * kLanes < count) scratch.resize(ceil_div(count, kLanes));

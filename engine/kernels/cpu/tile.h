@@ -1,4 +1,4 @@
-// What the products and attention share: a tile of sums that stays in registers.
+// The register tile of accumulators that the matmul and attention kernels share.
 //
 // Each lane of a sum is one output, and gains one term at a time in the order of its inputs. So the
 // shape of the tile decides the speed, and never the result.
@@ -13,7 +13,7 @@ namespace tokenloom {
 template <int N>
 using Constant = std::integral_constant<int, N>;
 
-// How many vectors wide a tile of this many rows is. It is a power of two, up to `most`.
+// Returns the width, in vectors, of a tile of this many rows: a power of two, up to `most`.
 constexpr int tile_width(int rows, int most) {
   return most == 1 || rows * most <= kAccumulators ? most : tile_width(rows, most / 2);
 }
@@ -64,7 +64,7 @@ INLINE float* packed_vector(float* tile, int rows, int row, int64_t word) {
   return tile + word * rows + row * kLanes;
 }
 
-// Cuts `count` things into the fewest runs of at most `most`, as even as they can be.
+// Cuts [0, count) evenly into the fewest runs of at most `most`, and calls `visit(first, size)`.
 template <class Visit>
 void for_each_run(int64_t count, int64_t most, const Visit& visit) {
   const int64_t runs = ceil_div(count, most);
@@ -75,7 +75,7 @@ void for_each_run(int64_t count, int64_t most, const Visit& visit) {
   }
 }
 
-// Brings a line towards the L1 or L2 cache. The address need not be valid.
+// Prefetches a cache line into the L1 or L2 cache. The address need not be valid.
 template <int Level>
 INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0,
