@@ -1,1 +1,1 @@
-"""Attention over a paged cache, behind one ragged interface."""
+"""The paged attention backends. Each takes decodes and prefill chunks in one ragged batch."""

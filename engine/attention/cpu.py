@@ -1,4 +1,4 @@
-"""Attention by the native CPU kernel, kernels/cpu/attention.h."""
+"""The attention backend that calls the native CPU kernel in kernels/cpu/attention.h."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -20,7 +20,8 @@ class NativeAttention:
     def cache_shape(
         self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
-        # The cache is stored as bits, so that XLA never converts it. Heads fill whole vectors.
+        # The cache holds raw bits as unsigned integers, so that XLA never converts it.
+        # The head size is padded to whole SIMD vectors.
         bits = jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
         width = head_size + -head_size % ops.LANES
         return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, width), bits)

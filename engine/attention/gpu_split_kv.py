@@ -1,8 +1,8 @@
-"""Shares a step's attention out evenly among a GPU's thread blocks.
+"""Plans split-KV attention, as in Flash-Decoding, so that a GPU's thread blocks get equal work.
 
-A tile is a run of one row's tokens. An item is a tile and one split of the keys that it sees, and
-a tile that sees more has more splits. An item leaves a line of partial results for each of its
-tokens.
+A tile is a run of consecutive query tokens of one row. Its visible keys are cut into splits, and a
+longer context gets more splits. A work item is one tile and one split. It writes a partial result
+for each of its tokens, and `merge_splits` combines them.
 """
 
 from typing import NamedTuple
@@ -10,41 +10,47 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ...sampling.shapes import Array, Bool
-from ..kernels.gpu.attention import Lines, WorkItems, blocks_seen
-from ..kernels.tiling import deal, sums_before
+from ..kernels.gpu.attention import PartialIndex, WorkItems, visible_blocks
+from ..kernels.tiling import assign_tiles, exclusive_cumsum
 from .backend import AttentionMetadata
 
 
-class Room(NamedTuple):
-    """Bounds that hold for any batch of one shape, since a launch's grid is fixed."""
+class LaunchBounds(NamedTuple):
+    """Upper bounds that hold for any batch of one shape, since a launch's grid is fixed."""
 
     span: int  # tokens in a tile
     tiles: int
-    spare_items: int  # what splitting may add
-    first_partial: int
+    spare_items: int  # the most work items that splitting may add, beyond one for each tile
+    first_partial: int  # where this launch's partial results start in the shared buffers
 
-    def end_line(self, tokens: int) -> int:
+    def end_partial(self, tokens: int) -> int:
         return (
             self.first_partial + min(tokens, self.span * self.tiles) + self.span * self.spare_items
         )
 
 
-def share_out(
-    batch: AttentionMetadata, taken: Bool[Array, "rows"], room: Room, block: int, window: int | None
-) -> tuple[WorkItems, Lines]:
-    """Cut the `taken` rows into tiles, and what they see into splits of whole blocks of keys."""
-    starts, span = batch.query_starts, room.span
-    row, nth, filled = deal(jnp.where(taken, -(-jnp.diff(starts) // span), 0), room.tiles)
+def plan_splits(
+    batch: AttentionMetadata,
+    selected: Bool[Array, "rows"],
+    bounds: LaunchBounds,
+    block: int,
+    window: int | None,
+) -> tuple[WorkItems, PartialIndex]:
+    """Cut the `selected` rows into tiles, and their visible keys into splits of whole blocks."""
+    starts, span = batch.query_starts, bounds.span
+    tiles_in_row = jnp.where(selected, -(-jnp.diff(starts) // span), 0)
+    row, nth, filled = assign_tiles(tiles_in_row, bounds.tiles)
     first = starts[row] + nth * span
     size = jnp.where(filled, jnp.minimum(starts[row + 1] - first, span), 0)
     position = batch.positions[first]
 
-    begin, end = blocks_seen(position, position + size - 1, block, window)
-    units = jnp.where(filled, end - begin, 0)
-    # Rounding up gives each tile less than one item beyond its share of the spare ones.
-    splits = -(-units // jnp.maximum(1, -(-units.sum() // room.spare_items)))
-    line = room.first_partial + sums_before(splits * size)
-    tile, split, filled = deal(splits, room.tiles + room.spare_items)
+    begin, end = visible_blocks(position, position + size - 1, block, window)
+    blocks = jnp.where(filled, end - begin, 0)
+    # A tile's split count is its share of `spare_items`, rounded up. Rounding adds less than one
+    # item a tile, so the total fits in `tiles + spare_items`.
+    splits = -(-blocks // jnp.maximum(1, -(-blocks.sum() // bounds.spare_items)))
+    first_partial = bounds.first_partial + exclusive_cumsum(splits * size)
+    tile, split, filled = assign_tiles(splits, bounds.tiles + bounds.spare_items)
     items = WorkItems(
         slot=batch.slots[row][tile],
         first_token=first[tile],
@@ -52,9 +58,11 @@ def share_out(
         first_position=position[tile],
         split=split,
         splits=splits[tile],
-        first_partial=line[tile] + split * size[tile],
+        first_partial=first_partial[tile] + split * size[tile],
     )
 
     offset = jnp.arange(len(batch.positions))[:, None] - first
     within = (offset >= 0) & (offset < size)  # [tokens, tiles]
-    return items, Lines(*((within * each).sum(axis=1) for each in (line + offset, size, splits)))
+    return items, PartialIndex(
+        *((within * each).sum(axis=1) for each in (first_partial + offset, size, splits))
+    )

@@ -1,13 +1,13 @@
-"""The cache layout of both kernels: [pages, page size, 2 x KV heads, head size].
+"""The KV cache layout of the TPU and GPU kernels: [pages, page size, 2 x KV heads, head size].
 
-Each head's key is followed by its value. Heads and their size are padded with zeros to what the
-kernel needs.
+Each head's key is followed by its value. The head count and the head size are padded with zeros to
+what the kernel needs.
 """
 
 import jax.numpy as jnp
 
 from ...sampling.shapes import Array, Float
-from ..kernels.masking import keep_faults_causal
+from ..kernels.masking import move_nonfinite_to_keys
 from .backend import AttentionMetadata
 
 
@@ -17,7 +17,9 @@ def pad_heads(x: Float[Array, "tokens heads size"], heads: int, size: int) -> Ar
 
 def write(cache: Array, keys: Array, values: Array, batch: AttentionMetadata) -> Array:
     _, page_size, slabs, size = cache.shape
-    both = jnp.stack(keep_faults_causal(keys, values), axis=2).reshape(len(keys), -1, keys.shape[2])
+    both = jnp.stack(move_nonfinite_to_keys(keys, values), axis=2).reshape(
+        len(keys), -1, keys.shape[2]
+    )
     return cache.at[batch.write_pages, batch.positions % page_size].set(
         pad_heads(both, slabs, size)
     )

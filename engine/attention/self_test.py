@@ -1,4 +1,4 @@
-"""Compares a backend with the XLA one on a small mixed batch, on the first local device."""
+"""Compares a backend with the XLA one on a few decodes and prefills, on the first local device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from ..limits import RESERVED_PAGE
 from .backend import AttentionMetadata, Heads
 from .xla import XlaAttention
 
-# For each row: the tokens already cached, and those of the step. Decodes lead, as in the engine.
-# The GPU's backend launches differently for few tokens and for many.
+# Each row is (cached tokens, new tokens). Decodes come first, as in the engine.
+# There are two batches because the GPU backend launches small and large steps differently.
 FEW_TOKENS = ((0, 1), (16, 1), (1100, 1), (0, 37), (250, 1))
 MANY_TOKENS = (*FEW_TOKENS, (61, 230))
-# Shorter than the batch's long contexts, and long enough that the GPU's backend splits it.
+# This window is shorter than the long contexts above, yet long enough for the GPU backend to split.
 SHORT_WINDOW = 200
 
 
@@ -38,14 +38,16 @@ def tolerance(case: Case) -> float:
 
 
 def error_in_tolerances(backend: Any, case: Case) -> float:
-    """The largest difference between outputs of about 1, as a multiple of what is tolerated."""
-    plain = XlaAttention(backend.page_size, decode_keys=128, prefill_queries=64, prefill_keys=128)
-    error = np.abs(run_case(backend, case) - run_case(plain, case)).max()
+    """Return the largest error over the tolerance, so up to 1 passes. Outputs are of order 1."""
+    reference = XlaAttention(
+        backend.page_size, decode_keys=128, prefill_queries=64, prefill_keys=128
+    )
+    error = np.abs(run_case(backend, case) - run_case(reference, case)).max()
     return float(np.nan_to_num(error / tolerance(case), nan=np.inf))
 
 
 def draw_inputs(case: Case) -> list[list[np.ndarray]]:
-    """For each row, the queries, keys and values of its whole context."""
+    """Draw random queries, keys and values for each row's whole context."""
     rng = np.random.default_rng(0)
     sizes = (case.heads, 2 / case.head_size**0.5), (case.kv_heads, 1), (case.kv_heads, 1)
     return [
@@ -69,7 +71,7 @@ def run_case(backend: Any, case: Case, *, jit: bool = True) -> np.ndarray:
             plan = backend.plan(batch, heads, [case.window])
             return backend.attend(*qkv, cache, plan, case.window, case.logit_softcap)[keep]
 
-        batch = _ragged(spans, table, page_size)
+        batch = _make_metadata(spans, table, page_size)
         flat = [
             np.concatenate(
                 [row[part][s.start : s.stop] for row, s in zip(inputs, spans, strict=True)]
@@ -86,8 +88,8 @@ def run_case(backend: Any, case: Case, *, jit: bool = True) -> np.ndarray:
     return np.asarray(step(spans, cache, keep=0), np.float32)[: sum(map(len, spans))]
 
 
-def _ragged(spans: Sequence[range], table: np.ndarray, page_size: int) -> AttentionMetadata:
-    """Row i holds the positions `spans[i]`, in the slot counted from the other end."""
+def _make_metadata(spans: Sequence[range], table: np.ndarray, page_size: int) -> AttentionMetadata:
+    """Row i holds the positions `spans[i]`. Slots run in reverse, so that they differ from rows."""
     sizes = [len(span) for span in spans]
     slots, spare = np.arange(len(spans))[::-1], 32 - sum(sizes) % 32
     positions = np.array([position for span in spans for position in span], int)

@@ -15,7 +15,7 @@ from .backend import AttentionMetadata, Heads, Windows
 from .interleaved import pad_heads, write
 
 LANES = 128
-KEY_BLOCK_BYTES = 2**21  # two such blocks must fit in the vector memory, beside the queries
+KEY_BLOCK_BYTES = 2**21  # two blocks of keys must fit in VMEM, beside the queries
 QUERY_BLOCK = 32
 
 
@@ -42,8 +42,8 @@ class TpuAttention:
         return jax.ShapeDtypeStruct((pages, self.page_size, 2 * kv_heads, size), dtype)
 
     def plan(self, batch: AttentionMetadata, heads: Heads, windows: Windows) -> Plan:
-        # The kernel starts a copy for row 0 and waits for it only if there is one. So a batch of
-        # padding alone gets one row, of its first token, which the reserved page holds.
+        # The kernel always starts a DMA for row 0, but waits for it only if that row exists. So
+        # an all-padding batch is given one row: its first token, which is in the reserved page.
         return Plan(
             batch,
             context_lengths=batch.context_lengths.at[0].max(1),
@@ -75,11 +75,11 @@ class TpuAttention:
             plan.row_count,
             sliding_window=window,
             soft_cap=logit_softcap,
-            # Given here, since the kernel's own lookup asks the local device.
+            # Block sizes are explicit, since the kernel's default lookup queries the local device.
             num_kv_pages_per_block=min(
                 max(1, key_block // self.page_size), plan.page_indices.shape[1]
             ),
             num_queries_per_block=min(QUERY_BLOCK, tokens),
         )
-        real = jnp.arange(tokens) < plan.query_starts[-1]  # the rest is whatever memory held
+        real = jnp.arange(tokens) < plan.query_starts[-1]  # padding is left uninitialised
         return jnp.where(real[:, None, None], out[:, :heads, :size], 0), cache

@@ -1,8 +1,8 @@
 """Paged attention in plain XLA, blockwise with an online softmax. It runs on every platform.
 
-Queries are cut into tiles: groups of decode rows, and runs of one prefill chunk. Loops over tiles
-and over blocks of keys have trip counts that are data, so the work follows the real contexts and
-not the size of the pool or of the page table.
+Queries are cut into tiles: one decode token, or consecutive tokens of one prefill chunk. Decode
+tiles run in groups. The loops over groups and over blocks of keys have dynamic trip counts, so the
+work follows the real context lengths and not the size of the pool or of the page table.
 """
 
 from collections.abc import Callable
@@ -16,16 +16,16 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
-from ..kernels.masking import is_visible, keep_faults_causal, oldest_seen, soft_cap
-from ..kernels.tiling import deal
+from ..kernels.masking import is_visible, move_nonfinite_to_keys, soft_cap, window_start
+from ..kernels.tiling import assign_tiles
 from ..limits import RESERVED_PAGE
 from .backend import AttentionMetadata, Heads, Windows
 
 
 class Tiles(NamedTuple):
-    """`groups` groups of tiles. The queries of one tile belong to one sequence."""
+    """Query tiles, in groups that run together. A tile's queries belong to one sequence."""
 
-    groups: Int[Array, ""]
+    groups: Int[Array, ""]  # how many leading groups are not padding
     slots: Int[Array, "groups tiles"]
     tokens: Int[Array, "groups tiles queries"]  # out of range in padding
     positions: Int[Array, "groups tiles queries"]  # -1 in padding
@@ -50,7 +50,7 @@ class XlaAttention:
     def cache_shape(
         self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
-        # All is stored as bits: to scatter into bfloat16, a CPU widens the whole array.
+        # The cache holds raw bits, since a CPU widens a whole bfloat16 array to scatter into it.
         bits = jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
         return jax.ShapeDtypeStruct((pages, *self._page_shape(kv_heads, head_size)), bits)
 
@@ -83,7 +83,7 @@ class XlaAttention:
         window: int | None,
         logit_softcap: float | None,
     ) -> Float[Array, "tokens heads size"]:
-        """In float32, with zeros for the other tokens."""
+        """Attend the decode rows. The result is float32, and zero for all other tokens."""
         table, block = plan.batch.page_table, self.decode_keys
         attend = partial(self._attend_group, cache, table, block, window, logit_softcap)
         out = jnp.zeros(queries.shape, jnp.float32)
@@ -91,11 +91,12 @@ class XlaAttention:
 
     def _write(self, cache: Array, keys: Array, values: Array, batch: AttentionMetadata) -> Array:
         keys, values = (
-            lax.bitcast_convert_type(each, cache.dtype) for each in keep_faults_causal(keys, values)
+            lax.bitcast_convert_type(each, cache.dtype)
+            for each in move_nonfinite_to_keys(keys, values)
         )
         return self._store(cache, batch.write_pages, batch.positions % self.page_size, keys, values)
 
-    # The next three methods are all that knows the layout. In any, axis 2 is the KV heads.
+    # Only the next three methods know the cache layout. Every layout has the KV heads on axis 2.
 
     def _page_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
         return self.page_size, kv_heads, 2 * head_size
@@ -114,9 +115,9 @@ class XlaAttention:
 
     def _decode_tiles(self, batch: AttentionMetadata) -> Tiles:
         token_count = batch.positions.shape[0]
-        most = min(token_count, batch.slots.shape[0])
-        group = min(self.decode_rows, most)
-        rows = jnp.arange(-(-most // group) * group).reshape(-1, group)
+        max_rows = min(token_count, batch.slots.shape[0])
+        group = min(self.decode_rows, max_rows)
+        rows = jnp.arange(-(-max_rows // group) * group).reshape(-1, group)
         real = rows < batch.decode_count
         return Tiles(
             groups=-(-batch.decode_count // group),
@@ -131,7 +132,7 @@ class XlaAttention:
         rows = jnp.arange(row_limit)
         is_prefill = (rows >= batch.decode_count) & (rows < batch.row_count)
         tiles_in_row = jnp.where(is_prefill, -(-jnp.diff(batch.query_starts) // size), 0)
-        row, nth, _ = deal(tiles_in_row, token_count // size + min(row_limit, token_count))
+        row, nth, _ = assign_tiles(tiles_in_row, token_count // size + min(row_limit, token_count))
         first = batch.query_starts[row] + nth * size
         tokens = first[:, None] + jnp.arange(size)
         real = tokens < batch.query_starts[row + 1][:, None]
@@ -167,41 +168,41 @@ class XlaAttention:
         kv_heads, dtype = cache.shape[2], queries.dtype
         block_pages = max(1, block // self.page_size)
         block = block_pages * self.page_size
-        # The heads that share a key head are just more queries of it: [tiles, kv_heads, q, size].
+        # Query heads that share a KV head fold into the query axis: [tiles, kv_heads, q, size].
         grouped = queries.reshape(tiles, query_count, kv_heads, -1, size).swapaxes(1, 2)
         q = grouped.reshape(tiles, kv_heads, -1, size)
         q_positions = jnp.repeat(positions, heads // kv_heads, axis=1)[:, None, :, None]
         last = positions.max(axis=1)[:, None]
         # Each tile starts at the block that its first query's window reaches.
-        skipped = oldest_seen(positions[:, :1], window) // block
+        skipped = window_start(positions[:, :1], window) // block
         precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
-        def product(spec: str, a: Array, b: Array) -> Array:
+        def einsum(spec: str, a: Array, b: Array) -> Array:
             return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
         def add_block(
             index: Array, carry: tuple[Array, Array, Array]
         ) -> tuple[Array, Array, Array]:
-            peak, total, weighted = carry
+            row_max, row_sum, acc = carry
             columns = (skipped + index) * block_pages + jnp.arange(block_pages)
             in_context = columns * self.page_size <= last
             pages = jnp.where(in_context, page_table[slots[:, None], columns], RESERVED_PAGE)
             k, v = self._read(cache, pages, dtype)
             key_positions = jnp.atleast_2d((skipped + index) * block + jnp.arange(block))
-            # Beyond the context lies anything, NaN included.
+            # The cache may hold NaN beyond the context, which a weight of 0 would not cancel.
             v = jnp.where((key_positions <= last)[:, None, :, None], v, 0)
-            scores = product("thqd,thdk->thqk", q, k)
+            scores = einsum("thqd,thdk->thqk", q, k)
             visible = is_visible(q_positions, key_positions[:, None, None], window)
             scores = jnp.where(visible, soft_cap(scores, logit_softcap), -jnp.inf)
-            new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
+            weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
             return (
-                new_peak,
-                total * decay + weights.sum(axis=-1, keepdims=True),
-                weighted * decay + product("thqk,thkd->thqd", weights.astype(dtype), v),
+                new_max,
+                row_sum * rescale + weights.sum(axis=-1, keepdims=True),
+                acc * rescale + einsum("thqk,thkd->thqd", weights.astype(dtype), v),
             )
 
         zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
         start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros(q.shape, jnp.float32))
-        _, total, weighted = lax.fori_loop(0, (last // block - skipped).max() + 1, add_block, start)
-        return (weighted / total).reshape(grouped.shape).swapaxes(1, 2).reshape(queries.shape)
+        _, row_sum, acc = lax.fori_loop(0, (last // block - skipped).max() + 1, add_block, start)
+        return (acc / row_sum).reshape(grouped.shape).swapaxes(1, 2).reshape(queries.shape)

@@ -12,24 +12,27 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
-from ..kernels.masking import is_visible, oldest_seen, soft_cap
+from ..kernels.masking import is_visible, soft_cap, window_start
 from ..limits import RESERVED_PAGE
 from .xla import Plan, XlaAttention
 
-# LLVM unrolls sums this short, and then vectorises the loop around them.
+# Dot products are cut into sums of this many terms. LLVM unrolls sums so short, and then vectorises
+# the loop around them.
 KEY_TERMS = 16
 VALUE_TERMS = 8
 
 
 @dataclass(frozen=True)
 class CpuAttention(XlaAttention):
-    """Each head of a page is one slab, with keys transposed, which is how the products want them.
+    """Stores each head's keys or values of a page as one contiguous slab, with keys transposed.
 
-    The reshapes are free only in a flat memory: a TPU would copy the whole cache for each.
+    That is the order in which the matmuls read them. The reshapes here are free only in untiled
+    memory: a TPU would copy the whole cache for each.
     """
 
     decode_keys: int = 64
-    decode_blocks: int = 16  # at a time: enough for several cores, and few enough for their caches
+    # Key blocks in one loop iteration: enough for several cores, and few enough for their caches.
+    decode_blocks: int = 16
     prefill_queries: int = 128
     prefill_keys: int = 256
 
@@ -58,7 +61,7 @@ class CpuAttention(XlaAttention):
         window: int | None,
         logit_softcap: float | None,
     ) -> Float[Array, "tokens heads size"]:
-        """All rows' blocks of keys are taken as one list, so no row waits on a longer one."""
+        """Loop over all rows' key blocks as one flat list, so no row waits on a longer one."""
         batch, (tokens, heads, size), kv_heads = plan.batch, queries.shape, cache.shape[2]
         rows, block_pages = (
             min(tokens, len(batch.slots)),
@@ -67,19 +70,18 @@ class CpuAttention(XlaAttention):
         block, width = block_pages * self.page_size, min(self.decode_blocks, 4 * rows)
         grouped = queries[:rows].reshape(rows, kv_heads, -1, size).astype(jnp.float32)
         positions, is_decode = batch.positions[:rows], jnp.arange(rows) < batch.decode_count
-        skipped = oldest_seen(positions, window) // block
+        skipped = window_start(positions, window) // block
         ends = jnp.cumsum(jnp.where(is_decode, positions // block + 1 - skipped, 0))
 
         def add_blocks(
-            turn: Array, carry: tuple[Array, Array, Array]
+            step: Array, carry: tuple[Array, Array, Array]
         ) -> tuple[Array, Array, Array]:
-            peak, total, weighted = carry
-            item = turn * width + jnp.arange(width)
-            row = (ends <= item[:, None]).sum(axis=1)  # past the list, it is out of range
+            row_max, row_sum, acc = carry
+            item = step * width + jnp.arange(width)
+            row = (ends <= item[:, None]).sum(axis=1)  # equals `rows` past the list's end
             last = jnp.where(row < rows, positions[row], -1)[:, None]
-            index = (
-                last // block - (ends[row] - 1 - item)[:, None]
-            )  # counted back from a row's last
+            # The block's index in its row, counted back from the row's last block.
+            index = last // block - (ends[row] - 1 - item)[:, None]
             columns = index * block_pages + jnp.arange(block_pages)
             in_context = (last >= 0) & (columns * self.page_size <= last)
             pages = batch.page_table[batch.slots[row][:, None], columns]
@@ -92,19 +94,19 @@ class CpuAttention(XlaAttention):
 
             scores = soft_cap(_score(grouped[row], cache, key_slabs, queries.dtype), logit_softcap)
             scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
-            new_peak = peak.at[row].max(scores.max(axis=-1, keepdims=True), mode="drop")
-            weights, decay = jnp.exp(scores - new_peak[row]), jnp.exp(peak - new_peak)
+            new_max = row_max.at[row].max(scores.max(axis=-1, keepdims=True), mode="drop")
+            weights, rescale = jnp.exp(scores - new_max[row]), jnp.exp(row_max - new_max)
             mixed = _mix(weights, visible, cache, value_slabs, queries.dtype)
             return (
-                new_peak,
-                (total * decay).at[row].add(weights.sum(axis=-1, keepdims=True), mode="drop"),
-                (weighted * decay).at[row].add(mixed, mode="drop"),
+                new_max,
+                (row_sum * rescale).at[row].add(weights.sum(axis=-1, keepdims=True), mode="drop"),
+                (acc * rescale).at[row].add(mixed, mode="drop"),
             )
 
         zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
         start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros_like(grouped))
-        _, total, weighted = lax.fori_loop(0, -(-ends[-1] // width), add_blocks, start)
-        out = jnp.where(is_decode[:, None, None], (weighted / total).reshape(-1, heads, size), 0)
+        _, row_sum, acc = lax.fori_loop(0, -(-ends[-1] // width), add_blocks, start)
+        out = jnp.where(is_decode[:, None, None], (acc / row_sum).reshape(-1, heads, size), 0)
         return jnp.pad(out, ((0, tokens - rows), (0, 0), (0, 0)))
 
 
@@ -112,7 +114,10 @@ Slabs = Int[Array, "tiles kv_heads pages"]
 
 
 def _slab_indices(cache: Array, pages: Int[Array, "tiles pages"]) -> tuple[Slabs, Slabs]:
-    """Of keys, and of values. The barrier keeps this arithmetic out of the gathers' inner loops."""
+    """Return the indices of the key slabs and of the value slabs in `pages`.
+
+    The barrier keeps this arithmetic out of the gathers' inner loops.
+    """
     kv_heads = cache.shape[2]
     index = lax.optimization_barrier(
         pages[:, None] * (2 * kv_heads) + jnp.arange(kv_heads)[:, None]
@@ -127,9 +132,10 @@ def _gather(cache: Array, slabs: Slabs, dtype: DTypeLike, *shape: int) -> Array:
 
 
 def _sum_each(products: Sequence[Array], axis: int) -> Sequence[Array]:
-    """XLA fuses a gather into a reduction of several operands, so the pages are read in place.
+    """Sum each array over `axis`, in one variadic reduction.
 
-    A plain sum or a dot would go to a library, which needs them copied out first.
+    XLA fuses a gather into such a reduction, so the pages are read in place. A plain sum or a dot
+    would become a library call, which needs the pages copied out first.
     """
     operands = (*products, products[0]) if len(products) == 1 else tuple(products)
     zeros = (np.float32(0),) * len(operands)
@@ -138,13 +144,14 @@ def _sum_each(products: Sequence[Array], axis: int) -> Sequence[Array]:
 
 
 def _add_up(x: Array, axis: int) -> Array:
-    """Spelt out, so that it fuses with what follows."""
+    """Sum over `axis` with explicit additions, which XLA fuses with the operations that follow."""
     return functools.reduce(operator.add, jnp.unstack(x, axis=axis))
 
 
 def _score(
     queries: Float[Array, "tiles kv_heads group size"], cache: Array, slabs: Slabs, dtype: DTypeLike
 ) -> Float[Array, "tiles kv_heads group keys"]:
+    """Compute `queries @ keys.T`, reading the keys in place."""
     tiles, kv_heads, group, size = queries.shape
     terms = math.gcd(size, KEY_TERMS)
     keys = _gather(cache, slabs, dtype, size // terms, terms, cache.shape[3]).astype(jnp.float32)
@@ -160,11 +167,12 @@ def _mix(
     slabs: Slabs,
     dtype: DTypeLike,
 ) -> Float[Array, "tiles kv_heads group size"]:
+    """Compute `weights @ values`, reading the values in place."""
     (tiles, kv_heads, pages), (page_size, size) = slabs.shape, cache.shape[3:]
     terms = math.gcd(page_size, VALUE_TERMS)
     shape = pages, page_size // terms, terms, 1
     values = _gather(cache, slabs, dtype, *shape[1:3], size).astype(jnp.float32)
-    values = jnp.where(visible.reshape(tiles, 1, *shape), values, 0)  # the rest may be NaN
+    values = jnp.where(visible.reshape(tiles, 1, *shape), values, 0)  # masked values may be NaN
     weights = lax.optimization_barrier(weights).reshape(tiles, kv_heads, -1, *shape)
     parts = _sum_each([values * weight for weight in jnp.unstack(weights, axis=2)], axis=4)
     return jnp.stack([_add_up(p.reshape(tiles, kv_heads, -1, size), 2) for p in parts], axis=2)

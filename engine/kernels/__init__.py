@@ -1,1 +1,1 @@
-"""Kernels written for one kind of chip."""
+"""The CPU and GPU kernels, and the helpers that they share with the XLA code."""

@@ -16,15 +16,18 @@ def precision_for(x: Array) -> lax.Precision | None:
 
 
 def dot(a: Float[Array, "m k"], b: Float[Array, "n k"]) -> Float[Array, "m n"]:
-    sums = jnp.int32 if a.dtype == jnp.int8 else jnp.float32
+    """Compute `a @ b.T`, accumulating in float32, or in int32 for int8 inputs."""
+    accumulator = jnp.int32 if a.dtype == jnp.int8 else jnp.float32
     contract_last = (((1,), (1,)), ((), ()))
-    return lax.dot_general(a, b, contract_last, precision_for(a), preferred_element_type=sums)
+    return lax.dot_general(
+        a, b, contract_last, precision_for(a), preferred_element_type=accumulator
+    )
 
 
 def dot_on_cpu(x: Array, weight: Array) -> Array:
     if x.dtype == jnp.float32 and x.shape[0] <= FEW_ROWS:
-        # The barrier stops XLA from folding the transpose back into the product.
+        # The barrier stops XLA from folding the transpose back into the matmul.
         return lax.optimization_barrier(dot(weight, x)).T
-    if x.shape[0] == 1:  # a single narrow row takes a far slower path than two
+    if x.shape[0] == 1:  # in a narrow dtype, one row takes a far slower path than two
         return dot_on_cpu(jnp.tile(x, (2, 1)), weight)[:1]
     return (unsigned_dot if x.dtype == jnp.uint8 else dot)(x, weight)

@@ -1,4 +1,4 @@
-"""Deals uneven work out to a fixed number of places, such as a kernel's grid has."""
+"""Maps variable tile counts onto a fixed grid."""
 
 from typing import NamedTuple
 
@@ -6,23 +6,23 @@ import jax.numpy as jnp
 
 from ...sampling.shapes import Array, Bool, Int
 
-SMALLEST_PRODUCT = 16  # Triton's least size along any side of a product, and so of a tile
+MIN_DOT_SIZE = 16  # Triton's minimum for every dimension of a dot, and so of a tile
 
 
-class Dealt(NamedTuple):
-    owner: Int[Array, "places"]  # in range even where the place is empty
-    nth: Int[Array, "places"]  # among its owner's places
-    filled: Bool[Array, "places"]
+class TileAssignment(NamedTuple):
+    owner: Int[Array, "grid"]  # the row or expert that owns the tile; in range even in padding
+    nth: Int[Array, "grid"]  # the tile's index among its owner's tiles
+    filled: Bool[Array, "grid"]  # false in padding
 
 
-def sums_before(counts: Int[Array, "n"]) -> Int[Array, "n"]:
-    """As a reduction, which on a GPU fuses with its neighbours where `cumsum` would not."""
+def exclusive_cumsum(counts: Int[Array, "n"]) -> Int[Array, "n"]:
+    """Sum the counts before each one, as a masked reduction: a GPU fuses that, unlike `cumsum`."""
     index = jnp.arange(len(counts))
     return jnp.where(index < index[:, None], counts, 0).sum(axis=1)
 
 
-def deal(counts: Int[Array, "owners"], places: int) -> Dealt:
-    """Each owner in turn takes `counts` places. There must be enough."""
-    place, starts = jnp.arange(places), sums_before(counts)
-    owner = jnp.minimum((starts + counts <= place[:, None]).sum(axis=1), len(counts) - 1)
-    return Dealt(owner, place - starts[owner], place < counts.sum())
+def assign_tiles(counts: Int[Array, "owners"], grid_size: int) -> TileAssignment:
+    """Give owner i the next `counts[i]` tiles. `grid_size` must be at least `counts.sum()`."""
+    tile, starts = jnp.arange(grid_size), exclusive_cumsum(counts)
+    owner = jnp.minimum((starts + counts <= tile[:, None]).sum(axis=1), len(counts) - 1)
+    return TileAssignment(owner, tile - starts[owner], tile < counts.sum())

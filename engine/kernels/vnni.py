@@ -1,4 +1,4 @@
-"""An integer product in the form that x86's VNNI instructions take: unsigned by signed bytes.
+"""An integer matmul in the form that x86's VNNI instructions take: unsigned by signed bytes.
 
 XLA runs it about twice as fast as one of two signed operands. `lax.dot_general` would first convert
 both to one type, so this is a primitive of its own.
@@ -26,7 +26,7 @@ def has_vnni() -> bool:
 
 
 def unsigned_dot(a: UInt[Array, "m k"], b: Int[Array, "n k"]) -> Int[Array, "m n"]:
-    """Only under `jax.jit`."""
+    """Compute `a @ b.T` in int32. It works only under `jax.jit`, as it has no eager rule."""
     return _product.bind(a, b)
 
 

@@ -1,1 +1,5 @@
-"""The modules that a decoder is built from."""
+"""The layers that a decoder is built from. Each holds one device's shard of its weights.
+
+A layer's `num_valid` argument counts the leading rows that are not padding, like vLLM's
+`num_actual_tokens`. The XLA layers compute every row anyway; those of cpu.py skip the padding.
+"""

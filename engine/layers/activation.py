@@ -15,6 +15,7 @@ _ACTIVATIONS = {
 
 
 def activate(x: Array, activation: str, gated: bool) -> Array:
+    """If `gated`, `x` is [gate, up] on its last axis, and the result `activation(gate) * up`."""
     if not gated:
         return _ACTIVATIONS[activation](x)
     gate, up = jnp.split(x, 2, axis=-1)

@@ -1,6 +1,6 @@
-"""The decoder's building blocks on the native CPU kernels. Each is called as its XLA namesake is.
+"""The decoder's layers on the native CPU kernels. Each has the interface of its XLA counterpart.
 
-No sum is ever divided among devices, so a mesh gives the bits that one device gives.
+No reduction is split across devices, so any mesh gives the same bits as one device.
 """
 
 import jax.numpy as jnp
@@ -20,11 +20,11 @@ from .rotary import CosSin
 
 
 class NativeNorm(Norm):
-    def __call__(self, x: Float[Array, "rows size"], live: Array) -> Float[Array, "rows size"]:
-        return ops.normalise(x, live, _weights_of(self))
+    def __call__(self, x: Float[Array, "rows size"], num_valid: Array) -> Float[Array, "rows size"]:
+        return ops.normalise(x, num_valid, _norm_weights(self))
 
 
-def _weights_of(norm: Norm | None) -> ops.NormWeights:
+def _norm_weights(norm: Norm | None) -> ops.NormWeights:
     if norm is None:
         return ops.NormWeights()
     return ops.NormWeights(
@@ -33,10 +33,10 @@ def _weights_of(norm: Norm | None) -> ops.NormWeights:
 
 
 class NativeLinear(nnx.Module):
-    """It may hold a matrix for each expert.
+    """A linear layer with one matrix, or with one matrix for each expert.
 
-    With `split_inputs` it trades this device's columns for whole rows of some outputs, and gathers
-    its inputs and outputs at each call.
+    With `split_inputs` the weight arrives sharded by input, which would need an all-reduce. It is
+    resharded by output on loading, and each call all-gathers its inputs and its outputs.
     """
 
     def __init__(
@@ -60,31 +60,31 @@ class NativeLinear(nnx.Module):
         self.gathers = split_inputs and devices > 1
         if self.gathers:
             weight = all_to_all_rows(ops.pad_axis(weight, axis, devices))
-            per_output = [None if x is None else _own_columns(x) for x in per_output]
-        self.own_outputs = weight.shape[axis] // (1 + self.gated)
+            per_output = [None if x is None else _local_columns(x) for x in per_output]
+        self.local_outputs = weight.shape[axis] // (1 + self.gated)
         self.matrix = nnx.data(ops.pack(weight, *per_output, gated=self.gated))
 
     def __call__(
         self,
         x: Float[Array, "rows in"],
-        live: Array,
+        num_valid: Array,
         *,
         norm: Norm | None = None,
         residual: Array | None = None,
-        fine: bool = False,
+        high_precision: bool = False,
         experts: Int[Array, "rows choices"] | None = None,
     ) -> Float[Array, "rows out"]:
         y = ops.linear(
             all_gather_columns(x) if self.gathers else x,
-            live,
+            num_valid,
             self.matrix,
-            self.own_outputs,
-            norm=_weights_of(norm),
+            self.local_outputs,
+            norm=_norm_weights(norm),
             activation=self.activation,
             gated=self.gated,
             residual=None if self.gathers else residual,
             experts=experts,
-            input_bits=32 if experts is not None else 16 if fine else 8,
+            input_bits=32 if experts is not None else 16 if high_precision else 8,
         )
         if not self.gathers:
             return y
@@ -94,20 +94,19 @@ class NativeLinear(nnx.Module):
         return ops.lookup(self.matrix, rows, self.inputs)
 
 
-def _own_columns(x: Array) -> Array:
+def _local_columns(x: Array) -> Array:
     devices = lax.axis_size(AXIS)
-    return ops.pad_axis(x, -1, devices).reshape(*x.shape[:-1], devices, -1)[
-        ..., lax.axis_index(AXIS), :
-    ]
+    shards = ops.pad_axis(x, -1, devices).reshape(*x.shape[:-1], devices, -1)
+    return shards[..., lax.axis_index(AXIS), :]
 
 
 class NativeSplitHeads(SplitHeads):
     def __call__(
-        self, qkv: Array, live: Array, rotation: CosSin | None
+        self, qkv: Array, num_valid: Array, cos_sin: CosSin | None
     ) -> tuple[Array, Array, Array]:
         heads = heads_per_device(self.arch, lax.axis_size(AXIS))
-        norms = _weights_of(self.query_norm), _weights_of(self.key_norm)
-        return ops.split_heads(qkv, live, heads, norms, rotation, self.arch.query_scale)
+        norms = _norm_weights(self.query_norm), _norm_weights(self.key_norm)
+        return ops.split_heads(qkv, num_valid, heads, norms, cos_sin, self.arch.query_scale)
 
 
 class NativeSparseMoe(nnx.Module):
@@ -121,10 +120,12 @@ class NativeSparseMoe(nnx.Module):
         self.down = NativeLinear(tensors, numerics, "expert_down", split_inputs=True)
 
     def __call__(
-        self, x: Array, live: Array, *, norm: Norm, residual: Array | None = None
+        self, x: Array, num_valid: Array, *, norm: Norm, residual: Array | None = None
     ) -> Float[Array, "tokens hidden"]:
-        moe, x = self.moe, norm(x, live)
-        logits = ops.linear(x, live, self.router, moe.experts)
-        shares, chosen = ops.route(logits, live, moe.experts_per_token, moe.normalised)
-        outputs = self.down(self.up(x, live, experts=chosen), live, experts=chosen)
-        return add_residual(residual, ops.mix(outputs, shares, live))
+        moe, x = self.moe, norm(x, num_valid)
+        logits = ops.linear(x, num_valid, self.router, moe.experts)
+        topk_weights, topk_ids = ops.route(
+            logits, num_valid, moe.experts_per_token, moe.renormalize
+        )
+        outputs = self.down(self.up(x, num_valid, experts=topk_ids), num_valid, experts=topk_ids)
+        return add_residual(residual, ops.mix(outputs, topk_weights, num_valid))

@@ -19,9 +19,11 @@ def add_residual(residual: Array | None, y: Array) -> Array:
 
 
 class Linear(nnx.Module):
-    """One product for all of `names`. With `split_inputs`, devices hold columns and not rows.
+    """The projections in `names`, fused into one matmul. The weight is [outputs, inputs].
 
-    With an `activation`, two names are a gate and what it multiplies.
+    Devices shard the outputs, as in vLLM's `ColumnParallelLinear`. With `split_inputs` they shard
+    the inputs and all-reduce the result, as in `RowParallelLinear`. With an `activation`, two
+    names are the gate and up projections.
     """
 
     def __init__(
@@ -37,9 +39,9 @@ class Linear(nnx.Module):
         self.weight = nnx.Param(concat_tensors(tensors, names, "weight", numerics.dtype))
         self.scale = optional_param(tensors, names, "scale")
         self.bias = optional_param(tensors, names, "bias")
-        # Of each row's steps, where tokens are quantised: their offset is multiplied by these.
-        rounds_tokens = numerics.platform == "cpu" and self.scale is not None
-        self.sums = nnx.Param(self.weight[...].sum(1, jnp.int32)) if rounds_tokens else None
+        # Row sums of the int8 weights, for the activations' zero-point correction.
+        quantizes_inputs = numerics.platform == "cpu" and self.scale is not None
+        self.row_sums = nnx.Param(self.weight[...].sum(1, jnp.int32)) if quantizes_inputs else None
 
     @property
     def outputs(self) -> int:
@@ -48,22 +50,23 @@ class Linear(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "rows in"],
-        live: Array,
+        num_valid: Array,
         *,
         norm: Norm | None = None,
         residual: Array | None = None,
-        fine: bool = False,
+        high_precision: bool = False,
     ) -> Float[Array, "rows out"]:
-        """The norm before the product and the residual after it are here for a kernel to fuse.
+        """Compute `residual + activation(norm(x) @ weight.T * scale + bias)`.
 
-        Where inputs are rounded to 8 bits, `fine` gives them 16, at twice the work.
+        The norm and the residual are arguments so that `NativeLinear` can fuse them. Where the
+        activations are quantized to 8 bits, `high_precision` gives them 16, at twice the work.
         """
-        x = x if norm is None else norm(x, live)
-        if self.sums is not None:
-            y = self._in_two_terms(x) if fine else self._in_integers(x)
+        x = x if norm is None else norm(x, num_valid)
+        if self.row_sums is not None:
+            y = self._int8_matmul_two_terms(x) if high_precision else self._int8_matmul(x)
         else:
             dtype, on_cpu = self.numerics.dtype, self.numerics.platform == "cpu"
-            # An accelerator widens int8 weights as it reads them.
+            # An accelerator upcasts int8 weights as it reads them.
             y = (dot_on_cpu if on_cpu else dot)(x.astype(dtype), self.weight[...].astype(dtype))
             if self.split_inputs:
                 y = all_reduce_sum(y, dtype)
@@ -77,22 +80,26 @@ class Linear(nnx.Module):
         found = self.weight[...][rows].astype(jnp.float32)
         return found if self.scale is None else found * self.scale[...][rows, None]
 
-    def _in_integers(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
-        """A CPU would widen the whole matrix first, so there each token is quantised too."""
-        assert self.sums is not None
-        # With one scale and integer sums, the number of devices cannot change the result.
-        steps, offset, scale = (
+    def _int8_matmul(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
+        """Quantize each token to int8 too, since a CPU would otherwise upcast the whole matrix."""
+        assert self.row_sums is not None
+        # Devices share each token's scale and sum in integers, so any mesh gives the same result.
+        quantized, zero_point, scale = (
             quantize_activations(x, all_reduce_max)
             if self.split_inputs
             else quantize_activations(x)
         )
-        if has_vnni():  # the same sums, exactly
-            steps, offset = (steps.astype(jnp.int32) + 128).astype(jnp.uint8), offset - 128
-        y = dot_on_cpu(steps, self.weight[...]) + offset * self.sums[...]
+        if has_vnni():  # shift to uint8, which gives exactly the same sums
+            quantized, zero_point = (
+                (quantized.astype(jnp.int32) + 128).astype(jnp.uint8),
+                zero_point - 128,
+            )
+        y = dot_on_cpu(quantized, self.weight[...]) + zero_point * self.row_sums[...]
         return (all_reduce_sum(y) if self.split_inputs else y) * scale
 
-    def _in_two_terms(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
-        steps, offset, scale = quantize_activations(x)
-        rounded = (steps + offset) * scale
-        both = self._in_integers(jnp.concatenate([rounded, x - rounded]))
+    def _int8_matmul_two_terms(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
+        """Reach 16 bits by multiplying the rounded input and its rounding error separately."""
+        quantized, zero_point, scale = quantize_activations(x)
+        rounded = (quantized + zero_point) * scale
+        both = self._int8_matmul(jnp.concatenate([rounded, x - rounded]))
         return both[: len(x)] + both[len(x) :]

@@ -24,6 +24,6 @@ class Mlp(nnx.Module):
         self.down = linear(tensors, numerics, "down", split_inputs=True)
 
     def __call__(
-        self, x: Array, live: Array, *, norm: Norm, residual: Array | None = None
+        self, x: Array, num_valid: Array, *, norm: Norm, residual: Array | None = None
     ) -> Float[Array, "tokens hidden"]:
-        return self.down(self.up(x, live, norm=norm), live, residual=residual)
+        return self.down(self.up(x, num_valid, norm=norm), num_valid, residual=residual)

@@ -10,30 +10,33 @@ from ..architecture import Architecture
 from ..config import Numerics
 from ..distributed.sharding import all_reduce_sum
 from ..kernels.matmul import dot, precision_for
-from ..kernels.tiling import deal, sums_before
+from ..kernels.tiling import assign_tiles, exclusive_cumsum
 from .activation import activate
 from .linear import add_residual
 from .norm import Norm
 from .params import Tensors, concat_tensors, optional_param
 
-MOST_TILE_ROWS = 128
-MOST_KERNEL_INT8 = 2**31  # weights; Pallas's offsets overflow before it widens them, at 4 GiB
+MAX_TILE_ROWS = 128
+# Pallas uses 64-bit offsets only from 4 GiB, but 32-bit ones overflow at this many int8 weights.
+MAX_KERNEL_INT8_WEIGHTS = 2**31
 
 
 class ExpertMatrices(nnx.Module):
-    """Held as [experts, inputs, outputs]: in the other order a TPU copies them at every step."""
+    """One projection of all experts, stacked as [experts, inputs, outputs].
+
+    With the last two axes the other way round, a TPU would copy the weights at every step.
+    """
 
     def __init__(self, tensors: Tensors, numerics: Numerics, *names: str) -> None:
         self.numerics, self.dtype = numerics, numerics.dtype
-        self.weight = nnx.Param(
-            concat_tensors(tensors, names, "weight", self.dtype, 1).swapaxes(1, 2)
-        )
+        weight = concat_tensors(tensors, names, "weight", self.dtype, 1)
+        self.weight = nnx.Param(weight.swapaxes(1, 2))
         self.scale = optional_param(tensors, names, "scale", 1)
 
     def ragged(
         self, x: Float[Array, "rows in"], experts: Int[Array, "rows"], sizes: Int[Array, "experts"]
     ) -> Float[Array, "rows out"]:
-        """The rows are in the order of their experts."""
+        """Run a grouped matmul. The rows are sorted by expert, and `sizes` counts each one's."""
         x, weight = x.astype(self.dtype), self.weight[...]
         if self.numerics.expert_kernel:
             from ..kernels.gpu.grouped_matmul import ragged_dot  # Pallas is slow to import
@@ -57,36 +60,41 @@ class SparseMoe(nnx.Module):
         self.down = ExpertMatrices(tensors, numerics, "expert_down")
 
     def __call__(
-        self, x: Array, live: Array, *, norm: Norm, residual: Array | None = None
+        self, x: Array, num_valid: Array, *, norm: Norm, residual: Array | None = None
     ) -> Float[Array, "tokens hidden"]:
-        moe, x = self.arch.moe, norm(x, live)
+        moe, x = self.arch.moe, norm(x, num_valid)
         assert moe is not None
-        shares, chosen = lax.top_k(jax.nn.softmax(dot(x, self.router[...])), moe.experts_per_token)
-        if moe.normalised:
-            shares /= shares.sum(axis=-1, keepdims=True)
+        probabilities = jax.nn.softmax(dot(x, self.router[...]))
+        topk_weights, topk_ids = lax.top_k(probabilities, moe.experts_per_token)
+        if moe.renormalize:
+            topk_weights /= topk_weights.sum(axis=-1, keepdims=True)
 
-        # One row for each pair of a token and a chosen expert, in the order of the experts.
-        order = jnp.argsort(chosen.reshape(-1))
-        experts, rows = chosen.reshape(-1)[order], x[order // moe.experts_per_token]
+        # One row for each pair of a token and a chosen expert, sorted by expert.
+        order = jnp.argsort(topk_ids.reshape(-1))
+        experts, rows = topk_ids.reshape(-1)[order], x[order // moe.experts_per_token]
         sizes = (experts == jnp.arange(moe.experts)[:, None]).sum(axis=1)
-        overflows = self.numerics.int8 and self.up.weight[...].size >= MOST_KERNEL_INT8
+        overflows = self.numerics.int8 and self.up.weight[...].size >= MAX_KERNEL_INT8_WEIGHTS
         if (self.numerics.expert_kernel and not overflows) or self.numerics.platform == "tpu":
             inner = activate(self.up.ragged(rows, experts, sizes), self.arch.activation, gated=True)
             rows = self.down.ragged(inner, experts, sizes)
-        else:  # there XLA expands `ragged_dot` into a product of every row with every expert
-            rows = self._tile_by_tile(rows, sizes)
-        y = (rows[jnp.argsort(order)].reshape(*shares.shape, -1) * shares[..., None]).sum(axis=1)
+        else:  # on a CPU or GPU, XLA would expand `ragged_dot` to every row times every expert
+            rows = self._loop_over_tiles(rows, sizes)
+        by_token = rows[jnp.argsort(order)].reshape(*topk_weights.shape, -1)
+        y = (by_token * topk_weights[..., None]).sum(axis=1)
         return add_residual(residual, all_reduce_sum(y, self.numerics.dtype))
 
-    def _tile_by_tile(
+    def _loop_over_tiles(
         self, rows: Float[Array, "rows hidden"], sizes: Int[Array, "experts"]
     ) -> Float[Array, "rows hidden"]:
-        """A tile is a run of one expert's rows. What it writes past them, later tiles replace."""
+        """Run the experts one fixed-size tile of rows at a time.
+
+        A tile may write past its expert's last row; the tiles that follow overwrite those rows.
+        """
         count = rows.shape[0]
-        size = min(MOST_TILE_ROWS, max(2, -(-2 * count // sizes.shape[0])))
+        size = min(MAX_TILE_ROWS, max(2, -(-2 * count // sizes.shape[0])))
         tiles = -(-sizes // size)
-        experts, nth, _ = deal(tiles, count // size + min(count, len(sizes)))
-        starts = sums_before(sizes)[experts] + nth * size
+        experts, nth, _ = assign_tiles(tiles, count // size + min(count, len(sizes)))
+        starts = exclusive_cumsum(sizes)[experts] + nth * size
         rows = jnp.pad(rows, ((0, size), (0, 0)))
 
         def run_tile(tile: Array, out: Array) -> Array:

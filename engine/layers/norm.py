@@ -11,14 +11,16 @@ from .params import Tensors, concat_tensors, optional_param
 
 class Norm(nnx.Module):
     def __init__(self, tensors: Tensors, arch: Architecture, name: str) -> None:
-        self.eps, self.centred = arch.norm_eps, arch.centred_norms
+        self.eps, self.subtract_mean = arch.norm_eps, arch.layer_norm
         self.weight = nnx.Param(
             concat_tensors(tensors, (name,), "weight", "float32") + arch.norm_offset
         )
         self.bias = optional_param(tensors, (name,), "bias")
 
-    def __call__(self, x: Float[Array, "*rows size"], live: Array) -> Float[Array, "*rows size"]:
-        if self.centred:
+    def __call__(
+        self, x: Float[Array, "*rows size"], num_valid: Array
+    ) -> Float[Array, "*rows size"]:
+        if self.subtract_mean:
             x = x - x.mean(axis=-1, keepdims=True)
         x = x * lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps) * self.weight[...]
         return x if self.bias is None else x + self.bias[...]

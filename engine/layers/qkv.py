@@ -10,11 +10,11 @@ from ..config import Numerics
 from ..distributed.sharding import AXIS, heads_per_device
 from .norm import Norm
 from .params import Tensors
-from .rotary import CosSin, rotate
+from .rotary import CosSin, apply_rotary
 
 
 class SplitHeads(nnx.Module):
-    """From the fused projection to normed, rotated and scaled queries, keys and values."""
+    """Splits QKV into heads, applies QK norm and RoPE, and scales the queries."""
 
     def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
         self.arch, self.dtype = arch, numerics.dtype
@@ -22,14 +22,14 @@ class SplitHeads(nnx.Module):
         self.key_norm = Norm(tensors, arch, "key_norm") if arch.qk_norm else None
 
     def __call__(
-        self, qkv: Array, live: Array, rotation: CosSin | None
+        self, qkv: Array, num_valid: Array, cos_sin: CosSin | None
     ) -> tuple[Array, Array, Array]:
-        """Each is [tokens, heads, size]."""
+        """Return the queries, keys and values, each as [tokens, heads, size]."""
         arch = self.arch
         heads, kv_heads = heads_per_device(arch, lax.axis_size(AXIS))
         q, k, v = jnp.split(qkv.reshape(len(qkv), -1, arch.head_size), [heads, heads + kv_heads], 1)
         if self.query_norm is not None and self.key_norm is not None:
-            q, k = self.query_norm(q, live), self.key_norm(k, live)
-        if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
+            q, k = self.query_norm(q, num_valid), self.key_norm(k, num_valid)
+        if cos_sin is not None:
+            q, k = apply_rotary(q, cos_sin), apply_rotary(k, cos_sin)
         return (q * arch.query_scale).astype(self.dtype), k.astype(self.dtype), v.astype(self.dtype)

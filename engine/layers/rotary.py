@@ -1,20 +1,20 @@
-"""Rotary position embeddings."""
+"""Rotary position embeddings (RoPE), in the NeoX style that pairs the two halves of a head."""
 
 import jax.numpy as jnp
 import numpy as np
 
 from ...sampling.shapes import Array, Float, Int
-from ..architecture import Rotary
+from ..architecture import RotaryConfig
 
 CosSin = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
 
 
-def rotary_cos_sin(positions: Int[Array, "tokens"], rotary: Rotary) -> CosSin:
+def rotary_cos_sin(positions: Int[Array, "tokens"], rotary: RotaryConfig) -> CosSin:
     angles = positions[:, None, None].astype(jnp.float32) * np.array(rotary.frequencies, np.float32)
     return jnp.cos(angles) * rotary.scale, jnp.sin(angles) * rotary.scale
 
 
-def rotate(x: Float[Array, "tokens heads size"], rotation: CosSin) -> Array:
-    cos, sin = rotation
+def apply_rotary(x: Float[Array, "tokens heads size"], cos_sin: CosSin) -> Array:
+    cos, sin = cos_sin
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

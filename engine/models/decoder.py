@@ -1,4 +1,4 @@
-"""The decoder, as one device runs it over a flat batch. The residual stream is float32."""
+"""The decoder, as one device runs it over a ragged batch. The residual stream is float32."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +27,7 @@ Hidden = Float[Array, "tokens hidden"]
 
 
 class Modules(NamedTuple):
-    """The classes that a decoder is built from."""
+    """The layer classes that a decoder is built from: the XLA ones or the native CPU ones."""
 
     linear: type[Linear | NativeLinear]
     norm: type[Norm]
@@ -64,24 +64,28 @@ class Layer(nnx.Module):
     def __call__(
         self,
         x: Hidden,
-        live: Array,
+        num_valid: Array,
         cache: Array,
-        rotation: CosSin | None,
+        cos_sin: CosSin | None,
         backend: AttentionBackend,
         plan: Any,
     ) -> tuple[Hidden, Array]:
         def add(x: Hidden, branch: Callable[..., Hidden], post_norm: Norm | None) -> Hidden:
-            return branch(residual=x) if post_norm is None else x + post_norm(branch(), live)
+            """Add a branch to the residual stream. Without a post-norm, it fuses the addition."""
+            return branch(residual=x) if post_norm is None else x + post_norm(branch(), num_valid)
 
-        q, k, v = self.split_heads(self.qkv(x, live, norm=self.attention_norm), live, rotation)
+        qkv = self.qkv(x, num_valid, norm=self.attention_norm)
+        q, k, v = self.split_heads(qkv, num_valid, cos_sin)
         window, logit_softcap = self.kind.window, self.arch.attn_logit_softcap
         attended, cache = backend.attend(q, k, v, cache, plan, window, logit_softcap)
-        x = add(x, partial(self.out, attended.reshape(len(x), -1), live), self.attention_post_norm)
-        return add(x, partial(self.mlp, x, live, norm=self.mlp_norm), self.mlp_post_norm), cache
+        out = partial(self.out, attended.reshape(len(x), -1), num_valid)
+        x = add(x, out, self.attention_post_norm)
+        mlp = partial(self.mlp, x, num_valid, norm=self.mlp_norm)
+        return add(x, mlp, self.mlp_post_norm), cache
 
 
 class EmbedAndHead(nnx.Module):
-    """What lies before and after the layers. A device holds a run of the vocabulary."""
+    """The embeddings, the final norm and the LM head. The vocabulary is sharded over devices."""
 
     def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
         self.arch, modules = arch, Modules.of(numerics)
@@ -97,9 +101,9 @@ class EmbedAndHead(nnx.Module):
         x = x * self.arch.embedding_scale
         return x if self.positions is None else x + self.positions[...][positions]
 
-    def logits(self, x: Hidden, live: Array) -> Float[Array, "own_rows vocab"]:
-        """For this device's share of the rows, so that the devices share the sampling too."""
+    def logits(self, x: Hidden, num_valid: Array) -> Float[Array, "own_rows vocab"]:
+        """Return all logits for this device's rows, since sampling is sharded by row."""
         head = self.embedding if self.head is None else self.head
-        # Rounding this one input to 8 bits costs as much perplexity as rounding all the others.
-        logits = all_to_all_rows(head(x, live, norm=self.norm, fine=True))
+        # Quantizing the head's input to 8 bits costs as much perplexity as all the others together.
+        logits = all_to_all_rows(head(x, num_valid, norm=self.norm, high_precision=True))
         return soft_cap(logits[:, : self.arch.vocab_size], self.arch.final_logit_softcap)

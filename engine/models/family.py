@@ -1,4 +1,4 @@
-"""What a model family has to say, and readers for the values of its config.json."""
+"""The description of a model family, and validating readers for the values of config.json."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -21,15 +21,17 @@ _ACTIVATIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """Maps a Hugging Face config and its tensor names onto the one decoder."""
+
     model_type: str
     describe: Callable[[Config], Architecture]
     # For each module of `tensors.py`, its name in a checkpoint, with {layer} and {expert}.
-    # Modules that share a name are equal parts of that tensor, in the order given here.
+    # Modules that share a name split that fused tensor equally, in the order given here.
     names: Mapping[str, str]
-    defaults: Config = field(default_factory=dict)  # what transformers takes for an absent key
-    renames: Mapping[str, str] = field(default_factory=dict)  # other prefixes in checkpoints
+    defaults: Config = field(default_factory=dict)  # transformers' defaults for absent keys
+    renames: Mapping[str, str] = field(default_factory=dict)  # rewrites prefixes of tensor names
     transposed: bool = False  # the layers' matrices are stored as [inputs, outputs]
-    unused: str = r"\.inv_freq$"  # finds the tensors that are expected to be left over
+    unused: str = r"\.inv_freq$"  # a regex for checkpoint tensors that may be left unloaded
 
 
 def read_size(config: Config, key: str, default: int | None = None) -> int:
@@ -57,7 +59,7 @@ def read_window(config: Config) -> int | None:
 
 
 def read_sliding_layers(config: Config, slides: Callable[[int], bool]) -> list[bool]:
-    """Which layers have the window: as `layer_types` says, or else by the family's own rule."""
+    """Say which layers use the sliding window: by `layer_types`, or else by `slides(index)`."""
     count = read_size(config, "num_hidden_layers")
     if (types := config.get("layer_types")) is None:
         return [slides(index) for index in range(count)]

@@ -1,4 +1,4 @@
-"""Gemma 2 and Gemma 3: four norms a layer, and layers that alternate between window and context."""
+"""Gemma 2 and Gemma 3: four norms a layer, and a mix of sliding-window and full attention."""
 
 from dataclasses import replace
 
@@ -77,7 +77,8 @@ def describe_gemma3(config: Config) -> Architecture:
         arch,
         qk_norm=True,
         layers=tuple(local if slides else full for slides in sliding),
-        context_length=read_size(config, "max_position_embeddings"),  # stated already stretched
+        # Gemma 3 states its length with RoPE scaling already applied.
+        context_length=read_size(config, "max_position_embeddings"),
     )
 
 

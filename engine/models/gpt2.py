@@ -26,7 +26,7 @@ def describe(config: Config) -> Architecture:
         qkv_bias=True,
         out_bias=True,
         mlp_bias=True,
-        centred_norms=True,
+        layer_norm=True,
         learned_positions=True,
     )
 

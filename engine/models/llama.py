@@ -26,7 +26,7 @@ NAMES = {
 
 
 def describe_plain(config: Config, window: int | None = None) -> Architecture:
-    """With no biases, and all layers alike."""
+    """Describe a Llama-like model with no biases and identical layers."""
     hidden_size, heads = read_size(config, "hidden_size"), read_size(config, "num_attention_heads")
     head_size = read_size(config, "head_dim", hidden_size // heads)
     context = read_context(config)

@@ -1,4 +1,4 @@
-"""Mistral, which is Llama with a window, and Mixtral, which adds experts."""
+"""Mistral, which is Llama with a sliding window, and Mixtral, which adds experts."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ _EXPERT = LAYER + "block_sparse_moe.experts.{expert}."
 
 
 def describe_mistral(config: Config) -> Architecture:
-    refuse_if_set(config, "layer_types")  # that is Ministral
+    refuse_if_set(config, "layer_types")  # only Ministral sets it
     return describe_plain(config, read_window(config))
 
 
@@ -21,7 +21,7 @@ def describe_mixtral(config: Config) -> Architecture:
         experts=read_size(config, "num_local_experts", config.get("num_experts", 8)),
         experts_per_token=read_size(config, "num_experts_per_tok", 2),
         intermediate_size=arch.intermediate_size,
-        normalised=True,
+        renormalize=True,
     )
     layers = tuple(replace(kind, sparse=True) for kind in arch.layers)
     return replace(arch, moe=moe, layers=layers)

@@ -36,7 +36,7 @@ def describe_qwen3_moe(config: Config) -> Architecture:
         experts=read_size(config, "num_experts", config.get("num_local_experts", 128)),
         experts_per_token=read_size(config, "num_experts_per_tok", 8),
         intermediate_size=read_size(config, "moe_intermediate_size", 768),
-        normalised=bool(config.get("norm_topk_prob")),
+        renormalize=bool(config.get("norm_topk_prob")),
     )
     step, dense = read_size(config, "decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
     layers = tuple(

@@ -21,7 +21,7 @@ FAMILIES = {
     "Gemma3ForConditionalGeneration": GEMMA3_MULTIMODAL,
     "GPT2LMHeadModel": GPT2,
 }
-# A config saved without its model names no class.
+# A config that was saved without its model has no `architectures`, so `model_type` decides.
 _BY_MODEL_TYPE = {family.model_type: name for name, family in FAMILIES.items()}
 
 
@@ -50,7 +50,7 @@ def identify(config: Config) -> tuple[Family, Architecture]:
 
 
 def _refuse_for_any_family(config: Config) -> None:
-    """Keys that transformers obeys whatever the architecture."""
+    """Refuse the unsupported keys that transformers obeys in every architecture."""
     refuse_if_set(config, "per_layer_config")
     if config.get("is_causal") not in (None, True):
         raise StartupError("config.json: is_causal: false is not supported")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..architecture import Rotary
+from ..architecture import RotaryConfig
 from ..errors import StartupError
 from .family import Config, read_positive, read_size
 
@@ -12,7 +12,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def _settings(config: Config) -> Config:
-    """From either spelling: `rope_parameters`, or `rope_scaling` and `rope_theta`."""
+    """Collect the RoPE settings from `rope_parameters`, or `rope_scaling` and `rope_theta`."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if any(isinstance(value, dict) for value in given.values()):
         raise StartupError("config.json: rope_parameters by layer type are not supported here")
@@ -20,7 +20,7 @@ def _settings(config: Config) -> Config:
     return rope | {"rope_type": given.get("rope_type", given.get("type", "default"))}
 
 
-def read_rotary(config: Config, head_size: int) -> Rotary:
+def read_rotary(config: Config, head_size: int) -> RotaryConfig:
     rope = _settings(config)
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise StartupError("config.json: partial_rotary_factor is not supported")
@@ -31,23 +31,26 @@ def read_rotary(config: Config, head_size: int) -> Rotary:
     scale = 1.0
     match rope["rope_type"]:
         case "default":
-            return Rotary(tuple(frequencies.tolist()))
+            return RotaryConfig(tuple(frequencies.tolist()))
         case "linear":
             unscaled = 0.0
         case "llama3":
-            turns = read_positive(rope, _ORIGINAL) * frequencies / (2 * math.pi)
+            rotations = read_positive(rope, _ORIGINAL) * frequencies / (2 * math.pi)
             low, high = (read_positive(rope, f"{end}_freq_factor") for end in ("low", "high"))
-            unscaled = _ramp(turns, low, high)
+            unscaled = _ramp(rotations, low, high)
         case "yarn":
             unscaled, scale = _yarn_blend(rope, head_size), _yarn_scale(rope)
         case other:
             raise StartupError(f"config.json: rotary scaling of type {other!r} is not supported")
     frequencies *= unscaled + (1 - unscaled) / read_positive(rope, "factor")
-    return Rotary(tuple(frequencies.tolist()), scale)
+    return RotaryConfig(tuple(frequencies.tolist()), scale)
 
 
 def read_context(config: Config) -> int:
-    """Model cards add linear or YaRN scaling and leave the old length, so those stretch it."""
+    """Return the context length, extended by the factor of linear or YaRN scaling.
+
+    Model cards tell users to add that scaling, and leave `max_position_embeddings` as it was.
+    """
     rope, stated = _settings(config), read_size(config, "max_position_embeddings")
     if rope["rope_type"] == "linear":
         original = stated
@@ -63,14 +66,17 @@ def _ramp(x: np.ndarray, start: float, end: float) -> np.ndarray:
 
 
 def _yarn_blend(rope: Config, head_size: int) -> np.ndarray:
-    """1 for pairs that turn often within the original context, falling to 0 for slow ones."""
+    """Return how much of each frequency YaRN leaves unscaled.
 
-    def pair_that_turns(times: float) -> float:
-        period = read_positive(rope, _ORIGINAL) / (2 * math.pi * times)
+    That is 1 for pairs that rotate often within the original context, and falls to 0 for slow ones.
+    """
+
+    def correction_dim(rotations: float) -> float:
+        period = read_positive(rope, _ORIGINAL) / (2 * math.pi * rotations)
         return head_size / 2 * math.log(period, rope["rope_theta"])
 
-    fast = pair_that_turns(rope.get("beta_fast") or 32)
-    slow = pair_that_turns(rope.get("beta_slow") or 1)
+    fast = correction_dim(rope.get("beta_fast") or 32)
+    slow = correction_dim(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     return 1 - _ramp(np.arange(head_size // 2), max(fast, 0), min(slow, head_size - 1))

@@ -1,14 +1,14 @@
 """The tensors of a decoder, as checkpoints hold them: the same for every family and every mesh.
 
-They come in blocks, one for each layer and one for the rest. These names and axes are also those of
-a converted checkpoint, so changing one changes its format.
+They are loaded in weight groups: one for each layer, and one for the embeddings, final norm and LM
+head. Converted checkpoints store these names and axes, so changing one changes that format.
 """
 
 from typing import NamedTuple
 
 from ..architecture import Architecture, LayerKind
 
-SCALE = ".scale"  # in place of ".weight", for the scales of an int8 matrix
+SCALE = ".scale"  # the suffix that names an int8 matrix's scales, in place of ".weight"
 
 
 class Spec(NamedTuple):
@@ -22,6 +22,8 @@ class Spec(NamedTuple):
 
 
 class WeightGroup(NamedTuple):
+    """Tensors that are loaded together. Both fields are None for those outside the layers."""
+
     layer: int | None
     kind: LayerKind | None
 
@@ -38,7 +40,7 @@ def weight_groups(arch: Architecture) -> list[WeightGroup]:
 
 
 def specs(arch: Architecture, kind: LayerKind | None, int8: bool = False) -> dict[str, Spec]:
-    """The tensors of a layer of this kind, or with `None` those before and after the layers."""
+    """List the tensors of a layer of this kind, or for `None` those outside the layers."""
     sizes = {
         "vocab": arch.vocab_size,
         "positions": arch.context_length,
@@ -51,7 +53,9 @@ def specs(arch: Architecture, kind: LayerKind | None, int8: bool = False) -> dic
     if arch.moe:
         sizes |= {"experts": arch.moe.experts, "expert_mlp": arch.moe.intermediate_size}
     found = {}
-    for module, (axes, biased) in (_ends(arch) if kind is None else _layer(arch, kind)).items():
+    for module, (axes, biased) in (
+        _embed_and_head(arch) if kind is None else _layer(arch, kind)
+    ).items():
         weight = found[f"{module}.weight"] = Spec(axes, tuple(sizes[axis] for axis in axes))
         if biased:
             found[f"{module}.bias"] = Spec(axes[:1], weight.shape[:1])
@@ -63,10 +67,10 @@ def specs(arch: Architecture, kind: LayerKind | None, int8: bool = False) -> dic
 Modules = dict[str, tuple[tuple[str, ...], bool]]  # a weight's axes, and whether it has a bias
 
 
-def _ends(arch: Architecture) -> Modules:
+def _embed_and_head(arch: Architecture) -> Modules:
     modules: Modules = {
         "embedding": (("vocab", "hidden"), False),
-        "norm": (("hidden",), arch.centred_norms),
+        "norm": (("hidden",), arch.layer_norm),
     }
     if arch.learned_positions:
         modules["positions"] = ("positions", "hidden"), False
@@ -76,7 +80,7 @@ def _ends(arch: Architecture) -> Modules:
 
 
 def _layer(arch: Architecture, kind: LayerKind) -> Modules:
-    norm = ("hidden",), arch.centred_norms
+    norm = ("hidden",), arch.layer_norm
     modules: Modules = {
         "attention_norm": norm,
         "query": (("heads", "hidden"), arch.qkv_bias),

@@ -29,8 +29,8 @@ SOURCES = Path(__file__).parent
 FLAGS = (
     *("-std=c++17", "-O3", "-DNDEBUG", "-fno-math-errno", "-Wfatal-errors"),
     *("-shared", "-fPIC", "-pthread", "-fvisibility=hidden"),
-    "-ffp-contract=off",  # the source alone says where a multiply and an add are fused
-    "-fno-schedule-insns",  # on Arm, GCC's early scheduling pushes a tile's sums out of registers
+    "-ffp-contract=off",  # fuse a multiply and an add only where the source calls `fma`
+    "-fno-schedule-insns",  # on Arm, GCC's early scheduling spills a tile's accumulators
     "-fwrapv",  # integer sums may wrap on their way to a result that fits
 )
 MAX_THREADS = 1024
@@ -71,9 +71,10 @@ def _run(command: list[str]) -> str:
 
 
 def _library_name(command: list[str]) -> str:
-    """The compiler's macros name its version and the processor's features.
+    """Name the library by a hash of everything that decides its contents.
 
-    So machines that share a cache folder never load each other's library by mistake.
+    The compiler's predefined macros give its version and the processor's features, so machines
+    that share a cache folder never load each other's library by mistake.
     """
     macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", "-"]).splitlines())
     files = sorted(file for file in SOURCES.iterdir() if file.suffix in (".h", ".cc"))
@@ -90,7 +91,7 @@ def _open_or_build(command: list[str], name: str, folder: Path | None) -> ctypes
         build(command, built := Path(scratch) / name)
         if folder:
             try:
-                # It gets its name only when it is whole, since other processes may be starting too.
+                # Publish the library by an atomic rename, since other processes may be starting.
                 with tempfile.TemporaryDirectory(dir=folder) as staging:
                     Path(shutil.copy(built, staging)).replace(folder / name)
                 return ctypes.CDLL(str(folder / name))
@@ -101,7 +102,7 @@ def _open_or_build(command: list[str], name: str, folder: Path | None) -> ctypes
 
 @functools.cache
 def load() -> ctypes.CDLL:
-    """Raises `BuildError`."""
+    """Load the library, building it if it is not cached. Raises `BuildError` on failure."""
     if (compiler := find_compiler()) is None:
         if named := os.environ.get("CXX"):
             raise BuildError(f"the C++ compiler in CXX, {named!r}, was not found")

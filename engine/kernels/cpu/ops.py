@@ -1,7 +1,7 @@
 """The native kernels as JAX functions. All activations are float32.
 
-`live` counts the leading rows that are not padding. The other rows cost nothing, and come out
-holding anything. A row's result never depends on the other rows or on the number of threads.
+`num_valid` counts the leading rows that are not padding. Padding rows cost nothing, and their
+outputs are uninitialised. A row's result never depends on other rows or on the number of threads.
 """
 
 import math
@@ -21,16 +21,16 @@ from ....sampling.shapes import Array, Bool, Float, Int
 from .build import ffi_target
 
 LANES = 16
-ACTIVATIONS = None, "silu", "gelu", "gelu_tanh"  # as `Activation` in rowwise.h
-# How many neighbouring inputs of one output lie together: `kDepth` in formats.h.
+ACTIVATIONS = None, "silu", "gelu", "gelu_tanh"  # in the order of rowwise.h's `Activation`
+# How many consecutive inputs of one output are contiguous in a panel: `kDepth` in formats.h.
 DEPTHS = {"float32": 1, "float16": 1, "bfloat16": 2, "int8": 4}
 
 
 class Matrix(NamedTuple):
     """Weights in the layout of formats.h, from `pack`. A panel is 16 outputs.
 
-    An int8 panel's last two lines are its scales and its sums, since each array that a program is
-    passed costs the host time at every step.
+    An int8 panel's last two lines hold its scales and its row sums. They are not separate arrays,
+    since every argument of a compiled program adds dispatch time to each step.
     """
 
     weight: Float[Array, "*experts panels lines 16 depth"]
@@ -38,7 +38,7 @@ class Matrix(NamedTuple):
 
 
 class NormWeights(NamedTuple):
-    """With a bias it is LayerNorm, and without one RMSNorm."""
+    """The weights of LayerNorm if there is a bias, or else of RMSNorm. No weight means no norm."""
 
     weight: Float[Array, "size"] | None = None
     bias: Float[Array, "size"] | None = None
@@ -48,7 +48,7 @@ class NormWeights(NamedTuple):
 def _call(
     kernel: str, results: Any, *arrays: Any, options: Sequence[float] = (0,), aliases: Any = None
 ) -> Any:
-    """The arrays and the options are in the order that bindings.cc takes them in."""
+    """Call a kernel. The arrays and the options must be in the order of bindings.cc."""
     call = jax.ffi.ffi_call(ffi_target(kernel), results, input_output_aliases=aliases)
     given = (np.zeros(0, np.float32) if x is None else x for x in arrays)
     return call(*given, options=np.array(options, np.float64))
@@ -75,10 +75,10 @@ def pack(
     *,
     gated: bool = False,
 ) -> Matrix:
-    """If it is `gated`, the first half of the outputs are the gates of the second."""
+    """Repack weights into panels. If `gated`, the outputs are the gate and then the up half."""
     axis, depth = weight.ndim - 2, DEPTHS[weight.dtype.name]
 
-    def in_fours_of_panels(x: Array) -> Array:
+    def pad_to_four_panels(x: Array) -> Array:
         before, after, parts = x.shape[:axis], x.shape[axis + 1 :], 2 if gated else 1
         padded = pad_axis(x.reshape(*before, parts, -1, *after), axis + 1, 4 * LANES // parts)
         return padded.reshape(*before, -1, *after)
@@ -88,24 +88,25 @@ def pack(
         footer = scale, weight.sum(axis=-1, dtype=jnp.int32)
         rows = jnp.concatenate([rows, *(lax.bitcast_convert_type(x, jnp.int8) for x in footer)], -1)
     shape = *weight.shape[:axis], -1, LANES, rows.shape[-1] // depth, depth
-    panels = in_fours_of_panels(rows).reshape(shape).swapaxes(-3, -2)
-    return Matrix(panels, None if bias is None else in_fours_of_panels(bias))
+    panels = pad_to_four_panels(rows).reshape(shape).swapaxes(-3, -2)
+    return Matrix(panels, None if bias is None else pad_to_four_panels(bias))
 
 
 def lookup(matrix: Matrix, ids: Int[Array, "tokens"], inputs: int) -> Float[Array, "tokens inputs"]:
-    """Rows of the matrix as it was before `pack`, for embeddings."""
+    """Look up embeddings: rows of the matrix as it was before `pack`, dequantized."""
     lines = matrix.weight[ids // LANES, :, ids % LANES]
     rows = lines.reshape(len(ids), -1)[:, :inputs].astype(jnp.float32)
     if lines.dtype != jnp.int8:
         return rows
-    # A kernel multiplies, since XLA may or may not fuse the product into a sum that follows.
+    # A kernel applies the scales: XLA may or may not fuse the multiply with a later add, and the
+    # two round differently.
     scales = lax.bitcast_convert_type(lines[:, -2:-1], jnp.float32)
     return mix(rows[:, None], scales, jnp.int32(len(ids)))
 
 
 def linear(
     x: Float[Array, "rows *choices inputs"],
-    live: Array,
+    num_valid: Array,
     matrix: Matrix,
     outputs: int,
     *,
@@ -118,8 +119,8 @@ def linear(
 ) -> Float[Array, "rows *choices outputs"]:
     """`residual + activation(norm(x) @ matrix.T * scale + bias)`.
 
-    With `experts`, each row is multiplied by the matrix of each of its choices. Before int8
-    weights, each row is rounded to `input_bits`: 8, 16, or 32 for no rounding.
+    With `experts`, each row is multiplied by the matrix of each expert chosen for it. With int8
+    weights, each row is first quantized to `input_bits`: 8, 16, or 32 to stay in float32.
     """
     rows, norm = x.shape[:1] if experts is None else experts.shape, norm or NormWeights()
     lines, _, depth = matrix.weight.shape[-3:]
@@ -127,49 +128,55 @@ def linear(
     y, _ = _call(
         "linear",
         (_floats(*rows, outputs), scratch),
-        *(x, live, experts, norm.weight, norm.bias, *matrix, residual),
+        *(x, num_valid, experts, norm.weight, norm.bias, *matrix, residual),
         options=(norm.eps, ACTIVATIONS.index(activation), gated, input_bits),
     )
     return y
 
 
-def normalise(x: Float[Array, "rows size"], live: Array, norm: NormWeights) -> Array:
-    return _call("norm", _floats(*x.shape), x, live, norm.weight, norm.bias, options=[norm.eps])
+def normalise(x: Float[Array, "rows size"], num_valid: Array, norm: NormWeights) -> Array:
+    return _call(
+        "norm", _floats(*x.shape), x, num_valid, norm.weight, norm.bias, options=[norm.eps]
+    )
 
 
 def split_heads(
     qkv: Float[Array, "tokens all_heads*size"],
-    live: Array,
+    num_valid: Array,
     heads: tuple[int, int],
     norms: tuple[NormWeights, NormWeights],
-    rotation: tuple[Array, Array] | None,
+    cos_sin: tuple[Array, Array] | None,
     query_scale: float,
 ) -> tuple[Array, Array, Array]:
-    """Queries, keys and values as [tokens, heads, size]. `heads` and `norms` are of the first two.
+    """Split the fused QKV projection into queries, keys and values of [tokens, heads, size].
 
-    Queries and keys go through their RMSNorm and the rotation, and then queries are scaled.
+    `heads` and `norms` are (query, key) pairs. Queries and keys go through their RMSNorm and RoPE,
+    and then the queries are scaled.
     """
     counts = *heads, heads[1]
     return _call(
         "split_heads",
         tuple(_floats(len(qkv), count, qkv.shape[1] // sum(counts)) for count in counts),
-        *(qkv, live, norms[0].weight, norms[1].weight, *(rotation or (None, None))),
+        *(qkv, num_valid, norms[0].weight, norms[1].weight, *(cos_sin or (None, None))),
         options=(norms[0].eps, query_scale),
     )
 
 
 def route(
-    logits: Float[Array, "rows experts"], live: Array, choices: int, normalised: bool
+    logits: Float[Array, "rows experts"], num_valid: Array, choices: int, renormalize: bool
 ) -> tuple[Float[Array, "rows choices"], Int[Array, "rows choices"]]:
-    """The softmax shares of each row's best experts, and which they are."""
+    """Return the routing weights and the ids of each row's top `choices` experts."""
     results = _floats(len(logits), choices), _ints(len(logits), choices)
-    return _call("route", results, logits, live, options=[normalised])
+    return _call("route", results, logits, num_valid, options=[renormalize])
 
 
 def mix(
-    outputs: Float[Array, "rows choices size"], shares: Float[Array, "rows choices"], live: Array
+    outputs: Float[Array, "rows choices size"],
+    topk_weights: Float[Array, "rows choices"],
+    num_valid: Array,
 ) -> Float[Array, "rows size"]:
-    return _call("mix", _floats(len(outputs), outputs.shape[2]), outputs, shares, live)
+    """Sum each row's expert outputs, weighted by its routing weights."""
+    return _call("mix", _floats(len(outputs), outputs.shape[2]), outputs, topk_weights, num_valid)
 
 
 def attend(
@@ -179,7 +186,7 @@ def attend(
     window: int | None,
     logit_softcap: float | None,
 ) -> tuple[Float[Array, "tokens heads size"], Array]:
-    """As `AttentionBackend.attend`. The cache is written in place."""
+    """Implements `AttentionBackend.attend`. The cache is written in place."""
     return _call(
         "attend",
         (_floats(*qkv[0].shape), ShapeDtypeStruct(cache.shape, cache.dtype)),

@@ -1,6 +1,8 @@
-"""What one thread block does, in Pallas on Triton. Softmax is in base 2, which a GPU has built in.
+"""The split-KV paged attention kernels, in Pallas on Triton.
 
-A partial result is a weighted mean of values, and the log of the weights' total.
+`attend_item` writes a partial result for each split of a context: the softmax-weighted mean of its
+values, and the log-sum-exp (`lse`) of its scores. `merge_splits` combines them. Softmax is in base
+2, for which a GPU has an instruction.
 """
 
 import functools
@@ -12,36 +14,43 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from ....sampling.shapes import Array, Int
-from ..masking import is_visible, oldest_seen, soft_cap
+from ..masking import is_visible, soft_cap, window_start
 
 
 class WorkItems(NamedTuple):
+    """Each item is a tile of queries and one split of its keys; see attention/gpu_split_kv.py."""
+
     slot: Int[Array, "items"]
     first_token: Int[Array, "items"]
     token_count: Int[Array, "items"]  # 0 in padding
     first_position: Int[Array, "items"]
-    split: Int[Array, "items"]
+    split: Int[Array, "items"]  # which of the tile's `splits` this item reads
     splits: Int[Array, "items"]
-    first_partial: Int[Array, "items"]
+    first_partial: Int[Array, "items"]  # where its first token's partial result goes
 
 
-class Lines(NamedTuple):
-    """Where each token's partial results lie. All are 0 for a token that is in no tile."""
+class PartialIndex(NamedTuple):
+    """Locates each token's partial results: that of split i is at `first + i * stride`.
+
+    All fields are 0 for a token that is in no tile.
+    """
 
     first: Int[Array, "tokens"]
     stride: Int[Array, "tokens"]
     splits: Int[Array, "tokens"]
 
 
-def blocks_seen(first: Array, last: Array, block: int, window: int | None) -> tuple[Array, Array]:
-    """The range of aligned blocks of keys that the positions from `first` to `last` see."""
-    return lax.div(oldest_seen(first, window), block), lax.div(last, block) + 1
+def visible_blocks(
+    first: Array, last: Array, block: int, window: int | None
+) -> tuple[Array, Array]:
+    """Return the range [begin, end) of key blocks that positions `first` to `last` attend to."""
+    return lax.div(window_start(first, window), block), lax.div(last, block) + 1
 
 
 LOWEST = float(jnp.finfo(jnp.float32).min)
 LOG2_E = math.log2(math.e)
 
-Running = tuple[Array, Array, Array]  # an online softmax's peak, total and weighted sum
+SoftmaxState = tuple[Array, Array, Array]  # an online softmax's max, sum and accumulator
 
 
 def attend_item(
@@ -49,7 +58,7 @@ def attend_item(
     page_table: Any,
     queries: Any,  # [tokens x heads, size]
     cache: Any,  # [pages x page size x KV heads x 2, size]
-    *partials: Any,  # the last two are the outputs: [lines x heads, size] and [lines x heads]
+    *partials: Any,  # the last two are the outputs: [partials x heads, size], [partials x heads]
     rows: int,
     kv_heads: int,
     group: int,
@@ -58,16 +67,16 @@ def attend_item(
     window: int | None,
     logit_softcap: float | None,
 ) -> None:
-    """For one KV head, and all the query heads that share it."""
-    means, log_totals = partials[-2:]
+    """Attend one work item for one KV head and all the query heads that share it."""
+    means, lse = partials[-2:]
     index, kv_head = lax.div(pl.program_id(0), kv_heads), lax.rem(pl.program_id(0), kv_heads)
     item = WorkItems(*(items[field, index] for field in range(len(WorkItems._fields))))
     precision = lax.Precision.HIGHEST if cache.dtype == jnp.float32 else None
-    product = functools.partial(jnp.dot, precision=precision, preferred_element_type=jnp.float32)
+    matmul = functools.partial(jnp.dot, precision=precision, preferred_element_type=jnp.float32)
 
     @pl.when(item.token_count > 0)
     def _() -> None:
-        # Surplus rows and keys repeat real ones, so nothing outside the context is read.
+        # Padding rows and keys repeat real ones, so nothing outside the context is read.
         row = jnp.arange(rows)
         offset = jnp.minimum(lax.div(row, group), item.token_count - 1)
         own = (offset * kv_heads + kv_head) * group + lax.rem(row, group)
@@ -75,62 +84,62 @@ def attend_item(
         q_positions = (item.first_position + offset)[:, None]
         last = item.first_position + item.token_count - 1
 
-        def add_block(index: Array, running: Running) -> Running:
-            peak, total, weighted = running
+        def add_block(index: Array, state: SoftmaxState) -> SoftmaxState:
+            row_max, row_sum, acc = state
             positions = index * block + jnp.arange(block)
             read = jnp.minimum(positions, last)
             pages = page_table[item.slot, lax.div(read, page_size)]
             slabs = ((pages * page_size + lax.rem(read, page_size)) * kv_heads + kv_head) * 2
             keys, values = cache[slabs, :], cache[slabs + 1, :]
-            scores = soft_cap(product(q, keys.T), logit_softcap) * LOG2_E
-            scores = jnp.where(
-                is_visible(q_positions, positions[None, :], window), scores, -jnp.inf
-            )
-            new_peak = jnp.maximum(peak, scores.max(axis=1))
-            weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
-            added = product(weights.astype(cache.dtype), values)
-            return new_peak, total * decay + weights.sum(axis=1), weighted * decay[:, None] + added
+            scores = soft_cap(matmul(q, keys.T), logit_softcap) * LOG2_E
+            visible = is_visible(q_positions, positions[None, :], window)
+            scores = jnp.where(visible, scores, -jnp.inf)
+            new_max = jnp.maximum(row_max, scores.max(axis=1))
+            weights, rescale = jnp.exp2(scores - new_max[:, None]), jnp.exp2(row_max - new_max)
+            added = matmul(weights.astype(cache.dtype), values)
+            return new_max, row_sum * rescale + weights.sum(axis=1), acc * rescale[:, None] + added
 
-        begin, end = blocks_seen(item.first_position, last, block, window)
-        share = lax.div(end - begin + item.splits - 1, item.splits)
-        begin += item.split * share
-        end = jnp.minimum(begin + share, end)
-        peak, total, weighted = lax.fori_loop(begin, end, add_block, _nothing_yet(q.shape))
-        # A split that a query sees nothing of has a total of 0, and so no share in the merge.
-        line = item.first_partial * kv_heads * group + own
-        means[line, :] = weighted * (1 / jnp.where(total == 0, 1, total))[:, None]
-        log_totals[line] = peak + jnp.log(total) * LOG2_E
+        begin, end = visible_blocks(item.first_position, last, block, window)
+        blocks_per_split = lax.div(end - begin + item.splits - 1, item.splits)
+        begin += item.split * blocks_per_split
+        end = jnp.minimum(begin + blocks_per_split, end)
+        row_max, row_sum, acc = lax.fori_loop(begin, end, add_block, _initial_state(q.shape))
+        # Where a split is fully masked for a query, its sum is 0, so the merge gives it no weight.
+        at = item.first_partial * kv_heads * group + own
+        means[at, :] = acc * (1 / jnp.where(row_sum == 0, 1, row_sum))[:, None]
+        lse[at] = row_max + jnp.log(row_sum) * LOG2_E
 
 
-def merge_splits(
-    table: Any, means: Any, log_totals: Any, out: Any, *, heads: int, at_once: int
-) -> None:
-    """For a few pairs of a token and a head. Loads go `at_once`, so that their waits overlap."""
+def merge_splits(table: Any, means: Any, lse: Any, out: Any, *, heads: int, unroll: int) -> None:
+    """Merge the partial results of a few (token, head) pairs.
+
+    Each loop iteration loads `unroll` splits, so that the loads' latencies overlap.
+    """
     pair = pl.program_id(0) * out.shape[0] + jnp.arange(out.shape[0])
     token, head = lax.div(pair, heads), lax.rem(pair, heads)
-    lines = Lines(*(table[field, token] for field in range(len(Lines._fields))))
+    index = PartialIndex(*(table[field, token] for field in range(len(PartialIndex._fields))))
 
     def read(split: Array) -> tuple[Array, Array]:
-        real = split < lines.splits
-        line = (lines.first + jnp.where(real, split, 0) * lines.stride) * heads + head
-        return jnp.where(real, log_totals[line], -jnp.inf), means[line, :]
+        real = split < index.splits
+        at = (index.first + jnp.where(real, split, 0) * index.stride) * heads + head
+        return jnp.where(real, lse[at], -jnp.inf), means[at, :]
 
-    def add_splits(turn: Array, running: Running) -> Running:
-        peak, total, weighted = running
-        partials = [read(turn * at_once + each) for each in range(at_once)]
-        new_peak = functools.reduce(jnp.maximum, [log_total for log_total, _ in partials], peak)
-        decay = jnp.exp2(peak - new_peak)
-        total, weighted = total * decay, weighted * decay[:, None]
-        for log_total, mean in partials:
-            weight = jnp.exp2(log_total - new_peak)
-            total, weighted = total + weight, weighted + weight[:, None] * mean
-        return new_peak, total, weighted
+    def add_splits(step: Array, state: SoftmaxState) -> SoftmaxState:
+        row_max, row_sum, acc = state
+        partials = [read(step * unroll + each) for each in range(unroll)]
+        new_max = functools.reduce(jnp.maximum, [split_lse for split_lse, _ in partials], row_max)
+        rescale = jnp.exp2(row_max - new_max)
+        row_sum, acc = row_sum * rescale, acc * rescale[:, None]
+        for split_lse, mean in partials:
+            weight = jnp.exp2(split_lse - new_max)
+            row_sum, acc = row_sum + weight, acc + weight[:, None] * mean
+        return new_max, row_sum, acc
 
-    turns = lax.div(lines.splits.max() + at_once - 1, at_once)
-    _, total, weighted = lax.fori_loop(0, turns, add_splits, _nothing_yet(out.shape))
-    out[...] = jnp.where(lines.splits[:, None] > 0, weighted / total[:, None], 0).astype(out.dtype)
+    steps = lax.div(index.splits.max() + unroll - 1, unroll)
+    _, row_sum, acc = lax.fori_loop(0, steps, add_splits, _initial_state(out.shape))
+    out[...] = jnp.where(index.splits[:, None] > 0, acc / row_sum[:, None], 0).astype(out.dtype)
 
 
-def _nothing_yet(shape: tuple[int, ...]) -> Running:
+def _initial_state(shape: tuple[int, ...]) -> SoftmaxState:
     zeros = jnp.zeros(shape[0], jnp.float32)
     return zeros + LOWEST, zeros, jnp.zeros(shape, jnp.float32)
