@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..sampling.errors import InvalidRequestError, check_list
+from ..sampling.checks import check_list
+from ..sampling.errors import InvalidRequestError
 from ..sampling.params import SamplingParams
 from .errors import EngineStoppedError
 from .inputs.processor import InputProcessor

@@ -1,14 +1,21 @@
-"""The engine's settings, as users give them."""
+"""The engine's settings. Each one's default, range and help are declared here and nowhere else."""
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ..sampling.errors import InvalidRequestError, check_boolean, check_integer, refuse
-from ..sampling.params import LogprobsMode, check_logprobs_mode
+from ..sampling.checks import BOOLEAN, Checked, Integer, OneOf
+from ..sampling.errors import InvalidRequestError, refuse
+from ..sampling.params import OPTIONS, LogprobsMode
 from .errors import StartupError, nearest
+from .settings import TEXT, setting, settings_of
+
+
+def _check_override(name: str, value: Any) -> Any:
+    if not isinstance(value, str | Mapping):
+        raise refuse(name, "a dict or its JSON", value)
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,42 +23,122 @@ class EngineConfig:
     """Each field is a flag of `tokenloom serve`. `None` is chosen from the model and the device."""
 
     model: str
-    revision: str | None = None
-    architecture: str | None = None  # a config.json, for random weights; only config files set it
-    dtype: str = "auto"
-    quantization: str | None = None
-    load_format: str = "auto"
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    block_size: int | None = None
-    tensor_parallel_size: int | None = None
-    attention_backend: str = "auto"
-    kv_cache_tokens: int | None = None
-    enable_prefix_caching: bool = True
-    step_timeout: int = 300
-    profile_dir: str | None = None
-    chat_template: str | None = None
-    logprobs_mode: LogprobsMode | None = None
-    generation_config: str = "auto"
-    override_generation_config: str | Mapping[str, Any] | None = None
+    revision: str | None = setting(
+        None, TEXT, "a branch, tag or commit of a hub model", group="model"
+    )
+    architecture: str | None = setting(
+        None, TEXT, "the text of a config.json, for random weights", group=None
+    )
+    quantization: str | None = setting(
+        None, OneOf(("int8",)), "int8 weights, by output channel (default: none)", group="model"
+    )
+    dtype: str = setting(
+        "auto",
+        OneOf(("auto", "float32", "bfloat16")),
+        "auto loses nothing of the checkpoint on a CPU with room, and is bfloat16 elsewhere",
+        group="model",
+    )
+    load_format: str = setting(
+        "auto",
+        OneOf(("auto", "safetensors", "dummy")),
+        "dummy makes random weights, and needs only config.json",
+        group="model",
+    )
+    chat_template: str | None = setting(
+        None,
+        TEXT,
+        "a Jinja template, in place of the model's",
+        group="model",
+        metavar="FILE_OR_TEXT",
+    )
+
+    max_model_len: int | None = setting(
+        None,
+        Integer(1),
+        "tokens of prompt plus output (default: the model's context)",
+        group="capacity",
+    )
+    max_num_seqs: int | None = setting(
+        None,
+        Integer(1),
+        "requests that run at once (default: 32 on a CPU, else 256)",
+        group="capacity",
+    )
+    max_num_batched_tokens: int | None = setting(
+        None, Integer(1), "tokens in one step (default: 256 on a CPU, else 2048)", group="capacity"
+    )
+    kv_cache_tokens: int | None = setting(
+        None,
+        Integer(1),
+        "the cache's size (default: up to 2 GB on a CPU, else what is free)",
+        group="capacity",
+    )
+    block_size: int | None = setting(
+        None,
+        Integer(1, 1024),
+        "tokens in a page of the cache (default: 16; on a TPU, 64 or more)",
+        group="capacity",
+    )
+    enable_prefix_caching: bool = setting(
+        True,
+        BOOLEAN,
+        "reuse the pages of prompts that start alike (on unless turned off)",
+        group="capacity",
+    )
+
+    tensor_parallel_size: int | None = setting(
+        None,
+        Integer(1),
+        "devices to split the model over (default: as many as its heads divide among)",
+        group="devices",
+    )
+    attention_backend: str = setting(
+        "auto",
+        OneOf(("auto", "xla", "cpu", "tpu", "gpu")),
+        "xla uses no kernel of ours (default: %(default)s, the platform's kernels)",
+        group="devices",
+    )
+    step_timeout: int = setting(
+        300,
+        Integer(1),
+        "a step that takes longer counts as a stalled device (default: %(default)s)",
+        group="devices",
+        metavar="SECONDS",
+    )
+    profile_dir: str | None = setting(
+        None,
+        TEXT,
+        "write a JAX profiler trace of the first 100 steps",
+        group="devices",
+        metavar="DIR",
+    )
+
+    generation_config: str = setting(
+        "auto",
+        TEXT,
+        "where defaults come from (default: %(default)s, the model's generation_config.json)",
+        group="sampling",
+        metavar="auto|none|lmdeploy|PATH",
+    )
+    override_generation_config: str | Mapping[str, Any] | None = setting(
+        None,
+        Checked(str, _check_override),
+        """defaults that beat the file's, such as '{"temperature": 0.6}'""",
+        group="sampling",
+        metavar="JSON",
+    )
+    logprobs_mode: LogprobsMode | None = setting(
+        None,
+        OPTIONS["logprobs_mode"].type,
+        f"for requests that do not say (default: {OPTIONS['logprobs_mode'].default})",
+        group="sampling",
+    )
 
     def __post_init__(self) -> None:
         try:
-            for name, choices in _CHOICES.items():
-                if (value := getattr(self, name)) is not None and value not in choices:
-                    raise refuse(name, "one of " + ", ".join(choices), value)
-            for name, most in _SIZES.items():
-                if (size := getattr(self, name)) is not None:
-                    object.__setattr__(self, name, check_integer(name, size, 1, most))
-            for name in _TEXTS:
-                if (text := getattr(self, name)) is not None:
-                    object.__setattr__(self, name, _path_or_text(name, text))
-            check_boolean("enable_prefix_caching", self.enable_prefix_caching)
-            if self.logprobs_mode is not None:
-                check_logprobs_mode("logprobs_mode", self.logprobs_mode)
-            if not isinstance(override := self.override_generation_config, str | Mapping | None):
-                raise refuse("override_generation_config", "a dict or its JSON", override)
+            for name, declared in settings_of(self).items():
+                if (value := getattr(self, name)) is not None:
+                    object.__setattr__(self, name, declared.type.check(name, value))
         except InvalidRequestError as error:
             raise StartupError(error.message) from None
 
@@ -66,46 +153,32 @@ class EngineConfig:
         return cls(model=os.fspath(model), **given)
 
 
-_CHOICES = {
-    "dtype": ("auto", "float32", "bfloat16"),
-    "quantization": ("int8",),
-    "attention_backend": ("auto", "xla", "cpu", "tpu", "gpu"),
-    "load_format": ("auto", "safetensors", "dummy"),
-}
-_TEXTS = "revision", "architecture", "chat_template", "generation_config", "profile_dir"
-_SIZES = {
-    "block_size": 1024,
-    "kv_cache_tokens": math.inf,
-    "max_model_len": math.inf,
-    "max_num_batched_tokens": math.inf,
-    "max_num_seqs": math.inf,
-    "step_timeout": math.inf,
-    "tensor_parallel_size": math.inf,
-}
-
-
-def _path_or_text(name: str, value: Any) -> str:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str):
-        raise refuse(name, "a string or a path", value)
-    return text
+_HOSTS = "several hosts (a TPU VM finds these by itself)"
 
 
 @dataclass(frozen=True, kw_only=True)
 class SliceConfig:
-    coordinator_address: str | None = None
-    num_processes: int | None = None
-    process_id: int | None = None
+    """How this host finds the others. The three are checked together, when it joins them."""
+
+    coordinator_address: str | None = setting(
+        None, TEXT, "on the host with id 0", group=_HOSTS, metavar="HOST:PORT"
+    )
+    num_processes: int | None = setting(None, Integer(), "one for each host", group=_HOSTS)
+    process_id: int | None = setting(
+        None, Integer(), "0 leads, and serves HTTP", group=_HOSTS, metavar="I"
+    )
 
 
 @dataclass(frozen=True)
 class Numerics:
-    dtype: str  # of the inputs to products, and of the cache
+    """The number formats and kernels that start-up chose from the settings and the device."""
+
+    dtype: str  # of the inputs to matrix products, and of the KV cache
     platform: str  # chooses the form of each product
     int8: bool = False
-    expert_kernel: bool = False  # `gpu_experts.py`
-    native: bool = False  # the CPU kernels, whose arithmetic is float32 whatever the `dtype`
-    stored_dtype: str | None = None  # of the matrices, where the CPU kernels keep a checkpoint's
+    expert_kernel: bool = False  # experts use the GPU's grouped matmul kernel
+    native: bool = False  # the CPU kernels serve; their arithmetic is float32 whatever the `dtype`
+    stored_dtype: str | None = None  # set where the CPU kernels keep the checkpoint's own type
 
     @property
     def weight_dtype(self) -> str:

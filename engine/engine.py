@@ -12,6 +12,7 @@ import jax
 from ..sampling.grammar.compiler import GrammarCompiler
 from ..sampling.rows import Vocabulary
 from .architecture import Architecture
+from .chat.formats import MARKERS
 from .config import EngineConfig
 from .core.loop import EngineLoop
 from .core.step import EngineCore
@@ -63,7 +64,7 @@ def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     defaults = read_defaults(config, source.folder)
     for key, default in defaults.describe().items():
         logger.info("Default %s: %s (%s)", key, json.dumps(default["value"]), default["source"])
-    tokenizer = Tokenizer.load(source.folder, config.chat_template)
+    tokenizer = Tokenizer.load(source.folder, config.chat_template, MARKERS)
     if tokenizer is None:
         logger.warning(
             "%s has no tokenizer: prompts must be token ids, and text is empty", config.model
@@ -161,7 +162,7 @@ def _vocabulary(arch: Architecture, tokenizer: Tokenizer | None, end_ids: set[in
         end_ids.add(tokenizer.end_token_id)
     usable = size if tokenizer is None else min(size, tokenizer.size)
     ends = frozenset(token for token in end_ids if 0 <= token < usable)
-    return Vocabulary(size, usable, ends, None if tokenizer is None else tokenizer.encode)
+    return Vocabulary(size, usable, ends)
 
 
 def _text_pieces(vocabulary: Vocabulary, tokenizer: Tokenizer | None) -> list[bytes]:

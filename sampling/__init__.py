@@ -1,10 +1,22 @@
 """Logits in, tokens out. Knows no model, scheduler or HTTP."""
 
+from typing import TYPE_CHECKING
+
 from .errors import InvalidRequestError
-from .ops.sampler import Failure, Sampled, sample
-from .ops.state import SamplerState
+from .lazy import lazy_exports
 from .params import SamplingParams
-from .rows import make_state
+
+if TYPE_CHECKING:
+    from .ops.sampler import Failure, Sampled, sample
+    from .ops.state import SamplerState, make_state
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            ".ops.sampler": ("Failure", "Sampled", "sample"),
+            ".ops.state": ("SamplerState", "make_state"),
+        },
+    )
 
 __all__ = [
     "Failure",

@@ -2,17 +2,20 @@
 
 from collections.abc import Collection
 
-import jax.numpy as jnp
 import numpy as np
 
-from .ops.blocks import padded_size
-from .shapes import Array, Bool, Int
+from .shapes import Int
 
 ALL_ONES = -1
+BLOCK = 128  # the sampler pads the vocabulary to whole blocks of this many tokens
+
+
+def padded_size(vocab_size: int) -> int:
+    return -(-vocab_size // BLOCK) * BLOCK
 
 
 def grammar_word_count(vocab_size: int) -> int:
-    """Of a grammar's mask as it comes. The sampler pads it to `word_count`."""
+    """The words in a mask from xgrammar. The sampler pads it to `word_count`."""
     return -(-vocab_size // 32)
 
 
@@ -27,8 +30,3 @@ def pack(ids: Collection[int], vocab_size: int) -> Int[np.ndarray, "words"]:
     else:
         bits[np.fromiter(ids, np.int64, len(ids))] = True
     return np.packbits(bits, bitorder="little").view("<i4")
-
-
-def unpack(words: Int[Array, "rows words"]) -> Bool[Array, "rows vocab"]:
-    bits = (words[:, :, None] >> jnp.arange(32, dtype=jnp.int32)) & 1
-    return bits.reshape(words.shape[0], -1) != 0

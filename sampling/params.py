@@ -1,21 +1,27 @@
-"""What a request may ask of the sampler, and the range of each option."""
+"""The sampling options. Each one's default, range and help are declared here and nowhere else.
+
+The routes' fields, the operator's defaults and the playground's controls are made from `OPTIONS`.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Literal, get_args
 
-from .errors import (
-    InvalidRequestError,
-    check_boolean,
-    check_integer,
+from .checks import (
+    BOOLEAN,
+    Checked,
+    Integer,
+    Number,
+    OneOf,
+    ValueType,
     check_list,
-    check_number,
     check_text,
     check_token_ids,
-    refuse,
 )
+from .errors import invalid, refuse
 from .grammar.spec import check_structured_outputs
 from .repetition import check_repetition_detection
 
@@ -27,53 +33,23 @@ MAX_BIAS_ENTRIES = 1024
 MAX_BAD_WORD_TOKENS = 1024
 MAX_STOP_STRINGS = 64
 MAX_STRING_LENGTH = 1024
-BAN = -100.0
+BAN = -100.0  # the logit bias that rules a token out
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """One request's options. `None` means unset, and the engine's default applies.
+@dataclass(frozen=True)
+class Option:
+    default: Any  # applies when neither the request nor the operator sets the option
+    type: ValueType
+    help: str
+    group: str | None = "Sampling"  # its heading in the playground; `None` gives it no control
+    example: str = ""
+    configurable: bool = False  # generation_config.json and the operator may change the default
+    in_sampler: bool = True  # false if the loop around `sample` applies it
 
-    A value out of range raises `InvalidRequestError`. docs/sampling.md describes each option.
-    """
 
-    n: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    allowed_token_ids: Sequence[int] | None = None
-    bad_words: Sequence[str] | None = None
-
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-
-    top_logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    logprobs_mode: LogprobsMode | None = None
-
-    structured_outputs: Mapping[str, Any] | None = None
-    repetition_detection: Mapping[str, int] | None = None
-    cache_salt: str | None = None
-
-    def __post_init__(self) -> None:
-        # Each check returns its own copy, so a caller's later edits cannot reach a running request.
-        for name, check in _CHECKS.items():
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, check(name, value))
-        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
-            raise refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+def option(default: Any, type: ValueType, help: str, **details: Any) -> Any:
+    """Declares a field of `SamplingParams`. `details` are the other fields of `Option`."""
+    return field(default=None, metadata={"option": Option(default, type, help, **details)})
 
 
 def _check_strings(field: str, value: Any, most: int) -> tuple[str, ...]:
@@ -88,55 +64,191 @@ def _check_stop(field: str, value: Any) -> tuple[str, ...]:
     return _check_strings(field, [value] if isinstance(value, str) else value, MAX_STOP_STRINGS)
 
 
+def _check_salt(field: str, value: Any) -> str:
+    return _check_strings(field, [value], 1)[0]
+
+
 def _check_allowed(field: str, value: Any) -> tuple[int, ...]:
     if not (ids := check_token_ids(field, value)):
-        raise InvalidRequestError(field, f"{field} is empty, so no token could be drawn")
+        raise invalid(field, " is empty, so no token could be drawn")
     return ids
 
 
 def _check_bias(field: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise refuse(field, "a map from token id to bias", value)
-    bias = {}
+    bias, amounts = {}, Number(BAN, -BAN)
     for key, amount in check_list(field, value.items(), MAX_BIAS_ENTRIES):
         try:
             token = int(str(key))  # JSON keys are strings
         except ValueError:
             raise refuse(field, "keyed by token ids", key) from None
-        bias[token] = check_number(field, amount, BAN, -BAN)
+        bias[token] = amounts.check(field, amount)
     return bias
 
 
-def check_logprobs_mode(field: str, value: Any) -> LogprobsMode:
-    if value not in get_args(LogprobsMode):
-        raise refuse(field, " or ".join(get_args(LogprobsMode)), value)
-    return value
+_TOKENS, _ENDING, _LOGPROBS = "Tokens (as JSON)", "Ending", "Probabilities"
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "n": partial(check_integer, low=1, high=MAX_CHOICES),
-    "temperature": partial(check_number, low=0, high=100),
-    "top_k": partial(check_integer, low=-1),
-    "top_p": partial(check_number, low=0, high=1, above=True),
-    "min_p": partial(check_number, low=0, high=1),
-    "seed": partial(check_integer, low=-(2**63), high=2**63 - 1),
-    "repetition_penalty": partial(check_number, low=0, high=math.inf, above=True),
-    "frequency_penalty": partial(check_number, low=-2, high=2),
-    "presence_penalty": partial(check_number, low=-2, high=2),
-    "logit_bias": _check_bias,
-    "allowed_token_ids": _check_allowed,
-    "bad_words": partial(_check_strings, most=MAX_BAD_WORD_TOKENS),
-    "max_tokens": partial(check_integer, low=0),
-    "min_tokens": partial(check_integer, low=0),
-    "stop": _check_stop,
-    "stop_token_ids": check_token_ids,
-    "ignore_eos": check_boolean,
-    "include_stop_str_in_output": check_boolean,
-    "skip_special_tokens": check_boolean,
-    "top_logprobs": partial(check_integer, low=0, high=MAX_TOP_LOGPROBS),
-    "prompt_logprobs": partial(check_integer, low=0, high=MAX_TOP_LOGPROBS),
-    "logprobs_mode": check_logprobs_mode,
-    "structured_outputs": check_structured_outputs,
-    "repetition_detection": check_repetition_detection,
-    "cache_salt": lambda field, value: _check_strings(field, [value], 1)[0],
-}
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """One request's options. `None` means unset, and the engine's default applies.
+
+    A value out of range raises `InvalidRequestError`. docs/sampling.md describes each option.
+    """
+
+    n: int | None = option(1, Integer(1, MAX_CHOICES), "Choices for each prompt.", group=None)
+    temperature: float | None = option(
+        1.0, Number(0, 100), "Divides the logits; 0 is greedy.", configurable=True
+    )
+    top_k: int | None = option(
+        0, Integer(-1), "Keep the k best tokens; 0 and -1 keep all.", configurable=True
+    )
+    top_p: float | None = option(
+        1.0,
+        Number(0, 1, above=True),
+        "Keep the best tokens up to this probability.",
+        configurable=True,
+    )
+    min_p: float | None = option(
+        0.0, Number(0, 1), "Drop tokens below this share of the best one's.", configurable=True
+    )
+    seed: int | None = option(
+        None, Integer(-(2**63), 2**63 - 1), "Fixes the draws; fresh if unset.", example="fresh"
+    )
+
+    repetition_penalty: float | None = option(
+        1.0,
+        Number(0, math.inf, above=True),
+        "Scales the logits of tokens in the prompt or the output.",
+        configurable=True,
+    )
+    frequency_penalty: float | None = option(
+        0.0, Number(-2, 2), "Subtracted for each use in the output so far.", configurable=True
+    )
+    presence_penalty: float | None = option(
+        0.0, Number(-2, 2), "Subtracted once a token is in the output.", configurable=True
+    )
+    logit_bias: Mapping[int, float] | None = option(
+        {},
+        Checked(dict[str, float], _check_bias),
+        "Added to the logits, by token id; -100 is a ban.",
+        group=_TOKENS,
+        example='{"42": -100}',
+    )
+    allowed_token_ids: Sequence[int] | None = option(
+        None,
+        Checked(list[int], _check_allowed),
+        "Draw only from these.",
+        group=_TOKENS,
+        example="[42, 43]",
+    )
+    bad_words: Sequence[str] | None = option(
+        (),
+        Checked(list[str], partial(_check_strings, most=MAX_BAD_WORD_TOKENS)),
+        "Words that the output may not complete.",
+        group=_TOKENS,
+        example='["delve"]',
+    )
+
+    max_tokens: int | None = option(
+        None, Integer(0), "The most tokens to generate.", group=_ENDING, in_sampler=False
+    )
+    min_tokens: int | None = option(
+        0, Integer(0), "Tokens to generate before any stop applies.", group=_ENDING
+    )
+    stop: str | Sequence[str] | None = option(
+        (),
+        Checked(str | list[str], _check_stop),
+        "Strings that end the output.",
+        group=_ENDING,
+        example='["END"]',
+        in_sampler=False,
+    )
+    stop_token_ids: Sequence[int] | None = option(
+        (),
+        Checked(list[int], check_token_ids),
+        "Tokens that end the output.",
+        group=_ENDING,
+        example="[42]",
+    )
+    ignore_eos: bool | None = option(
+        False, BOOLEAN, "Go on past the model's end tokens.", group=_ENDING
+    )
+    include_stop_str_in_output: bool | None = option(
+        False, BOOLEAN, "Keep what ended the text.", group=_ENDING, in_sampler=False
+    )
+    skip_special_tokens: bool | None = option(
+        True, BOOLEAN, "Hide special tokens (the default).", group=_ENDING, in_sampler=False
+    )
+
+    top_logprobs: int | None = option(
+        None,
+        Integer(0, MAX_TOP_LOGPROBS),
+        "Report each token's logprob, with this many alternatives.",
+        group=_LOGPROBS,
+    )
+    prompt_logprobs: int | None = option(
+        None,
+        Integer(0, MAX_TOP_LOGPROBS),
+        "Report each prompt token's logprob, with this many alternatives.",
+        group=None,
+        in_sampler=False,
+    )
+    logprobs_mode: LogprobsMode | None = option(
+        "raw_logprobs",
+        OneOf(get_args(LogprobsMode)),
+        "Whether logprobs are taken before or after the options.",
+        group=_LOGPROBS,
+    )
+
+    structured_outputs: Mapping[str, Any] | None = option(
+        {},
+        Checked(dict[str, Any], check_structured_outputs),
+        "One of json, json_object, regex, choice, grammar and structural_tag.",
+        group=None,
+        in_sampler=False,
+    )
+    repetition_detection: Mapping[str, int] | None = option(
+        {},
+        Checked(dict[str, int | None], check_repetition_detection),
+        "Stop at a loop: max_pattern_size, min_pattern_size, min_count.",
+        group=_ENDING,
+        example='{"max_pattern_size": 20, "min_count": 5}',
+        configurable=True,
+        in_sampler=False,
+    )
+    cache_salt: str | None = option(
+        None,
+        Checked(str, _check_salt),
+        "Prefixes are shared only within one salt.",
+        group=None,
+        in_sampler=False,
+    )
+
+    def __post_init__(self) -> None:
+        # Each check returns its own copy, so a caller's later edits cannot reach a running request.
+        for name, declared in OPTIONS.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, declared.type.check(name, value))
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+
+
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(SamplingParams)}
+_DEFAULTS = {name: declared.default for name, declared in OPTIONS.items()}
+
+
+class ResolvedParams(SimpleNamespace):
+    """The fields of `SamplingParams`, with the built-in default for each one that is not given."""
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**_DEFAULTS | values)
+
+
+def resolve(*layers: SamplingParams) -> ResolvedParams:
+    """Takes each option from the first layer that sets it. 0, False, [] and {} count as set."""
+    chosen = {}
+    for layer in reversed(layers):
+        chosen |= {name: value for name, value in vars(layer).items() if value is not None}
+    return ResolvedParams(**chosen)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .errors import InvalidRequestError, check_integer, refuse
+from .checks import check_integer
+from .errors import invalid, refuse
 
 MAX_PATTERN_SIZE = 1024
 _KEYS = {
@@ -23,9 +24,9 @@ def check_repetition_detection(field: str, value: Any) -> dict[str, int]:
         for key, most in _KEYS.items()
     }
     if checked["min_pattern_size"] > checked["max_pattern_size"]:
-        raise InvalidRequestError(field, f"{field}: min_pattern_size exceeds max_pattern_size")
+        raise invalid(field, ": min_pattern_size exceeds max_pattern_size")
     if checked["max_pattern_size"] and checked["min_count"] < 2:
-        raise InvalidRequestError(field, f"{field}: min_count must be at least 2")
+        raise invalid(field, ": min_count must be at least 2")
     return checked
 
 

@@ -1,4 +1,4 @@
-"""Turns options into the arrays that the sampler reads. Runs on the host."""
+"""Turns a request's options into the arrays that the sampler reads. Runs on the host."""
 
 import copy
 import hashlib
@@ -6,42 +6,91 @@ import logging
 import reprlib
 import secrets
 import struct
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from enum import IntEnum
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from . import bitmask
-from .defaults import ResolvedParams, resolve
-from .errors import InvalidRequestError, check_token_ids
-from .ops.blocks import padded_size
-from .ops.state import BadWords, Logprobs, Rows, SamplerState, VocabSize
-from .params import BAN, MAX_BAD_WORD_TOKENS, MAX_BIAS_ENTRIES, SamplingParams
+from .checks import check_token_ids
+from .errors import FieldPath, InvalidRequestError, invalid
+from .params import (
+    BAN,
+    MAX_BAD_WORD_TOKENS,
+    MAX_BIAS_ENTRIES,
+    ResolvedParams,
+)
+from .shapes import Array, Float, Int, UInt
 
 logger = logging.getLogger(__name__)
 
 Encode = Callable[[str], Sequence[int]]
 
 GREEDY_BELOW = 1e-5
-# Far past where a penalty changes any ranking, and near enough to 1 that logits stay finite.
+# A repetition penalty is clamped to this factor, which changes no ranking and keeps logits finite.
 PENALTY_LIMIT = 1e20
+
+
+class Logprobs(IntEnum):
+    NONE = 0
+    RAW = 1
+    PROCESSED = 2
+
+
+class BadWords(NamedTuple):
+    """Every bad word's tokens, end to end, with the state of a shift-and matcher over them."""
+
+    size: Int[Array, "rows"]
+    tokens: Int[Array, "rows limit"]
+    is_first: Int[Array, "rows limit"]
+    is_last: Int[Array, "rows limit"]
+    armed: Int[Array, "rows limit"]  # the output ends with all of this word's earlier tokens
+
+
+class Rows(NamedTuple):
+    """The sampler's inputs for each request, but for its token counts. All elements have 32 bits.
+
+    Options are data and never shapes, so no mix of requests compiles a new program.
+    """
+
+    position: Int[Array, "rows"]  # of the next token, counting the prompt
+    key: UInt[Array, "rows 2"]
+    temperature: Float[Array, "rows"]  # 0 is greedy
+    top_k: Int[Array, "rows"]  # 0 is off
+    top_p: Float[Array, "rows"]
+    min_p: Float[Array, "rows"]
+    repetition_penalty: Float[Array, "rows"]
+    frequency_penalty: Float[Array, "rows"]
+    presence_penalty: Float[Array, "rows"]
+    prompt_mask: Int[Array, "rows words"]
+    bias_size: Int[Array, "rows"]
+    bias_ids: Int[Array, "rows limit"]
+    bias_values: Float[Array, "rows limit"]
+    allowed_mask: Int[Array, "rows words"]
+    stop_mask: Int[Array, "rows words"]
+    first_stop_position: Int[Array, "rows"]  # the prompt's length plus min_tokens
+    bad_words: BadWords
+    logprobs: Int[Array, "rows"]  # a `Logprobs`
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    size: int  # the model's logits
+    size: int  # the width of the model's logits
     usable: int  # the ids below this are known to the tokenizer
     end_ids: frozenset[int] = frozenset()
-    encode: Encode | None = None
 
 
 class PreparedParams:
-    """A request's options, checked against a vocabulary. It can rebuild a row at any point."""
+    """A request's options, checked against the vocabulary and tokenised. It is plain data.
 
-    def __init__(self, params: ResolvedParams, vocabulary: Vocabulary) -> None:
+    It can build the request's sampler row at any point of the output, as preemption needs.
+    """
+
+    def __init__(
+        self, params: ResolvedParams, vocabulary: Vocabulary, encode: Encode | None = None
+    ) -> None:
         self.params = params
         self.vocabulary = vocabulary
         self.seed = secrets.randbits(63) if params.seed is None else params.seed
@@ -50,7 +99,7 @@ class PreparedParams:
         # A grammar permits end tokens only once it is complete, and then they count regardless.
         guided = bool(params.structured_outputs)
         self.end_ids = vocabulary.end_ids if guided or not params.ignore_eos else frozenset()
-        # Under a grammar a stop id may be a part of the text, so its guide holds those back.
+        # Under a grammar a stop id may be a part of the text, so its matcher masks those.
         self._held_back = self.end_ids if guided else self.end_ids | self.stop_ids
         self._allowed = range(vocabulary.usable)
         if params.allowed_token_ids is not None:
@@ -60,7 +109,7 @@ class PreparedParams:
         # Long lists are packed now, on the caller's thread and not the engine's.
         is_long = len(params.allowed_token_ids or ()) + len(self.stop_ids) > 100
         self._masks = self._pack_masks() if is_long else None
-        self._bad_words = _encode_bad_words(params.bad_words, vocabulary)
+        self._bad_words = _encode_bad_words(params.bad_words, vocabulary.size, encode)
         self._bias = {t: b for t, b in params.logit_bias.items() if 0 <= t < vocabulary.usable}
         if ignored := [token for token in params.logit_bias if token not in self._bias]:
             logger.warning(
@@ -68,7 +117,7 @@ class PreparedParams:
             )
 
     def for_another_prompt(self) -> "PreparedParams":
-        """The same options, not checked again. Without a seed, it draws its own."""
+        """A copy for another prompt, with a random seed of its own if the options set none."""
         other = copy.copy(self)
         if self.params.seed is None:
             other.seed = secrets.randbits(63)
@@ -79,8 +128,8 @@ class PreparedParams:
         p = self.params
         return (p.repetition_penalty, p.frequency_penalty, p.presence_penalty) != (1, 0, 0)
 
-    def restrictions(self) -> list[str]:
-        """The options in use that rule tokens out."""
+    def no_token_left(self, where: str = "") -> InvalidRequestError:
+        """The error for a step with every token masked. It names the options that mask tokens."""
         used = {
             "structured_outputs": self.params.structured_outputs,
             "allowed_token_ids": self.params.allowed_token_ids,
@@ -88,7 +137,9 @@ class PreparedParams:
             "bad_words": self._bad_words,
             "min_tokens": self.params.min_tokens,
         }
-        return [name for name, value in used.items() if value]
+        first, *others = [name for name, value in used.items() if value] or ["prompt"]
+        lead = f"no token is left to draw{where}: all are ruled out by "
+        return InvalidRequestError(first, (lead, FieldPath(first), *(f", {o}" for o in others)))
 
     def check_first_token(self) -> None:
         """Refuse options that leave nothing to draw from the start, whatever the logits."""
@@ -97,9 +148,7 @@ class PreparedParams:
         if self.params.min_tokens:
             banned |= self._held_back
         if all(token in banned for token in self._allowed):
-            fields = self.restrictions()
-            message = f"no token is left to draw: all are ruled out by {', '.join(fields)}"
-            raise InvalidRequestError(fields[0], message)
+            raise self.no_token_left()
 
     def _pack_masks(self) -> tuple[np.ndarray, np.ndarray]:
         size = self.vocabulary.size
@@ -143,21 +192,21 @@ def _padded(values: Sequence[float], size: int, dtype: type) -> Any:
     return array
 
 
-def _encode_bad_words(words: Sequence[str], vocabulary: Vocabulary) -> list[tuple[int, ...]]:
-    """Each word as it is spelt at the start of a text and after a space."""
+def _encode_bad_words(
+    words: Sequence[str], vocab_size: int, encode: Encode | None
+) -> list[tuple[int, ...]]:
+    """Tokenises each word twice: as at the start of a text, and as after a space."""
     if not words:
         return []
-    if vocabulary.encode is None:
-        raise InvalidRequestError("bad_words", "bad_words needs a tokenizer, and there is none")
+    if encode is None:
+        raise invalid("bad_words", " needs a tokenizer, and there is none")
     bare = [word.lstrip(" ") for word in words if not word.isspace()]
     spellings = {*words, *bare, *(" " + word for word in bare)}
-    encoded = {
-        check_token_ids("bad_words", vocabulary.encode(s), vocabulary.size) for s in spellings
-    }
+    encoded = {check_token_ids("bad_words", encode(s), vocab_size) for s in spellings}
     if (total := sum(map(len, encoded))) > MAX_BAD_WORD_TOKENS:
-        raise InvalidRequestError(
+        raise invalid(
             "bad_words",
-            f"bad_words come to {total:,} tokens, with and without a leading space; "
+            f" come to {total:,} tokens, with and without a leading space; "
             f"the limit is {MAX_BAD_WORD_TOKENS:,}",
         )
     return sorted(tokens for tokens in encoded if tokens)
@@ -173,54 +222,3 @@ def _bad_word_row(words: list[tuple[int, ...]], output: Sequence[int]) -> BadWor
     )
     size: Any = np.int32(len(places))
     return BadWords(size, *(_padded(c, MAX_BAD_WORD_TOKENS, np.int32) for c in columns))
-
-
-def stack_rows(rows: Sequence[Rows], vocab_size: int) -> SamplerState:
-    tables = jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
-    counts = jnp.zeros((len(rows), padded_size(vocab_size)), jnp.int32)
-    return SamplerState(jax.device_put(tables), counts, VocabSize(vocab_size))
-
-
-# These shape the loop around the sampler, or its text. Accepting them here would drop them.
-_LOOP_OPTIONS = (
-    "max_tokens",
-    "stop",
-    "include_stop_str_in_output",
-    "skip_special_tokens",
-    "prompt_logprobs",
-    "structured_outputs",
-    "repetition_detection",
-    "cache_salt",
-)
-
-
-def make_state(
-    params: Sequence[SamplingParams | None],
-    prompts: Sequence[Sequence[int]],
-    vocab_size: int,
-    *,
-    end_token_ids: Collection[int] = (),
-    encode: Encode | None = None,
-) -> SamplerState:
-    """The state that `sample` needs for a batch: one row for each params and prompt.
-
-    `end_token_ids` are held back under `min_tokens`. `encode` turns `bad_words` into token ids.
-    """
-    if len(params) != len(prompts) or not params:
-        message = f"got {len(params)} params for {len(prompts)} prompts; give one for each row"
-        raise InvalidRequestError("params", message)
-    end_ids = frozenset(check_token_ids("end_token_ids", end_token_ids, vocab_size))
-    vocabulary = Vocabulary(vocab_size, vocab_size, end_ids, encode)
-    rows = []
-    for given, prompt in zip(params, prompts, strict=True):
-        options = given or SamplingParams()
-        if (options.n or 1) > 1:
-            raise InvalidRequestError("n", "n is not a sampler option; add a row for each choice")
-        for name in _LOOP_OPTIONS:
-            if getattr(options, name) is not None:
-                raise InvalidRequestError(
-                    name, f"{name} is not a sampler option; apply it in your loop"
-                )
-        ids = check_token_ids("prompts", prompt, vocab_size)
-        rows.append(PreparedParams(resolve(options), vocabulary).row(ids))
-    return stack_rows(rows, vocab_size)

@@ -1,12 +1,17 @@
-"""The flags of `tokenloom serve` that are not the engine's."""
+"""The server's settings. Each one's default, range and help are declared here and nowhere else."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from ..engine.chat.formats import PARSER_NAMES
 from ..engine.errors import StartupError
+from ..engine.settings import TEXT, setting, settings_of
+from ..sampling.checks import Checked, Integer, OneOf, check_list
+from ..sampling.errors import InvalidRequestError
 
 KEY_VARIABLE = "TOKENLOOM_API_KEY"
+_TEXTS = Checked(list[str], check_list)
 
 
 def _keys_from_environment() -> list[str]:
@@ -15,25 +20,75 @@ def _keys_from_environment() -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    served_model_name: Sequence[str] = ()
-    tool_call_parser: str = "auto"
-    reasoning_parser: str = "auto"
-    api_key: Sequence[str] = field(default_factory=_keys_from_environment, repr=False)
-    allowed_origins: Sequence[str] = ()
-    max_waiting_requests: int = 16_384
-    max_body_bytes: int = 32 * 2**20
-    drain_seconds: int = 25
+    """The flags of `tokenloom serve` that are not the engine's."""
+
+    tool_call_parser: str = setting(
+        "auto",
+        OneOf(("auto", *PARSER_NAMES)),
+        "how the model writes tool calls (default: as its template suggests)",
+        group="chat",
+    )
+    reasoning_parser: str = setting(
+        "auto",
+        OneOf(("auto", "none", "deepseek_r1", "qwen3")),
+        "either name splits <think> text off (default: only if the template has that tag)",
+        group="chat",
+    )
+    served_model_name: Sequence[str] = setting(
+        (),
+        _TEXTS,
+        "the names that clients may ask for (default: MODEL)",
+        group="chat",
+        metavar="NAME",
+    )
+
+    host: str = setting("127.0.0.1", TEXT, "(default: %(default)s)", group="HTTP")
+    port: int = setting(
+        8000, Integer(), "0 picks one (default: %(default)s)", group="HTTP", metavar="PORT"
+    )
+    api_key: Sequence[str] = setting(
+        (),
+        _TEXTS,
+        f"clients must send one of these (default: {KEY_VARIABLE}, or else none)",
+        group="HTTP",
+        metavar="KEY",
+        default_factory=_keys_from_environment,
+        repr=False,
+    )
+    allowed_origins: Sequence[str] = setting(
+        (),
+        _TEXTS,
+        "web pages that may call the server (default: none, so CORS is off)",
+        group="HTTP",
+        metavar="ORIGIN",
+    )
+    max_waiting_requests: int = setting(
+        16_384,
+        Integer(0),
+        "choices that may queue, before a 429 (default: %(default)s)",
+        group="HTTP",
+    )
+    max_body_bytes: int = setting(
+        32 * 2**20, Integer(1), "in one request, before a 413 (default: %(default)s)", group="HTTP"
+    )
+    drain_seconds: int = setting(
+        25,
+        Integer(0),
+        "for running requests to finish in, after SIGTERM (default: %(default)s)",
+        group="HTTP",
+    )
 
     def __post_init__(self) -> None:
         # An empty key is most often an unset secret, and must not leave the server open.
         if not all(key.strip() == key != "" for key in self.api_key):
             raise StartupError(f"--api-key or {KEY_VARIABLE} is empty, or has a space at one end")
-        for name, least in {
-            "max_waiting_requests": 0,
-            "max_body_bytes": 1,
-            "drain_seconds": 0,
-        }.items():
-            if getattr(self, name) < least:
-                raise StartupError(f"--{name.replace('_', '-')} must be at least {least}")
+        for name, declared in settings_of(self).items():
+            if (value := getattr(self, name)) is None:
+                continue
+            flag, kind = f"--{name.replace('_', '-')}", declared.type
+            if isinstance(kind, Integer) and value < kind.low:
+                raise StartupError(f"{flag} must be at least {kind.low}")
+            try:
+                kind.check(flag, value)
+            except InvalidRequestError as error:
+                raise StartupError(error.message) from None

@@ -19,7 +19,8 @@ from ..engine.chat.renderer import Renderer
 from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.stream import EventStream
-from ..sampling.errors import InvalidRequestError, check_integer
+from ..sampling.checks import check_integer
+from ..sampling.errors import InvalidRequestError
 from ..sampling.grammar.spec import ReplyStructure, check_structured_outputs
 from ..sampling.params import MAX_CHOICES, SamplingParams
 from .http.errors import ApiError

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from ...sampling.errors import InvalidRequestError
+from ...sampling.errors import invalid
 from .conversation import Conversation
 
 MAX_MESSAGES = 10_000
@@ -35,8 +35,8 @@ def _levels(text: str) -> int:
 def check_conversation_size(conversation: Conversation) -> None:
     """What a body's shape does not bound: tool results, stored history and JSON inside strings."""
     if (count := len(conversation.messages)) > MAX_MESSAGES + 1:  # a system prompt may come apart
-        message = f"messages come to {count:,} with tool results and any stored history"
-        raise InvalidRequestError("messages", f"{message}; the limit is {MAX_MESSAGES:,}")
+        reason = f" come to {count:,} with tool results and any stored history"
+        raise invalid("messages", f"{reason}; the limit is {MAX_MESSAGES:,}")
     # Templates write these out with indentation, which can be a hundred times their size.
     arguments = [call.arguments for message in conversation.messages for call in message.calls]
     schemas = [json.dumps(tool.parameters) for tool in conversation.tools.tools]
@@ -47,8 +47,8 @@ def check_conversation_size(conversation: Conversation) -> None:
             sum(text.count(mark) for text in texts for mark in each) for each in ("[{,", "]}")
         )
         if max(counts) > MAX_TEMPLATE_VALUES:
-            message = f"{field} hold JSON of more than {MAX_TEMPLATE_VALUES:,} values"
-            raise InvalidRequestError(field, message)
+            reason = f" hold JSON of more than {MAX_TEMPLATE_VALUES:,} values"
+            raise invalid(field, reason)
         if sum(map(_levels, texts)) > MAX_TEMPLATE_LEVELS:
-            message = f"{field} hold JSON whose depths add up to over {MAX_TEMPLATE_LEVELS:,}"
-            raise InvalidRequestError(field, message)
+            reason = f" hold JSON whose depths add up to over {MAX_TEMPLATE_LEVELS:,}"
+            raise invalid(field, reason)

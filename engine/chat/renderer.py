@@ -1,19 +1,20 @@
 """Renders a conversation as a prompt, and says what its reply may hold."""
 
-import hashlib
 import inspect
 from dataclasses import replace
 from typing import Any
 
-from ...sampling.errors import InvalidRequestError
+from ...sampling.errors import invalid
 from ...sampling.grammar.spec import THINK_END, THINK_START, Thinking
 from ..errors import first_line
 from ..tokenizer.tokenizer import Tokenizer
 from .conversation import Conversation, Message
+from .formats import FALLBACK, choose_format
+from .formats.base import CallFormat
 from .limits import check_conversation_size
 from .parser import ReplyFormat
 from .template_adapter import PROBE, TemplateAdapter, parse_arguments
-from .tools import HERMES, CallFormat, Tool, ToolUse, choose_format
+from .tools import Tool, ToolUse
 
 
 class Renderer:
@@ -29,6 +30,7 @@ class Renderer:
         knows_developer = any(q in self.template for q in ('"developer"', "'developer'"))
         self._adapter = TemplateAdapter(self._shows_probe, knows_developer=knows_developer)
         self._format = choose_format(tool_call_parser, self.template)
+        self._template_format = choose_format("auto", self.template)
         self._reasons = THINK_END in self.template or THINK_START in self.template
         if reasoning_parser != "auto":
             self._reasons = reasoning_parser != "none"
@@ -37,11 +39,11 @@ class Renderer:
         """The prompt, with any BOS that the template writes, and what its reply may hold."""
         tokenizer = self._tokenizer
         if tokenizer is None or not tokenizer.has_chat_template:
-            message = "messages: this model has no chat template; serve it with --chat-template"
-            raise InvalidRequestError("messages", message)
+            reason = ": this model has no chat template; serve it with --chat-template"
+            raise invalid("messages", reason)
         if clash := sorted(self._reserved & conversation.template_variables.keys()):
-            message = f"chat_template_kwargs may not set {clash[0]}"
-            raise InvalidRequestError("chat_template_kwargs", message)
+            reason = f" may not set {clash[0]}"
+            raise invalid("chat_template_kwargs", reason)
         check_conversation_size(conversation)
         use = conversation.tools
         form = self._call_format(use)
@@ -49,15 +51,15 @@ class Renderer:
         try:
             prompt = self._apply(
                 tokenizer,
-                self._adapter.fit(conversation.messages, tools, self._format or HERMES),
+                self._adapter.fit(conversation.messages, tools, self._format or FALLBACK),
                 tools if self._adapter.shows_tools else [],
                 add_generation_prompt=conversation.open_new_turn,
                 continue_final_message=conversation.continue_last_turn,
                 **conversation.template_variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            message = f"messages: refused by the chat template: {first_line(error)}"
-            raise InvalidRequestError("messages", message) from None
+            reason = f": refused by the chat template: {first_line(error)}"
+            raise invalid("messages", reason) from None
         names = frozenset(tool.name for tool in use.tools)
         return prompt, ReplyFormat(self._thinking(conversation, prompt), form, names, use.enforced)
 
@@ -80,9 +82,9 @@ class Renderer:
                 if self._adapter.shows_tools
                 else "its chat template cannot show tools; serve it with a --chat-template that can"
             )
-            message = f"tool_choice auto does not work on this model: {remedy}, or require a tool"
-            raise InvalidRequestError("tool_choice", message)
-        return self._format or HERMES
+            reason = f" auto does not work on this model: {remedy}, or require a tool"
+            raise invalid("tool_choice", reason)
+        return self._format or FALLBACK
 
     def _thinking(self, conversation: Conversation, prompt: str) -> Thinking:
         ending = prompt[-100:].rstrip()
@@ -113,10 +115,7 @@ class Renderer:
         }
 
     def _call_id(self, given: str) -> str:
-        """Mistral's templates insist on nine letters or digits."""
-        if "[TOOL_CALLS]" not in self.template:
-            return given
-        return hashlib.sha256(given.encode()).hexdigest()[:9]
+        return self._template_format.history_call_id(given) if self._template_format else given
 
     def _apply(
         self, tokenizer: Tokenizer, messages: list[Message], tools: list[Tool], **variables: Any

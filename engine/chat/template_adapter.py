@@ -7,7 +7,8 @@ from itertools import takewhile
 from typing import Any
 
 from .conversation import Call, Message
-from .tools import CallFormat, Tool
+from .formats.base import CallFormat
+from .tools import Tool
 
 PROBE = "tokenloom_probe"
 ShowsProbe = Callable[[list[Message], list[Tool]], bool]

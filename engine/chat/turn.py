@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..request import Event
-from .parser import Part, ReplyFormat, ReplyParser
+from .parser import ReplyFormat, ReplyParser
+from .reader import Part
 
 # A stream cannot take a call back, so one that no grammar guards is held until it is whole, unless
 # its arguments grow longer than this.

@@ -1,6 +1,5 @@
 """Adds a drawn token to its generation, and decides whether that ends it."""
 
-from ...sampling.errors import InvalidRequestError
 from ...sampling.ops.sampler import Failure
 from ..errors import GenerationError
 from ..request import Event, Sequence
@@ -67,6 +66,4 @@ def _explain(failure: Failure, sequence: Sequence) -> Exception:
     where = f"output token {sequence.output_length + 1}"
     if failure == Failure.NON_FINITE_LOGITS:
         return GenerationError(f"the model produced non-finite logits (NaN or infinity) at {where}")
-    fields = sequence.request.prepared.restrictions() or ["prompt"]
-    message = f"no token is left to draw at {where}: all are ruled out by {', '.join(fields)}"
-    return InvalidRequestError(fields[0], message)
+    return sequence.request.prepared.no_token_left(f" at {where}")

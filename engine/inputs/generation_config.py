@@ -6,17 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...sampling.defaults import resolve
-from ...sampling.errors import InvalidRequestError, check_integer
-from ...sampling.params import SamplingParams
+from ...sampling.checks import check_integer
+from ...sampling.errors import InvalidRequestError
+from ...sampling.params import OPTIONS, SamplingParams, resolve
 from ..config import EngineConfig
 from ..errors import StartupError, nearest
 from ..loader.checkpoint import GENERATION_CONFIG, parse_json, read_end_tokens, read_json
 
-KEYS = (
-    *("temperature", "top_k", "top_p", "min_p"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty", "repetition_detection"),
-)
+KEYS = tuple(name for name, declared in OPTIONS.items() if declared.configurable)
 CAP = "max_new_tokens"
 OVERRIDE = "--override-generation-config"
 PRESETS: dict[str, dict[str, Any]] = {

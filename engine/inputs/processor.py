@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ...sampling.defaults import resolve
-from ...sampling.errors import InvalidRequestError, check_text, check_token_ids, refuse
+from ...sampling.checks import check_text, check_token_ids
+from ...sampling.errors import InvalidRequestError, refuse
 from ...sampling.grammar.compiler import Grammar, GrammarCompiler
 from ...sampling.grammar.spec import GrammarError
-from ...sampling.params import SamplingParams
+from ...sampling.params import SamplingParams, resolve
 from ...sampling.rows import PreparedParams, Vocabulary
 from ..errors import GenerationError
 from ..request import Request
@@ -71,7 +71,7 @@ class InputProcessor:
         prepared = (
             like.prepared.for_another_prompt()
             if like
-            else PreparedParams(resolved, self.vocabulary)
+            else PreparedParams(resolved, self.vocabulary, self.tokenizer and self.tokenizer.encode)
         )
         request = Request(ids, prepared, max_tokens)
         if resolved.prompt_logprobs is not None:

@@ -10,11 +10,11 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from ...sampling.bitmask import ALL_ONES, grammar_word_count
-from ...sampling.defaults import ResolvedParams
 from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import Sampled
-from ...sampling.ops.state import Rows, SamplerState
-from ...sampling.rows import PreparedParams, Vocabulary, stack_rows
+from ...sampling.ops.state import SamplerState, stack_rows
+from ...sampling.params import ResolvedParams
+from ...sampling.rows import PreparedParams, Rows, Vocabulary
 from ...sampling.shapes import Int
 from ..distributed.sharding import REPLICATED, SHARDED, host_to_device
 from ..loader.assemble import Weights

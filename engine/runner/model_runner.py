@@ -9,7 +9,8 @@ from tqdm import tqdm
 
 from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import Sampled
-from ...sampling.ops.state import Rows, flatten_row
+from ...sampling.ops.state import flatten_row
+from ...sampling.rows import Rows
 from ..request import Sequence
 from ..scheduler.scheduler import Chunk
 from .executor import Command, Executor, idle_row

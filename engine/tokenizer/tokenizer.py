@@ -3,11 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...sampling.grammar.spec import MARKERS
 from ..errors import StartupError, first_line
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -30,14 +29,15 @@ _ALPHABET = _byte_level_alphabet()
 class Tokenizer:
     """Safe to use from several threads: nothing changes the backend's settings after loading."""
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Any, markers: Collection[str] = ()) -> None:
+        """`markers` are the tokens that reply parsers must see, even if they are special."""
         self.backend = backend
         self.size = max(backend.get_vocab().values()) + 1
         added = backend.added_tokens_decoder
         self.special_ids = frozenset(
             {*backend.all_special_ids, *(i for i, token in added.items() if token.special)}
         )
-        self.marker_ids = frozenset(i for i, token in added.items() if token.content in MARKERS)
+        self.marker_ids = frozenset(i for i, token in added.items() if token.content in markers)
         self._pieces = {i: token.content.encode() for i, token in added.items() if token.special}
         self.ordinary_pieces: dict[int, bytes] = {}  # those spelt so far that are not special
         self._added = {i: token.content for i, token in added.items()}
@@ -46,7 +46,9 @@ class Tokenizer:
         self._anchor = self.encode("a")[-1:]
 
     @classmethod
-    def load(cls, folder: Path, chat_template: str | None) -> "Tokenizer | None":
+    def load(
+        cls, folder: Path, chat_template: str | None, markers: Collection[str] = ()
+    ) -> "Tokenizer | None":
         if not any((folder / name).is_file() for name in _FILES):
             if chat_template is not None:
                 raise StartupError("--chat-template needs a tokenizer, and the model has none")
@@ -54,7 +56,7 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            tokenizer = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            tokenizer = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), markers)
         except Exception as error:  # transformers and tokenizers raise every kind
             raise StartupError(
                 f"cannot load the tokenizer in {folder}: {first_line(error)}"
@@ -130,13 +132,6 @@ class Tokenizer:
         return self.decode([*self._anchor, token])[len(before) :].encode()
 
 
-def _decoder_steps(decoder: Any) -> set[str]:
-    if decoder is None:
-        return set()
-    description = json.loads(decoder.__getstate__())
-    return {step["type"] for step in description.get("decoders", [description])}
-
-
 def _read_processor_template(path: Path) -> str:
     try:
         content = json.loads(path.read_bytes())
@@ -157,3 +152,15 @@ def _read_template(template: str) -> str:
         raise StartupError(
             f"--chat-template is neither Jinja nor a readable file: {error}"
         ) from None
+
+
+def _decoder_steps(decoder: Any) -> set[str]:
+    """The types of a decoder's steps. An empty tokenizer serialises it without the vocabulary."""
+    import tokenizers
+
+    if decoder is None:
+        return set()
+    holder = tokenizers.Tokenizer(tokenizers.models.BPE())
+    holder.decoder = decoder
+    description = json.loads(holder.to_str())["decoder"]
+    return {step["type"] for step in description.get("decoders", [description])}

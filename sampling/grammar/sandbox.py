@@ -22,14 +22,6 @@ from .spec import GrammarError
 WORKER_BYTES = 2 * 2**30
 RECURSION_LIMIT = 5000
 NICENESS = 5  # behind the engine's threads, but never starved by them
-# It passes over the `__init__` of the sampling package, which would bring in JAX.
-_BOOTSTRAP = f"""
-import sys, types
-package = types.ModuleType({__name__.rsplit(".", 2)[0]!r})
-package.__path__, sys.modules[package.__name__] = [sys.argv[1]], package
-from {__name__} import serve_forks
-serve_forks()
-"""
 
 
 class WorkerDiedError(GrammarError):
@@ -109,7 +101,7 @@ class Sandbox:
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         with theirs:
             parent = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, str(Path(__file__).parents[1])],
+                [sys.executable, "-P", "-c", f"import {__name__} as s; s.serve_forks()"],
                 stdin=theirs.fileno(),
                 env=os.environ | environment,
                 start_new_session=True,

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from ..errors import InvalidRequestError, check_boolean, check_list, check_text, refuse
+from ..checks import check_boolean, check_list, check_text
+from ..errors import InvalidRequestError, invalid, refuse
 
 FIELD = "structured_outputs"
 KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
@@ -14,16 +15,6 @@ MAX_DEPTH = 64  # of JSON nesting; an object's property is two levels down
 
 
 THINK_START, THINK_END = "<think>", "</think>"
-# Tokens that structure a reply. Even where a tokenizer calls them special, parsers must see them.
-MARKERS = (
-    THINK_START,
-    THINK_END,
-    "<tool_call>",
-    "</tool_call>",
-    "[TOOL_CALLS]",
-    "[CALL_ID]",
-    "[ARGS]",
-)
 Thinking = Literal["no", "optional", "open"]  # open: the prompt has started it
 
 
@@ -39,7 +30,7 @@ class GrammarError(Exception):
     """Why a constraint cannot be enforced. The message does not name the request's field."""
 
     def for_request(self) -> InvalidRequestError:
-        return InvalidRequestError(FIELD, f"{FIELD}: {self}")
+        return invalid(FIELD, f": {self}")
 
 
 def check_structured_outputs(field: str, value: Any) -> dict[str, Any]:
@@ -64,21 +55,21 @@ def _check(field: str, kind: str, source: Any) -> Any:
         case "choice":
             choices = tuple(check_text(field, choice) for choice in check_list(field, source))
             if not choices:
-                raise InvalidRequestError(field, f"{field} has no choices")
+                raise invalid(field, " has no choices")
             _check_size(field, sum(len(choice) + 1 for choice in choices), MAX_CHARACTERS)
             return choices
         case "regex" | "grammar":
             limit = MAX_REGEX_CHARACTERS if kind == "regex" else MAX_CHARACTERS
             _check_size(field, len(check_text(field, source)), limit)
             if kind == "grammar" and "\0" in source:  # xgrammar would stop reading there
-                raise InvalidRequestError(field, rf"{field} holds a NUL; write it as \x00")
+                raise invalid(field, r" holds a NUL; write it as \x00")
             return source
         case _:
             return _as_json_text(field, source)
 
 
 def _as_json_text(field: str, source: Any) -> str:
-    too_deep = InvalidRequestError(field, f"{field} is nested more than {MAX_DEPTH} levels deep")
+    too_deep = invalid(field, f" is nested more than {MAX_DEPTH} levels deep")
     if hasattr(source, "model_json_schema"):  # a Pydantic model
         source = source.model_json_schema()
     if isinstance(source, str):
@@ -89,7 +80,7 @@ def _as_json_text(field: str, source: Any) -> str:
     except RecursionError:
         raise too_deep from None
     except (TypeError, ValueError) as error:
-        raise InvalidRequestError(field, f"{field} is not valid JSON: {error}") from None
+        raise invalid(field, f" is not valid JSON: {error}") from None
     _check_size(field, len(text), MAX_CHARACTERS)
     level = [document]
     for _ in range(MAX_DEPTH + 1):
@@ -106,4 +97,4 @@ def _as_json_text(field: str, source: Any) -> str:
 
 def _check_size(field: str, size: int, limit: int) -> None:
     if size > limit:
-        raise InvalidRequestError(field, f"{field} has {size:,} characters; the limit is {limit:,}")
+        raise invalid(field, f" has {size:,} characters; the limit is {limit:,}")

@@ -1,17 +1,12 @@
-"""The vocabulary as blocks of 128 tokens, which lets a search look at a few blocks and not sort."""
+"""Operations over the vocabulary in blocks of 128 tokens, which find the best without a sort."""
 
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
 
-from ..shapes import Array, Float, Int
-
-BLOCK = 128
-
-
-def padded_size(vocab_size: int) -> int:
-    return -(-vocab_size // BLOCK) * BLOCK
+from ..bitmask import BLOCK, padded_size
+from ..shapes import Array, Bool, Float, Int
 
 
 def pad_vocab(logits: Float[Array, "rows tokens"]) -> Float[Array, "rows vocab"]:
@@ -68,7 +63,12 @@ def _narrow_down(
 
 
 def _top_k_on_tpu(values: Array, k: int) -> Top:
-    """Unless the rows are wide and both results are used whole, the compiler makes this a sort."""
-    extra = max(0, k * BLOCK - values.shape[1])  # a lower index wins a tie with these
+    """The TPU compiler sorts for `top_k`, unless the rows are wide and both results are used."""
+    extra = max(0, k * BLOCK - values.shape[1])  # real tokens win ties with padding
     values = jnp.pad(values, ((0, 0), (0, extra)), constant_values=-jnp.inf)
     return lax.optimization_barrier(lax.top_k(values, k))
+
+
+def unpack_mask(words: Int[Array, "rows words"]) -> Bool[Array, "rows vocab"]:
+    bits = (words[:, :, None] >> jnp.arange(32, dtype=jnp.int32)) & 1
+    return bits.reshape(words.shape[0], -1) != 0

@@ -8,8 +8,9 @@ batch shapes.
 import jax
 import jax.numpy as jnp
 
+from ..bitmask import BLOCK
 from ..shapes import Array, Float, Int, UInt
-from .blocks import BLOCK, pick, split
+from .blocks import pick, split
 
 
 def draw(

@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 
-from .. import bitmask
+from ..rows import BadWords, Rows
 from ..shapes import Array, Float, Int
+from .blocks import unpack_mask
 from .penalties import add_sparse
-from .state import BadWords, Rows
 
 
 def permitted_tokens(grammar: Int[Array, "rows words"], rows: Rows) -> Int[Array, "rows words"]:
@@ -20,7 +20,7 @@ def permitted_tokens(grammar: Int[Array, "rows words"], rows: Rows) -> Int[Array
 def keep_permitted(
     logits: Float[Array, "rows vocab"], permitted: Int[Array, "rows words"]
 ) -> Float[Array, "rows vocab"]:
-    return jnp.where(bitmask.unpack(permitted), logits, -jnp.inf)
+    return jnp.where(unpack_mask(permitted), logits, -jnp.inf)
 
 
 def ban_bad_words(

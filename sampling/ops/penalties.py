@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import lax
 
-from .. import bitmask
+from ..rows import Rows
 from ..shapes import Array, Bool, Float, Int
-from .state import Rows
+from .blocks import unpack_mask
 
 SPARSE_CHUNK = 64  # must divide the limits on logit-bias entries and on bad-word tokens
 
@@ -27,7 +27,7 @@ def penalise(
     """
     in_output = counts > 0
     factor = jnp.where(
-        in_output | bitmask.unpack(rows.prompt_mask), rows.repetition_penalty[:, None], 1.0
+        in_output | unpack_mask(rows.prompt_mask), rows.repetition_penalty[:, None], 1.0
     )
     logits = jnp.where(logits > 0, logits / factor, logits * factor)
     frequency, presence = rows.frequency_penalty[:, None], rows.presence_penalty[:, None]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import bitmask
+from ..rows import Logprobs, Rows
 from ..shapes import Array, Bool, Float, Int
 from .blocks import best, pad_vocab
 from .filters import find_cutoff
@@ -16,7 +17,7 @@ from .gumbel import draw
 from .logprobs import TokenLogprobs, no_logprobs, score
 from .masks import advance_bad_words, ban_bad_words, keep_permitted, permitted_tokens
 from .penalties import add_sparse, has_penalty, penalise
-from .state import Logprobs, Rows, SamplerState
+from .state import SamplerState
 
 
 class Failure(IntEnum):

@@ -1,6 +1,6 @@
-"""What the sampler keeps on the device for each request. Options are data, never shapes."""
+"""The sampler's state on the device: each request's options and its token counts."""
 
-from enum import IntEnum
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,51 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..shapes import Array, Float, Int, UInt
-
-
-class Logprobs(IntEnum):
-    NONE = 0
-    RAW = 1
-    PROCESSED = 2
-
-
-class BadWords(NamedTuple):
-    """Every bad word's tokens, end to end, with the state of a shift-and matcher over them."""
-
-    size: Int[Array, "rows"]
-    tokens: Int[Array, "rows limit"]
-    is_first: Int[Array, "rows limit"]
-    is_last: Int[Array, "rows limit"]
-    armed: Int[Array, "rows limit"]  # the output ends with all of this word's earlier tokens
-
-
-class Rows(NamedTuple):
-    """Everything about a request but its token counts. Every leaf has 32-bit elements."""
-
-    position: Int[Array, "rows"]  # of the next token, counting the prompt
-    key: UInt[Array, "rows 2"]
-    temperature: Float[Array, "rows"]  # 0 is greedy
-    top_k: Int[Array, "rows"]  # 0 is off
-    top_p: Float[Array, "rows"]
-    min_p: Float[Array, "rows"]
-    repetition_penalty: Float[Array, "rows"]
-    frequency_penalty: Float[Array, "rows"]
-    presence_penalty: Float[Array, "rows"]
-    prompt_mask: Int[Array, "rows words"]
-    bias_size: Int[Array, "rows"]
-    bias_ids: Int[Array, "rows limit"]
-    bias_values: Float[Array, "rows limit"]
-    allowed_mask: Int[Array, "rows words"]
-    stop_mask: Int[Array, "rows words"]
-    first_stop_position: Int[Array, "rows"]  # the prompt's length plus min_tokens
-    bad_words: BadWords
-    logprobs: Int[Array, "rows"]  # a `Logprobs`
+from ..bitmask import padded_size
+from ..checks import check_token_ids
+from ..errors import InvalidRequestError, invalid
+from ..params import OPTIONS, SamplingParams, resolve
+from ..rows import Encode, PreparedParams, Rows, Vocabulary
+from ..shapes import Array, Int
 
 
 @jax.tree_util.register_static
 class VocabSize(int):
-    """Known while tracing, so that logits of another width can be refused."""
+    """A static leaf, known while tracing, so that logits of another width can be refused."""
 
 
 class SamplerState(NamedTuple):
@@ -64,7 +30,7 @@ class SamplerState(NamedTuple):
 
 
 def flatten_row(row: Rows) -> Int[np.ndarray, "n"]:
-    """One request's NumPy leaves as a single array, so that it goes up in one transfer."""
+    """Packs one request's NumPy leaves into a single array, which takes one transfer."""
     return np.concatenate([leaf.reshape(-1).view(np.int32) for leaf in jax.tree.leaves(row)])
 
 
@@ -82,3 +48,39 @@ def write_slot(state: SamplerState, slot: Int[Array, ""], flat: Int[Array, "n"])
 def count_tokens(state: SamplerState, slot: Int[Array, ""], ids: Int[Array, "n"]) -> SamplerState:
     """Add earlier output tokens to a slot's counts. Negative ids are padding."""
     return state._replace(counts=state.counts.at[slot, ids].add((ids >= 0).astype(jnp.int32)))
+
+
+def stack_rows(rows: Sequence[Rows], vocab_size: int) -> SamplerState:
+    tables = jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
+    counts = jnp.zeros((len(rows), padded_size(vocab_size)), jnp.int32)
+    return SamplerState(jax.device_put(tables), counts, VocabSize(vocab_size))
+
+
+def make_state(
+    params: Sequence[SamplingParams | None],
+    prompts: Sequence[Sequence[int]],
+    vocab_size: int,
+    *,
+    end_token_ids: Collection[int] = (),
+    encode: Encode | None = None,
+) -> SamplerState:
+    """The state that `sample` needs for a batch: one row for each params and prompt.
+
+    `end_token_ids` are held back under `min_tokens`. `encode` turns `bad_words` into token ids.
+    """
+    if len(params) != len(prompts) or not params:
+        message = f"got {len(params)} params for {len(prompts)} prompts; give one for each row"
+        raise InvalidRequestError("params", message)
+    end_ids = frozenset(check_token_ids("end_token_ids", end_token_ids, vocab_size))
+    vocabulary = Vocabulary(vocab_size, vocab_size, end_ids)
+    rows = []
+    for given, prompt in zip(params, prompts, strict=True):
+        options = given or SamplingParams()
+        if (options.n or 1) > 1:
+            raise invalid("n", " is not a sampler option; add a row for each choice")
+        for name, declared in OPTIONS.items():  # accepting these would drop them in silence
+            if not declared.in_sampler and getattr(options, name) is not None:
+                raise invalid(name, " is not a sampler option; apply it in your loop")
+        ids = check_token_ids("prompts", prompt, vocab_size)
+        rows.append(PreparedParams(resolve(options), vocabulary, encode).row(ids))
+    return stack_rows(rows, vocab_size)

@@ -1,4 +1,4 @@
-"""The `tokenloom` command. It imports the engine only once the arguments have parsed."""
+"""The `tokenloom` command. It imports JAX only once the arguments have parsed."""
 
 import argparse
 import os
@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from ...engine.errors import StartupError
 from ..logs import log_to_stderr
 from .bench import add_bench_flags
-from .flags import add_chat_flags, add_engine_flags, add_serve_flags, add_source_flags
+from .flags import ENGINE_SETTINGS, add_chat_flags, add_engine_flags, add_serve_flags, flag_options
 
 INTERRUPTED = 130
 
@@ -53,12 +54,10 @@ def build_parser() -> argparse.ArgumentParser:
     convert = command("convert", "write a model as a self-contained Orbax checkpoint")
     source = convert.add_argument_group("model")
     source.add_argument("model", metavar="MODEL", help="a hub id, a folder or a checkpoint")
-    add_source_flags(source)
-    source.add_argument(
-        "--dtype",
-        choices=("auto", "float32", "bfloat16"),
-        help="to store it and serve it in (default: auto, which stores each tensor as it is)",
-    )
+    for name in "revision", "quantization":
+        source.add_argument(f"--{name}", **flag_options(ENGINE_SETTINGS[name]))
+    stored_as = "to store it and serve it in (default: auto, which stores each tensor as it is)"
+    source.add_argument("--dtype", **flag_options(ENGINE_SETTINGS["dtype"]) | {"help": stored_as})
     output = convert.add_argument_group("output")
     output.add_argument("out", metavar="OUT", help="a new folder, or a bucket URL")
     output.add_argument("--overwrite", action="store_true", help="replace a checkpoint at OUT")
@@ -81,7 +80,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     # While libraries load they may swallow a KeyboardInterrupt, or turn it into another error.
     signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
     log_to_stderr()
-    from ...engine.errors import StartupError
     from . import commands
     from .config_file import apply_config
 

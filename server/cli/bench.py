@@ -5,9 +5,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .flags import Parser, add_engine_flags
+from .flags import Parser, Settings, add_engine_flags, pick
 from .loadgen import SAMPLING, Load
-from .settings import Settings, pick
 
 
 def _count(text: str) -> int:
@@ -16,7 +15,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _add_counts(group: argparse._ArgumentGroup, flags: dict[str, tuple[int, str]]) -> None:
+def _add_counts(group: Any, flags: dict[str, tuple[int, str]]) -> None:
     for flag, (default, text) in flags.items():
         text += " (default: %(default)s)"
         group.add_argument(flag, type=_count, default=default, metavar="N", help=text)

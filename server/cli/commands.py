@@ -10,7 +10,7 @@ from dataclasses import fields
 from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
 from .bench import run_bench
-from .settings import Settings, pick
+from .flags import Settings, pick
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

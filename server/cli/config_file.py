@@ -1,6 +1,5 @@
 """Reads `--config`: a TOML file of the flags of `serve`, a slice, and an architecture."""
 
-import argparse
 import json
 import os
 import tomllib
@@ -9,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ...engine.errors import StartupError, nearest
-from .flags import add_serve_flags
+from ...sampling.checks import OneOf
+from .flags import SERVE_SETTINGS
+
+_TYPE_NAMES = {bool: "true or false", int: "an integer", float: "a number", str: "a string"}
 
 
 def shipped_configs() -> dict[str, Any]:
@@ -18,7 +20,7 @@ def shipped_configs() -> dict[str, Any]:
 
 
 def apply_config(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were given, over the values of the file that they name."""
+    """Lays the flags that were given over the values of the config file that they name."""
     given = {name: value for name, value in flags.items() if value is not None}
     stored = read_config(name) if (name := given.pop("config", None)) is not None else {}
     if "model" in stored and given.get("model", stored["model"]) != stored["model"]:
@@ -28,13 +30,10 @@ def apply_config(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_config(name: str) -> dict[str, Any]:
-    parser = argparse.ArgumentParser(add_help=False)
-    add_serve_flags(parser)
-    actions = {action.dest: action for action in parser._actions if action.dest != "config"}
-    settings = {}
+    settings, known = {}, ["model", *SERVE_SETTINGS, "slice"]
     for key, value in _parse(name).items():
         setting = key.replace("-", "_")
-        if setting not in (known := [*actions, "slice", "architecture"]):
+        if setting not in known:
             raise StartupError(f"{name}: unknown key {key!r}; {nearest(key, known)}")
         for inner in value if setting == "architecture" and isinstance(value, dict) else ():
             if inner.replace("-", "_") in known:  # TOML would hide it there
@@ -42,7 +41,7 @@ def read_config(name: str) -> dict[str, Any]:
         if setting in settings:
             raise StartupError(f"{name}: {setting} is set twice")
         try:
-            settings[setting] = _checked(setting, value, actions.get(setting))
+            settings[setting] = _as_flag_value(setting, value)
         except (TypeError, ValueError) as error:
             raise StartupError(f"{name}: {key} must be {error}") from None
     return settings
@@ -64,22 +63,25 @@ def _parse(name: str) -> dict[str, Any]:
         raise StartupError(f"{name} is not valid TOML: {error}") from None
 
 
-def _checked(setting: str, value: Any, action: argparse.Action | None) -> Any:
-    """The value as its flag would give it. The error says what it must be."""
+def _as_flag_value(setting: str, value: Any) -> Any:
+    """Converts a TOML value to what its flag would give. An error's text says what it must be."""
     if setting in ("architecture", "override_generation_config") and isinstance(value, dict):
         return json.dumps(value, default=str)
-    kind, wanted = str, "a string"
     if setting == "architecture":
-        kind, wanted = dict, "a table"
-    elif isinstance(action, argparse.BooleanOptionalAction):
-        kind, wanted = bool, "true or false"
-    elif action and action.type is int:
-        kind, wanted = int, "an integer"
-    elif action and action.nargs == "+":
+        raise TypeError(f"a table, got {value!r}")
+    declared = SERVE_SETTINGS[setting].type if setting in SERVE_SETTINGS else None
+    if isinstance(declared, OneOf):
+        if value not in declared.choices:
+            raise ValueError(f"one of {', '.join(declared.choices)}, got {value!r}")
+        return value
+    json_type = declared.json_type if declared else str
+    if json_type == list[str]:
         items = value if isinstance(value, list) and value else [value]
-        return [_checked(setting, item, None) for item in items]
-    if action and action.choices and value not in action.choices:
-        raise ValueError(f"one of {', '.join(action.choices)}, got {value!r}")
-    if type(value) is not kind:
-        raise TypeError(f"{wanted}, got {value!r}")
+        return [_of_type(str, item) for item in items]
+    return _of_type(json_type, value)
+
+
+def _of_type(json_type: type, value: Any) -> Any:
+    if type(value) is not json_type and (json_type, type(value)) != (float, int):
+        raise TypeError(f"{_TYPE_NAMES[json_type]}, got {value!r}")
     return value

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from ...sampling.errors import InvalidRequestError
 from .base import WireModel
+from .sampling_fields import option_field
 
 Schema = dict[str, Any] | str | bool
 
@@ -64,9 +65,7 @@ def _refusal(message: str) -> InvalidRequestError:
 
 class StructuredFields(WireModel):
     response_format: ResponseFormat | None = Field(None, description="The form of the output.")
-    structured_outputs: dict[str, Any] | None = Field(
-        None, description="One of json, json_object, regex, choice, grammar and structural_tag."
-    )
+    structured_outputs: dict[str, Any] | None = option_field("structured_outputs")
     guided_json: Schema | None = Field(None, description="As structured_outputs.json.")
     guided_regex: str | None = Field(None, description="As structured_outputs.regex.")
     guided_choice: list[str] | None = Field(None, description="As structured_outputs.choice.")

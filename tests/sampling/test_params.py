@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tokenloom.sampling import InvalidRequestError, SamplingParams
-from tokenloom.sampling.defaults import resolve
+from tokenloom.sampling.params import resolve
 
 BAD_VALUES = {
     "n": [0, 10_000_000, 1.5, True],

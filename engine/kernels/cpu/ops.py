@@ -15,8 +15,8 @@ from jax import ShapeDtypeStruct, lax
 
 from ....sampling.ops.logprobs import TokenLogprobs
 from ....sampling.ops.sampler import SamplerKernels
-from ....sampling.ops.state import Rows
 from ....sampling.params import MAX_TOP_LOGPROBS
+from ....sampling.rows import Rows
 from ....sampling.shapes import Array, Bool, Float, Int
 from .build import ffi_target
 

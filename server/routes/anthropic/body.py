@@ -19,7 +19,7 @@ from ....sampling.errors import InvalidRequestError
 from ...http.limits import MAX_TOOLS
 from ...protocol.base import WireModel, required
 from ...protocol.parts import TextPart, join_text, text_of
-from ...protocol.sampling_fields import DrawFields
+from ...protocol.sampling_fields import CommonSamplingFields, option_field
 from ...protocol.unsupported import SHAPING_A_PROMPT, refuse_unsupported
 from ...service import Job
 
@@ -171,9 +171,9 @@ class CountBody(WireModel):
         )
 
 
-class MessagesBody(CountBody, DrawFields):
+class MessagesBody(CountBody, CommonSamplingFields):
     max_tokens: int = Field(ge=1, description="The most tokens to generate, cut to the room left.")
-    stop_sequences: list[str] | None = Field(None, description="Strings that end the output.")
+    stop_sequences: list[str] | None = option_field("stop")
     stream: bool | None = Field(None, description="Send server-sent events as tokens come.")
     output_format: OutputFormat | None = Field(None, description="As output_config.format.")
     metadata: dict[str, Any] | None = Field(None, description="Has no effect.")

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from ....sampling.errors import InvalidRequestError
 from ...protocol.response_format import Schema, StructuredFields
-from ...protocol.sampling_fields import SamplingFields
+from ...protocol.sampling_fields import SamplingFields, option_field
 from ...protocol.unsupported import refuse_unsupported
 from ...service import Job
 
@@ -53,7 +53,7 @@ class GenerateBody(SamplingFields, StructuredFields):
     sampling_params: NestedParams | None = Field(None, description="The nested form's options.")
     stream: bool | None = Field(None, description="Send server-sent events as tokens come.")
     return_logprob: bool | None = Field(None, description="Report each token's logprob.")
-    top_logprobs_num: int | None = Field(None, description="Alternatives for each token, 0 to 20.")
+    top_logprobs_num: int | None = option_field("top_logprobs")
     logprob_start_len: int | None = Field(None, ge=-1, description="Score the prompt from here on.")
 
     @property

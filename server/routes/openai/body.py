@@ -7,7 +7,7 @@ from pydantic import Field
 from ....sampling.errors import InvalidRequestError
 from ...protocol.base import WireModel
 from ...protocol.response_format import StructuredFields
-from ...protocol.sampling_fields import SamplingFields
+from ...protocol.sampling_fields import SamplingFields, option_field
 from ...protocol.unsupported import refuse_unsupported
 
 
@@ -20,7 +20,7 @@ class OpenAIBody(SamplingFields, StructuredFields):
     stream: bool | None = Field(None, description="Send server-sent events as tokens come.")
     stream_options: StreamOptions | None = Field(None, description="Options for the stream.")
     best_of: int | None = Field(None, description="Accepted only where it changes nothing.")
-    prompt_logprobs: int | None = Field(None, description="Score the prompt, with 0 to 20 others.")
+    prompt_logprobs: int | None = option_field("prompt_logprobs")
     return_token_ids: bool | None = Field(None, description="Add the prompt's and output's ids.")
 
     @property
@@ -32,7 +32,9 @@ class OpenAIBody(SamplingFields, StructuredFields):
 
     def refuse_what_we_lack(self) -> None:
         refuse_unsupported(self)
-        if self.best_of is not None and not 1 <= self.best_of <= (self.n or 1):
+        if self.best_of is not None and not 1 <= self.best_of <= (
+            self.sampling_options()["n"] or 1
+        ):
             raise InvalidRequestError(
                 "best_of", "best_of must be from 1 to n; more is not supported"
             )

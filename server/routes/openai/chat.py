@@ -11,7 +11,9 @@ from ....engine.chat.limits import MAX_MESSAGES
 from ....engine.chat.turn import Change, ContentBlock, Turn
 from ....engine.collect import has_logprobs
 from ....engine.request import Event
-from ....sampling.errors import InvalidRequestError, check_integer
+from ....sampling.checks import check_integer
+from ....sampling.errors import InvalidRequestError
+from ...protocol.sampling_fields import option_field
 from ...service import Accepted, CurrentService, Job, Service
 from .body import OpenAIBody
 from .logprobs import chat_logprobs
@@ -27,7 +29,7 @@ class ChatBody(OpenAIBody, ConversationFields):
     )
     max_completion_tokens: int | None = Field(None, description="As max_tokens, and ahead of it.")
     logprobs: bool | None = Field(None, description="Report each token's logprob.")
-    top_logprobs: int | None = Field(None, description="Alternatives for each token, 0 to 20.")
+    top_logprobs: int | None = option_field("top_logprobs")
 
     def to_job(self) -> Job:
         self.refuse_what_we_lack()

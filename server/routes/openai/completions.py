@@ -11,8 +11,10 @@ from ....engine.request import Event, Request
 from ....engine.stream import EventStream
 from ....engine.tokenizer.detokenizer import IncrementalDetokenizer
 from ....engine.tokenizer.tokenizer import Tokenizer
-from ....sampling.errors import InvalidRequestError, check_integer
+from ....sampling.checks import check_integer
+from ....sampling.errors import InvalidRequestError
 from ....sampling.params import MAX_TOP_LOGPROBS
+from ...protocol.sampling_fields import option_field
 from ...service import CurrentService, Job, Service
 from .body import OpenAIBody
 from .logprobs import legacy_logprobs
@@ -28,7 +30,7 @@ class CompletionBody(OpenAIBody):
         description="Text, token ids, or a list of either."
     )
     echo: bool | None = Field(None, description="Put the prompt, and its logprobs, first.")
-    logprobs: int | None = Field(None, description="Report logprobs, with 0 to 20 alternatives.")
+    logprobs: int | None = option_field("top_logprobs")
     add_special_tokens: bool | None = Field(
         None, description="Let the tokenizer add BOS (default)."
     )

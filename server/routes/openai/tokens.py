@@ -5,7 +5,8 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from ....engine.chat.limits import MAX_MESSAGES
-from ....sampling.errors import InvalidRequestError, check_token_ids
+from ....sampling.checks import check_token_ids
+from ....sampling.errors import InvalidRequestError
 from ...http.limits import MAX_COUNTED_TOKENS
 from ...http.responses import json_response
 from ...protocol.base import WireModel, report_ignored

@@ -7,18 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.sampling.grammar.test_grammar import compiled, texts
+from tokenloom.engine.chat import formats
+from tokenloom.engine.chat.formats import choose_format
 from tokenloom.engine.chat.parser import ReplyFormat, ReplyParser
-from tokenloom.engine.chat.tools import (
-    HERMES,
-    LLAMA,
-    MISTRAL,
-    MISTRAL_BARE_NAMES,
-    Tool,
-    ToolUse,
-    choose_format,
-)
+from tokenloom.engine.chat.tools import Tool, ToolUse
 
-FORMATS = {"hermes": HERMES, "llama": LLAMA, "mistral": MISTRAL, "bare": MISTRAL_BARE_NAMES}
+FORMATS = {type(each).__name__: each for each in formats.FORMATS}
+HERMES, LLAMA = FORMATS["Hermes"], FORMATS["Llama3Json"]
+MISTRAL, MISTRAL_BARE_NAMES = FORMATS["Mistral"], FORMATS["MistralBareNames"]
 NAMES = frozenset(["f", "g"])
 
 
@@ -112,39 +108,39 @@ def test_calls_that_are_written_are_read_back(form, made):
     ("form", "text", "rest"),
     [
         (
-            "hermes",
+            HERMES,
             'Sure.\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>',
             "Sure.",
         ),
-        ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call> Done.', "Done."),
-        ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', ""),
-        ("llama", ' {"type": "function", "name": "f", "parameters": {"a": 1}}', ""),
-        ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}]', ""),
-        ("mistral", '[TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}] [1] see', "[1] see"),
-        ("bare", '[TOOL_CALLS]f[CALL_ID]abc123xyz[ARGS]{"a": 1}', ""),
-        ("bare", 'Sure.[TOOL_CALLS]f[ARGS]{"a": 1}', "Sure."),
+        (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call> Done.', "Done."),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', ""),
+        (LLAMA, ' {"type": "function", "name": "f", "parameters": {"a": 1}}', ""),
+        (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}]', ""),
+        (MISTRAL, '[TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}] [1] see', "[1] see"),
+        (MISTRAL_BARE_NAMES, '[TOOL_CALLS]f[CALL_ID]abc123xyz[ARGS]{"a": 1}', ""),
+        (MISTRAL_BARE_NAMES, 'Sure.[TOOL_CALLS]f[ARGS]{"a": 1}', "Sure."),
     ],
 )
 def test_calls_as_models_write_them(form, text, rest):
-    assert parse(text, FORMATS[form]) == ("", rest, [["f", '{"a": 1}']])
+    assert parse(text, form) == ("", rest, [["f", '{"a": 1}']])
 
 
 @pytest.mark.parametrize(
     ("form", "text"),
     [
-        ("hermes", "<tool_call>not json</tool_call>"),
-        ("hermes", '<tool_call>{"name": "other", "arguments": {}}</tool_call>'),
-        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>'),
-        ("hermes", '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
-        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1'),
-        ("llama", '{"name": "Paris", "population": 2}'),
-        ("llama", 'Call it as {"name": "f", "parameters": {}}'),
-        ("mistral", "[TOOL_CALLS][]"),
-        ("llama", '{"parameters": {"a": 1e999}, "name": "f"}'),
+        (HERMES, "<tool_call>not json</tool_call>"),
+        (HERMES, '<tool_call>{"name": "other", "arguments": {}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": 1'),
+        (LLAMA, '{"name": "Paris", "population": 2}'),
+        (LLAMA, 'Call it as {"name": "f", "parameters": {}}'),
+        (MISTRAL, "[TOOL_CALLS][]"),
+        (LLAMA, '{"parameters": {"a": 1e999}, "name": "f"}'),
     ],
 )
 def test_a_malformed_call_is_text(form, text):
-    assert parse(text, FORMATS[form]) == ("", text, [])
+    assert parse(text, form) == ("", text, [])
 
 
 @given(

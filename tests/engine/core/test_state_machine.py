@@ -17,8 +17,8 @@ from tokenloom.engine.request import Request
 from tokenloom.engine.runner.profiler import Profiler
 from tokenloom.engine.scheduler.scheduler import Scheduler
 from tokenloom.engine.stats import EngineStats
-from tokenloom.sampling.defaults import ResolvedParams
 from tokenloom.sampling.ops.sampler import Failure, Sampled
+from tokenloom.sampling.params import ResolvedParams
 from tokenloom.sampling.rows import PreparedParams, Vocabulary
 
 PAGE, END, POISON = 2, 7, 8

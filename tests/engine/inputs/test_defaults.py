@@ -10,7 +10,7 @@ from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.inputs.generation_config import read_defaults
 from tokenloom.sampling import InvalidRequestError, SamplingParams
-from tokenloom.sampling.defaults import resolve
+from tokenloom.sampling.params import resolve
 
 
 def loops(size):

@@ -8,7 +8,7 @@ from tokenloom.engine.limits import Limits
 from tokenloom.engine.request import Request, Sequence
 from tokenloom.engine.scheduler.scheduler import Scheduler
 from tokenloom.engine.stats import EngineStats
-from tokenloom.sampling.defaults import ResolvedParams
+from tokenloom.sampling.params import ResolvedParams
 from tokenloom.sampling.rows import PreparedParams, Vocabulary
 
 PAGE = 2

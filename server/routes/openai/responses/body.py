@@ -14,13 +14,14 @@ from .....engine.chat.conversation import (
 )
 from .....engine.chat.limits import MAX_MESSAGES
 from .....engine.chat.tools import Tool, ToolUse
-from .....sampling.errors import InvalidRequestError, check_integer
+from .....sampling.checks import check_integer
+from .....sampling.errors import InvalidRequestError
 from .....sampling.params import LogprobsMode
 from ....http.limits import MAX_TOOLS
 from ....http.responses import to_json
 from ....protocol.base import WireModel, required
 from ....protocol.parts import TextPart, join_text
-from ....protocol.sampling_fields import DrawFields
+from ....protocol.sampling_fields import CommonSamplingFields, option_field
 from ....protocol.unsupported import refuse_unsupported
 from ....service import Job
 
@@ -100,7 +101,7 @@ class ReasoningOptions(WireModel):
     effort: str | None = Field(None, description="For the template; none is no thinking.")
 
 
-class ResponsesBody(DrawFields):
+class ResponsesBody(CommonSamplingFields):
     model: str | None = Field(None, description="A name from /v1/models.")
     input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES)] | None = Field(
         None, description="A user's text, or items."
@@ -111,7 +112,7 @@ class ResponsesBody(DrawFields):
     metadata: dict[str, str] | None = Field(None, description="Returned as it is.")
     stream: bool | None = Field(None, description="Send server-sent events as tokens come.")
     max_output_tokens: int | None = Field(None, description="The most tokens to generate.")
-    stop: str | list[str] | None = Field(None, description="Strings that end the output.")
+    stop: str | list[str] | None = option_field("stop")
     text: TextOptions | None = Field(None, description="Options for the text.")
     reasoning: ReasoningOptions | None = Field(None, description="Options for reasoning.")
     tools: list[FunctionTool] | None = Field(
@@ -122,8 +123,8 @@ class ResponsesBody(DrawFields):
     )
     parallel_tool_calls: bool | None = Field(None, description="Permit several calls (default).")
     include: list[str] | None = Field(None, description=f"{LOGPROBS} adds logprobs.")
-    top_logprobs: int | None = Field(None, description="Alternatives for each token, 0 to 20.")
-    logprobs_mode: LogprobsMode | None = Field(None, description="Before or after the options.")
+    top_logprobs: int | None = option_field("top_logprobs")
+    logprobs_mode: LogprobsMode | None = option_field("logprobs_mode")
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="Template variables.")
     return_token_ids: bool | None = Field(None, description="Add the prompt's and output's ids.")
 

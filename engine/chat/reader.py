@@ -1,0 +1,189 @@
+"""A cursor over a reply that is still arriving, with the steps that parsers are written in.
+
+A step is a coroutine that suspends whenever it needs another character. So a parser's result cannot
+depend on how the text was cut into chunks.
+"""
+
+import json
+import math
+import re
+from collections.abc import Generator
+from typing import Any, Literal, NamedTuple, TypeVar
+
+T = TypeVar("T")
+Waiting = Generator[None, None, T]
+Ending = Literal["end", "cut"] | None  # a call is whole, was cut off by a limit, or is malformed
+
+_UNFINISHED = re.compile(r"\s*|-|[.eE][+-]?|t(ru?)?|f(a(ls?)?)?|n(ul?)?|\\?u[0-9a-fA-F]{0,4}")
+_NOT_PLAIN = re.compile(r'["\\\x00-\x1f]')
+
+
+class Part(NamedTuple):
+    """A piece of a parsed reply.
+
+    A tool call comes as `call` with its name, then `arguments` in pieces, then `end`, `cut` or
+    `retract`. After `retract` the call proved malformed, and all of it comes again as text.
+    """
+
+    kind: Literal["reasoning", "text", "call", "arguments", "end", "cut", "retract"]
+    text: str = ""
+
+
+class ReplyReader:
+    def __init__(self, tool_names: frozenset[str], hold: float, enforced: bool) -> None:
+        """A call is kept back until it is whole, or its arguments are longer than `hold`.
+
+        `enforced` means that a grammar keeps the calls well formed.
+        """
+        self.tool_names = tool_names
+        self.position = 0
+        self.chars: list[str] = []
+        self.ended = False  # no more text will come
+        self.cut_off = False  # a limit ended the reply, and not the model
+        self._hold, self._enforced = hold, enforced
+        self._out: list[Part] = []
+        self._held: list[Part] | None = None  # the parts of a call that is not announced yet
+        self._unsent: list[str] = []  # arguments read since the last chunk
+        self._arguments = ""
+        self._valid_so_far = True  # the arguments can still grow into JSON
+        self._in_string = False
+
+    def take_parts(self) -> list[Part]:
+        self._send_arguments()
+        parts, self._out = self._out, []
+        return parts
+
+    def peek(self, offset: int = 0) -> Waiting[str]:
+        """Returns a character without moving the cursor, or "" past the end of the reply."""
+        while self.position + offset >= len(self.chars):
+            if self.ended:
+                return ""
+            yield
+        return self.chars[self.position + offset]
+
+    def since(self, start: int) -> str:
+        return "".join(self.chars[start : self.position])
+
+    def skip(self, word: str) -> Waiting[bool]:
+        """Moves past `word` if it comes next."""
+        for offset, char in enumerate(word):
+            if (yield from self.peek(offset)) != char:
+                return False
+        self.position += len(word)
+        return True
+
+    def skip_space(self) -> Waiting[None]:
+        while (yield from self.peek()).isspace():
+            self.position += 1
+
+    def skip_one_of(self, *words: str) -> Waiting[bool]:
+        """Moves past whitespace, then past one of `words` and the whitespace after it, if any."""
+        yield from self.skip_space()
+        for word in filter(None, words):
+            if (yield from self.skip(word)):
+                yield from self.skip_space()
+                return True
+        return False
+
+    def copy(self, kind: Literal["text", "reasoning"], past_space: bool) -> Waiting[None]:
+        """Emits one character, or a run of whitespace that is known to lead to no marker."""
+        start = self.position
+        if past_space:
+            yield from self.skip_space()
+        self.position = max(self.position, start + 1)
+        if self._out and self._out[-1].kind == kind:
+            self._out[-1] = Part(kind, self._out[-1].text + self.since(start))
+        else:
+            self._out.append(Part(kind, self.since(start)))
+
+    def scan_object(
+        self, into: list[str] | None = None, stop_at_inner_object: bool = False
+    ) -> Waiting[bool | None]:
+        """Moves past the brace that closes the JSON object which the cursor is in.
+
+        Returns False if the reply ends first, and None if it stopped at an inner object.
+        """
+        depth, in_string, escaped = 1, False, False
+        while depth and (char := (yield from self.peek())):
+            if in_string:
+                in_string, escaped = escaped or char != '"', not escaped and char == "\\"
+            elif char == "{" and stop_at_inner_object:
+                return None
+            else:
+                in_string, depth = char == '"', depth + (char == "{") - (char == "}")
+            self.position, self._in_string = self.position + 1, in_string
+            if into is not None:
+                into.append(char)
+        return not depth
+
+    def read_json_arguments(self, name: str) -> Waiting[Ending]:
+        """Streams the JSON object at the cursor as the arguments of a call to `name`."""
+        self._held, self._unsent, start = [Part("call", name)], ["{"], self.position
+        self.position += 1
+        if (yield from self.scan_object(into=self._unsent)):
+            return None if strict_json(self.since(start)) is None else "end"
+        return "cut" if self.cut_off and _is_json_prefix(self.since(start)) else None
+
+    def whole_call(self, name: str, arguments: dict[str, Any]) -> Ending:
+        """Emits a call whose arguments could not be streamed."""
+        text = json.dumps(arguments, ensure_ascii=False)
+        self._held = [Part("call", name), Part("arguments", text)]
+        return None if strict_json(text) is None else "end"  # 1e999 comes back as Infinity
+
+    def try_call(self, read: Waiting[Ending]) -> Waiting[bool]:
+        """Runs a format's `read_call`, and emits the call or withdraws it. True if it was one."""
+        self._held, self._arguments, self._valid_so_far = [], "", True
+        ending = yield from read
+        self._send_arguments(may_release=False)
+        if ending is not None:
+            self._out += [*(self._held or ()), Part(ending)]
+        elif self._held is None:
+            self._out.append(Part("retract"))
+        self._held = None
+        return ending is not None
+
+    def _send_arguments(self, may_release: bool = True) -> None:
+        """Clients parse arguments as they come, so only a valid start of JSON is released."""
+        if self._unsent:
+            new = "".join(self._unsent)
+            self._unsent.clear()
+            self._arguments += new
+            # Long arguments are mostly the insides of strings, which need not be parsed again.
+            plain = self._in_string and not _NOT_PLAIN.search(self._arguments[-len(new) - 12 :])
+            if not (plain or self._enforced or self._hold == math.inf):
+                self._valid_so_far = self._valid_so_far and _is_json_prefix(self._arguments)
+            if self._valid_so_far:
+                (self._out if self._held is None else self._held).append(Part("arguments", new))
+        if self._held and may_release and self._valid_so_far and len(self._arguments) > self._hold:
+            self._out += self._held
+            self._held = None
+
+
+def strict_json(text: str, *, partial: bool = False) -> object:
+    """Parses with the strict parser that the SDKs use. Returns None if that refuses the text."""
+    from pydantic_core import from_json  # an engine that parses no calls runs without it
+
+    try:
+        return from_json(text, allow_partial=partial, allow_inf_nan=False)
+    except ValueError:
+        return None
+
+
+def _is_json_prefix(text: str) -> bool:
+    """Whether `text` starts a JSON object. Each parser misses faults that the other finds."""
+    if strict_json(text, partial=True) is None:
+        return False
+    if _UNFINISHED.fullmatch(text, _first_fault(text)):
+        return True
+    # An open string is reported where it starts, so it is closed first. "n" completes a backslash.
+    return _first_fault(text + 'n"') >= len(text)
+
+
+def _first_fault(text: str) -> int:
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return error.pos
+    except ValueError:  # an integer with too many digits
+        return 0
+    return len(text)
