@@ -6,7 +6,7 @@ from typing import Self
 
 from ..sampling.errors import InvalidRequestError
 from ..sampling.params import SamplingParams
-from .collect import Params, Prompts, prepare_all, to_delta, to_results
+from .events import Params, Prompts, prepare_all, to_delta, to_results
 from .owner import EngineOwner
 from .results import Delta, Result
 from .stream import EventStream

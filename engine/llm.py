@@ -2,10 +2,10 @@
 
 from queue import SimpleQueue
 
-from .collect import Params, Prompts, prepare_all, to_results
+from .events import Params, Prompts, prepare_all, to_results
 from .owner import EngineOwner
-from .request import Event
 from .results import Result
+from .scheduler.sequence import Event
 
 
 class LLM(EngineOwner):

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from .core.loop import EngineLoop
 from .errors import GenerationError
-from .request import Event, Request
+from .scheduler.sequence import Event, Request
 
 BATCH_EVENTS = 256
 

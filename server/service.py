@@ -17,7 +17,7 @@ from ..engine.chat.conversation import Conversation
 from ..engine.chat.parser import ReplyFormat
 from ..engine.chat.renderer import Renderer
 from ..engine.engine import Engine
-from ..engine.request import Request
+from ..engine.scheduler.sequence import Request
 from ..engine.stream import EventStream
 from ..sampling.checks import check_integer
 from ..sampling.errors import InvalidRequestError

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ..request import Event
+from ..scheduler.sequence import Event
 from .parser import ReplyFormat, ReplyParser
 from .reader import Part
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
 from ..errors import EngineStoppedError
-from ..request import Event, Request, Sink
+from ..scheduler.sequence import Event, Request, Sink
 from .step import EngineCore
 
 logger = logging.getLogger(__name__)

@@ -14,10 +14,10 @@ from ...sampling.grammar.matcher import GrammarMatcher
 from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import Failure, Sampled
 from ..errors import GenerationError
-from ..request import Event, Request, Sequence, Sink
 from ..runner.model_runner import ModelRunner
 from ..runner.profiler import Profiler
 from ..scheduler.scheduler import Chunk, Scheduler
+from ..scheduler.sequence import Event, Request, Sequence, Sink
 from ..tokenizer.tokenizer import Tokenizer
 from .grammar_masks import POLL_SECONDS, GrammarMaskFiller
 from .logprobs import LogprobsReader, report_failure

@@ -2,7 +2,7 @@
 
 from ...sampling.ops.sampler import Failure
 from ..errors import GenerationError
-from ..request import Event, Sequence
+from ..scheduler.sequence import Event, Sequence
 from ..tokenizer.tokenizer import Tokenizer
 
 

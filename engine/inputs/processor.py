@@ -15,7 +15,7 @@ from ...sampling.grammar.spec import GrammarError
 from ...sampling.params import SamplingParams, resolve
 from ...sampling.rows import PreparedParams, Vocabulary
 from ..errors import GenerationError
-from ..request import Request
+from ..scheduler.sequence import Request
 from ..tokenizer.tokenizer import Tokenizer
 from .generation_config import Defaults
 

@@ -11,8 +11,8 @@ from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import Sampled
 from ...sampling.ops.state import flatten_row
 from ...sampling.rows import Rows
-from ..request import Sequence
 from ..scheduler.scheduler import Chunk
+from ..scheduler.sequence import Sequence
 from .executor import Command, Executor, idle_row
 from .input_batch import bucket_for, pack_pairs, pack_step
 

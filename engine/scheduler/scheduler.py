@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..limits import Limits
-from ..request import Sequence
 from ..stats import EngineStats
 from .page_pool import PagePool, page_key, root_key
+from .sequence import Sequence
 
 
 class Chunk(NamedTuple):

@@ -11,7 +11,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from ...engine.errors import GenerationError
-from ...engine.request import Event
+from ...engine.scheduler.sequence import Event
 from ...engine.stream import EventStream
 from ...sampling.errors import InvalidRequestError
 from .errors import ApiError, HungUpError, to_api_error

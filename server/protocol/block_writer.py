@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...engine.chat.turn import Change, Turn
-from ...engine.request import Event
+from ...engine.scheduler.sequence import Event
 from ..http.errors import ApiError
 from ..http.responses import Reply, to_json
 from ..service import Accepted, Service

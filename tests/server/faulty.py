@@ -2,8 +2,8 @@
 
 import threading
 
-from tokenloom.engine.request import Sequence
 from tokenloom.engine.runner.model_runner import ModelRunner
+from tokenloom.engine.scheduler.sequence import Sequence
 from tokenloom.engine.tokenizer.detokenizer import IncrementalDetokenizer
 from tokenloom.sampling.grammar.compiler import GrammarCompiler
 from tokenloom.sampling.grammar.matcher import GrammarMatcher

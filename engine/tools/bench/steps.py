@@ -17,8 +17,8 @@ from ...distributed.devices import find_devices
 from ...engine import Engine, start_engine
 from ...errors import StartupError
 from ...models.tensors import specs
-from ...request import Event, Request
 from ...runner.layout import ModelLayout
+from ...scheduler.sequence import Event, Request
 from ..roofline import decode_bytes
 from .ceilings import matmul_rate, read_bandwidth
 

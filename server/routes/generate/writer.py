@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ....engine.collect import by_choice, has_logprobs
-from ....engine.request import Event, Request
+from ....engine.events import by_choice, has_logprobs
 from ....engine.results import TokenLogprob
+from ....engine.scheduler.sequence import Event, Request
 from ...http.errors import ApiError, error_body
 from ...http.responses import DONE, LOGPROB_FLOOR, data_frame
 from .body import GenerateBody

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from ....engine.chat.limits import MAX_MESSAGES
 from ....engine.chat.turn import Change, ContentBlock, Turn
-from ....engine.collect import has_logprobs
-from ....engine.request import Event
+from ....engine.events import has_logprobs
+from ....engine.scheduler.sequence import Event
 from ....sampling.checks import check_integer
 from ....sampling.errors import InvalidRequestError
 from ...protocol.sampling_fields import option_field

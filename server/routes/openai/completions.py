@@ -6,8 +6,8 @@ import fastapi
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from ....engine.collect import has_logprobs
-from ....engine.request import Event, Request
+from ....engine.events import has_logprobs
+from ....engine.scheduler.sequence import Event, Request
 from ....engine.stream import EventStream
 from ....engine.tokenizer.detokenizer import IncrementalDetokenizer
 from ....engine.tokenizer.tokenizer import Tokenizer

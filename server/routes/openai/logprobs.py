@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from ....engine.request import Event
 from ....engine.results import TokenLogprob
+from ....engine.scheduler.sequence import Event
 from ....engine.tokenizer.tokenizer import Tokenizer
 from ...http.responses import LOGPROB_FLOOR as FLOOR
 

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
-from ....engine.collect import by_choice
 from ....engine.core.logprobs import report_failure
-from ....engine.request import Event, Request
+from ....engine.events import by_choice
+from ....engine.scheduler.sequence import Event, Request
 from ....engine.stream import EventStream
 from ...http.errors import ApiError, error_body
 from ...http.responses import DONE, Reply, data_frame

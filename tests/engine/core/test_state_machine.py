@@ -13,9 +13,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from tokenloom.engine.core.step import EngineCore
 from tokenloom.engine.limits import Limits
-from tokenloom.engine.request import Request
 from tokenloom.engine.runner.profiler import Profiler
 from tokenloom.engine.scheduler.scheduler import Scheduler
+from tokenloom.engine.scheduler.sequence import Request
 from tokenloom.engine.stats import EngineStats
 from tokenloom.sampling.ops.sampler import Failure, Sampled
 from tokenloom.sampling.params import ResolvedParams

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from tokenloom.engine.limits import Limits
-from tokenloom.engine.request import Request, Sequence
 from tokenloom.engine.scheduler.scheduler import Scheduler
+from tokenloom.engine.scheduler.sequence import Request, Sequence
 from tokenloom.engine.stats import EngineStats
 from tokenloom.sampling.params import ResolvedParams
 from tokenloom.sampling.rows import PreparedParams, Vocabulary

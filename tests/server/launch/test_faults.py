@@ -26,7 +26,7 @@ from safetensors.numpy import load_file, save_file
 from tests.engine.helpers import wait_until
 from tests.server import faulty
 from tests.server.process import COMMAND, SMALL_FLAGS, serving
-from tokenloom.engine.request import Event
+from tokenloom.engine.scheduler.sequence import Event
 from tokenloom.engine.stats import EngineStats
 from tokenloom.engine.stream import EventStream
 from tokenloom.sampling.grammar.compiler import GrammarCompiler

@@ -9,7 +9,7 @@ from typing import Any
 from .....engine.chat.conversation import Call, Message, join_assistant_turns
 from .....engine.chat.turn import Change, ContentBlock
 from .....engine.core.logprobs import report_failure
-from .....engine.request import Event
+from .....engine.scheduler.sequence import Event
 from ....http.errors import ApiError, error_body
 from ....http.responses import to_json
 from ....protocol.block_writer import BlockWriter, Frames

@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..sampling.grammar.compiler import Grammar
-from ..sampling.grammar.matcher import GrammarMatcher
-from ..sampling.grammar.spec import ReplyStructure
-from ..sampling.params import ResolvedParams
-from ..sampling.repetition import RepetitionDetector
-from ..sampling.rows import PreparedParams
-from .results import FinishReason, TokenLogprob
-from .tokenizer.detokenizer import IncrementalDetokenizer
+from ...sampling.grammar.compiler import Grammar
+from ...sampling.grammar.matcher import GrammarMatcher
+from ...sampling.grammar.spec import ReplyStructure
+from ...sampling.params import ResolvedParams
+from ...sampling.repetition import RepetitionDetector
+from ...sampling.rows import PreparedParams
+from ..results import FinishReason, TokenLogprob
+from ..tokenizer.detokenizer import IncrementalDetokenizer
 
 
 @dataclass(eq=False, slots=True)

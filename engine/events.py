@@ -8,8 +8,8 @@ from ..sampling.errors import InvalidRequestError
 from ..sampling.params import SamplingParams
 from .errors import EngineStoppedError
 from .inputs.processor import InputProcessor
-from .request import Event, Request
 from .results import Choice, Delta, Result
+from .scheduler.sequence import Event, Request
 
 Prompts = str | Sequence[str | Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
