@@ -28,17 +28,17 @@ def main() -> None:
     size, baseline = flags.window_tokens, None
     for name in flags.formats:
         with LLM(flags.model, max_num_seqs=1, max_model_len=size + 1, **FORMATS[name]) as llm:
-            ids = llm._engine.intake.token_ids(text, add_special_tokens=False, most=len(text))
+            ids = llm._inputs.tokenize(text, add_special_tokens=False, most=len(text))
             starts = range(0, len(ids) - size, len(ids) // flags.windows)
             windows = [ids[start : start + size] for start in starts][: flags.windows]
             results = llm.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0))
-            blueprint = llm._engine.loop.stepper.runner.executor.blueprint
+            layout = llm._engine.layout
         logprobs = [entry.logprob for result in results for entry in result.prompt_logprobs[1:]]
         perplexity = math.exp(-sum(logprobs) / len(logprobs))
         baseline = baseline or perplexity
         print(
             f"{name:15} perplexity {perplexity:.3f} ({perplexity / baseline - 1:+.2%}) over "
-            f"{len(logprobs):,} tokens; {blueprint.shapes.bytes_per_device / 1e6:.1f} MB a device",
+            f"{len(logprobs):,} tokens; {layout.shapes.bytes_per_device / 1e6:.1f} MB a device",
             flush=True,
         )
 

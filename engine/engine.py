@@ -1,4 +1,4 @@
-"""From settings to a warm, running engine."""
+"""Starts an engine: from settings to loaded weights, compiled programs and a running loop."""
 
 import functools
 import json
@@ -21,12 +21,11 @@ from .distributed.multihost import Hosts
 from .distributed.sharding import choose_mesh
 from .errors import StartupError, first_line
 from .inputs.generation_config import read_defaults
-from .inputs.processor import InputProcessor
 from .kernels.cpu import build
-from .limits import Limits
 from .loader.assemble import load_weights
 from .loader.checkpoint import Checkpoint
 from .loader.dummy import dummy_reader
+from .messages import EngineInfo
 from .runner.backend_selector import choose_backend
 from .runner.executor import Command, Executor
 from .runner.layout import ModelLayout, plan_layout
@@ -44,21 +43,19 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Engine:
-    """What the Python API and the server are both built on."""
+    """A running engine in this process, as the code that started it holds it."""
 
-    intake: InputProcessor
-    loop: EngineLoop
-    stats: EngineStats
-    limits: Limits
+    client: EngineLoop
+    tokenizer: Tokenizer | None  # it never changes, so the front end shares it
+    layout: ModelLayout
 
     def close(self) -> None:
-        self.loop.close()
-        self.intake.grammars.close()
+        self.client.close()
 
 
 def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     """Raises `StartupError`. Cheap checks come before downloads, and those before compilation."""
-    hosts, trace = hosts or Hosts(), Profiler(config.profile_dir)
+    hosts, profiler = hosts or Hosts(), Profiler(config.profile_dir)
     logger.info("Opening %s", config.model)
     source = Checkpoint(config)
     defaults = read_defaults(config, source.folder)
@@ -76,17 +73,23 @@ def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
         runner.warm_up()
     _report(runner.executor.layout)
 
-    stats = EngineStats()
-    scheduler = Scheduler(runner.limits, stats, prefix_caching=config.enable_prefix_caching)
+    limits = runner.limits
+    scheduler = Scheduler(limits, EngineStats(), prefix_caching=config.enable_prefix_caching)
     grammars = GrammarCompiler(lambda: _text_pieces(vocabulary, tokenizer))
-    intake = InputProcessor(vocabulary, tokenizer, runner.limits.max_model_len, defaults, grammars)
-    loop = EngineLoop(EngineCore(scheduler, runner, tokenizer, trace), config.step_timeout)
+    info = EngineInfo(
+        vocabulary=vocabulary,
+        max_model_len=limits.max_model_len,
+        max_num_seqs=limits.max_num_seqs,
+        defaults=defaults,
+    )
+    core = EngineCore(scheduler, runner, tokenizer, grammars, profiler)
+    loop = EngineLoop(core, grammars, info, config.step_timeout)
     hosts.on_host_lost = loop.fail
-    return Engine(intake, loop, stats, runner.limits)
+    return Engine(loop, tokenizer, runner.executor.layout)
 
 
 def follow(config: EngineConfig, hosts: Hosts) -> None:
-    """Run the leader's commands, its warm-up included, until it says to stop."""
+    """On a follower host, replays the leader's commands, from its warm-up until it stops."""
     with _explaining_memory():
         executor = start_executor(config, Checkpoint(config), hosts)
     logger.info("Following the leader, which serves HTTP")
@@ -110,7 +113,7 @@ def start_executor(config: EngineConfig, source: Checkpoint, hosts: Hosts) -> Ex
 
     dummy = config.load_format == "dummy"
     read = dummy_reader(arch, numerics.dtype, mesh) if dummy else source.reader()
-    # First, so that the compilers' memory does not come on top of the weights and the cache.
+    # Compiling comes first, so that its memory does not come on top of the weights and the cache.
     logger.info("Warming up: compiling every shape, or loading it from an earlier run")
     compile_ahead(layout, programs := Programs(layout))
     hosts.barrier()

@@ -13,8 +13,16 @@ class GenerationError(RuntimeError):
 
     @property
     def summary(self) -> str:
-        """For the log. What follows a colon may quote the request's own text."""
-        return str(self).partition(":")[0]
+        """The message for the log, which must hold none of a request's text."""
+        return str(self)
+
+
+class ReplyValidationError(GenerationError):
+    """A finished reply broke its constraint. The message may quote the reply."""
+
+    @property
+    def summary(self) -> str:
+        return "the reply failed its last validation"
 
 
 class EngineStoppedError(GenerationError):

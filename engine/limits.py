@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-RESERVED_PAGE = 0  # takes the writes of padding tokens, and is never handed out
+RESERVED_PAGE = 0  # padding tokens write here, and no sequence is given it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,11 +14,11 @@ class Limits:
     num_pages: int  # not counting the reserved one
     token_buckets: tuple[int, ...]
     row_buckets: tuple[int, ...]
-    score_rows: int  # prompt tokens scored at a time
+    score_rows: int  # prompt tokens whose logprobs are computed at a time
 
     @property
     def padding_slot(self) -> int:
-        """Where padding rows read and write."""
+        """The extra slot that padding rows read and write."""
         return self.max_num_seqs
 
     def pages_for(self, tokens: int) -> int:

@@ -1,7 +1,7 @@
-"""The engine's counters. Plain numbers, so that any metrics library can export them."""
+"""The engine's counters. They are plain numbers, so that any metrics library can export them."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from .results import FinishReason
@@ -26,6 +26,9 @@ class Histogram:
 class EngineStats:
     """A request with `n` choices counts as `n` requests, but its prompt counts once."""
 
+    stop_reason: str | None = None  # set once the engine takes no more requests
+    failure: str | None = None  # set if it stopped without being asked to
+    unfinished_choices: int = 0  # counted from `submit`, so it never lags as the next two can
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0
@@ -35,6 +38,7 @@ class EngineStats:
     prefix_queries: int = 0  # in tokens, as are the hits
     prefix_hits: int = 0
     logprob_failures: int = 0
+    compilations: int = 0
     finished: dict[str, int] = field(
         default_factory=lambda: dict.fromkeys((*get_args(FinishReason), "abort"), 0)
     )
@@ -42,6 +46,13 @@ class EngineStats:
     inter_token_latency: Histogram = field(default_factory=Histogram)
     request_latency: Histogram = field(default_factory=Histogram)
     queue_time: Histogram = field(default_factory=Histogram)
+
+    def snapshot(self) -> "EngineStats":
+        copied = replace(self, finished=dict(self.finished))
+        for name, value in vars(self).items():
+            if isinstance(value, Histogram):
+                setattr(copied, name, Histogram(list(value.counts), value.total))
+        return copied
 
     def count_first_token(self, seconds: float) -> None:
         self.generation_tokens += 1

@@ -41,7 +41,7 @@ class RepetitionDetector:
         self._needed = np.arange(self._first + 1, max_pattern_size + 1) * (min_count - 1)
 
     def add(self, token: int) -> bool:
-        """Whether the output now ends with `min_count` copies of one block."""
+        """Adds a token, and says whether the output now ends in `min_count` copies of a pattern."""
         self._runs += 1
         self._runs *= self._recent[self._first :] == token
         self._recent[1:] = self._recent[:-1]

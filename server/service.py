@@ -1,14 +1,14 @@
 """The one path from any protocol to the engine."""
 
 import asyncio
-import json
+import logging
 import reprlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import fastapi
@@ -16,16 +16,21 @@ import fastapi
 from ..engine.chat.conversation import Conversation
 from ..engine.chat.parser import ReplyFormat
 from ..engine.chat.renderer import Renderer
-from ..engine.engine import Engine
-from ..engine.scheduler.sequence import Request
+from ..engine.client import EngineClient
+from ..engine.errors import first_line
+from ..engine.inputs.processor import InputOptions, InputProcessor
+from ..engine.messages import EngineRequest
+from ..engine.stats import EngineStats
 from ..engine.stream import EventStream
-from ..sampling.checks import check_integer
-from ..sampling.errors import InvalidRequestError
-from ..sampling.grammar.spec import ReplyStructure, check_structured_outputs
-from ..sampling.params import MAX_CHOICES, SamplingParams
+from ..engine.tokenizer.tokenizer import Tokenizer
+from ..sampling.errors import InvalidRequestError, invalid
+from ..sampling.params import OPTIONS, SamplingParams
+from .config import ServerConfig
 from .http.errors import ApiError
 from .http.limits import LARGE_BODY_BYTES, MAX_COUNTED_TOKENS, MAX_PROMPTS, check_prompts_size
 from .http.responses import while_connected
+
+logger = logging.getLogger(__name__)
 
 Prompt = str | list[int] | Conversation
 T = TypeVar("T")
@@ -36,30 +41,30 @@ class Job:
     """What a route asks for, in no protocol's form."""
 
     model: str | None
-    prompts: Sequence[Prompt]  # a conversation comes alone
+    prompts: Sequence[Prompt]  # a conversation must be the only one
     options: Mapping[str, Any] = field(default_factory=dict)  # fields of `SamplingParams`
-    add_special_tokens: bool = True
-    default_max_tokens: int | None = None
-    clamp_max_tokens: bool = False  # to the room left, where it would be refused
-    wire_names: Mapping[str, str] = field(default_factory=dict)  # where the route's names differ
+    inputs: InputOptions = field(default_factory=InputOptions)
+    # The route's own names for the prompt and the options, which its errors must use.
+    wire_names: Mapping[str, str] = field(default_factory=dict)
 
 
 class Accepted(NamedTuple):
-    events: EventStream  # not yet started
+    events: EventStream  # not yet submitted
     expected: ReplyFormat
 
 
 class Service:
     def __init__(
-        self, engine: Engine, names: Sequence[str], renderer: Renderer, most_waiting: int
+        self, engine: EngineClient, tokenizer: Tokenizer | None, model: str, flags: ServerConfig
     ) -> None:
-        self.engine = engine
-        self.names = list(dict.fromkeys(names))
-        self.renderer = renderer
-        self.tokenizer = engine.intake.tokenizer
+        self.engine, self.info, self.tokenizer = engine, engine.info(), tokenizer
+        self.names = list(dict.fromkeys(flags.served_model_name or [model]))
+        self.renderer = Renderer(tokenizer, flags.tool_call_parser, flags.reasoning_parser)
         self.started = int(time.time())
-        self._capacity = engine.limits.max_num_seqs + most_waiting  # in choices
-        self._preparing = 0
+        self._inputs = InputProcessor(engine, tokenizer)
+        self._capacity = self.info.max_num_seqs + flags.max_waiting_requests  # in choices
+        self._preparing = 0  # choices that hold a place in the queue, but are not yet submitted
+        self._logprob_failures = 0
         self._large_threads = ThreadPoolExecutor(2, "tokenloom-large")
 
     def model_name(self, asked: str | None) -> str:
@@ -71,45 +76,45 @@ class Service:
     async def accept(self, job: Job, client: fastapi.Request) -> Accepted:
         """Bad input is refused here, before any header is sent."""
         self.model_name(job.model)
-        with _under_wire_names(job), self.place_in_queue(job):
-            requests, expected = await self.off_loop(lambda: self._prepare(job), client)
+        with _renaming_fields(job) as names, self.place_in_queue(job):
+            requests, expected = await self.off_loop(lambda: self._prepare(job, names), client)
             if requests[0].params.structured_outputs:
-                compiling = self.engine.intake.attach_grammars_async(requests)
-                await while_connected(compiling, client.receive)
-        return Accepted(EventStream(self.engine.loop, requests), expected)
+                compiling = self._inputs.compile_grammars_async(requests)
+                requests = await while_connected(compiling, client.receive)
+        return Accepted(EventStream(self.engine, requests), expected)
 
     async def tokenize(self, job: Job, client: fastapi.Request) -> list[int]:
         """The ids that the job's one prompt would have, whether or not they fit the context."""
 
         def run() -> list[int]:
-            (prompt,), special, intake = job.prompts, job.add_special_tokens, self.engine.intake
+            (prompt,), special = job.prompts, job.inputs.add_special_tokens
             if isinstance(prompt, Conversation):
                 prompt, special = self.renderer.render(prompt)[0], False
-            return intake.token_ids(prompt, special, max(MAX_COUNTED_TOKENS, intake.context))
+            most = max(MAX_COUNTED_TOKENS, self.info.max_model_len)
+            return self._inputs.tokenize(prompt, special, most)
 
         self.model_name(job.model)
-        with _under_wire_names(job):
+        with _renaming_fields(job):
             return await self.off_loop(run, client)
 
     async def off_loop(self, work: Callable[[], T], client: fastapi.Request) -> T:
-        """Large bodies have their own threads, so that they delay only each other."""
+        """Runs `work` on a thread. Large bodies have their own, so they delay only each other."""
         threads = self._large_threads if len(await client.body()) > LARGE_BODY_BYTES else None
-        context, loop = copy_context(), asyncio.get_running_loop()  # with the request's id
+        context, loop = copy_context(), asyncio.get_running_loop()  # it holds the log's request id
         run = loop.run_in_executor(threads, lambda: context.run(work))
         return await while_connected(run, client.receive)
 
     @contextmanager
     def place_in_queue(self, job: Job) -> Iterator[None]:
-        """Held while the job is prepared, after which the engine counts it."""
+        """Reserves room for a job while it is prepared. After that, the engine counts it."""
         if (prompts := len(job.prompts)) > MAX_PROMPTS:
-            message = f"prompt has {prompts:,} entries; the limit is {MAX_PROMPTS:,}"
-            raise InvalidRequestError("prompt", message)
+            raise invalid("prompt", f" has {prompts:,} entries; the limit is {MAX_PROMPTS:,}")
         each = job.options.get("n")
-        choices = prompts * (1 if each is None else check_integer("n", each, 1, MAX_CHOICES))
+        choices = prompts * (1 if each is None else int(OPTIONS["n"].type.check("n", each)))
         if choices > self._capacity:
-            message = f"n times the prompts is {choices:,}; the queue holds {self._capacity:,}"
-            raise InvalidRequestError("n", message)
-        if self.engine.loop.open_choices + self._preparing + choices > self._capacity:
+            reason = f" times the prompts is {choices:,}; the queue holds {self._capacity:,}"
+            raise invalid("n", reason)
+        if self.engine.stats().unfinished_choices + self._preparing + choices > self._capacity:
             raise ApiError(429, "the queue is full; try again shortly", code="rate_limit_exceeded")
         self._preparing += choices
         try:
@@ -117,70 +122,52 @@ class Service:
         finally:
             self._preparing -= choices
 
-    def _prepare(self, job: Job) -> tuple[list[Request], ReplyFormat]:
-        prompts, options, special = job.prompts, dict(job.options), job.add_special_tokens
-        expected, frame = ReplyFormat(), None
-        if isinstance(conversation := prompts[0], Conversation):
-            text, expected = self.renderer.render(conversation)
-            prompts, special = [text], False
-            frame = self._constrain_calls(conversation, expected, options)
+    def stats(self) -> EngineStats:
+        """The engine's stats, with the failures that happened on this side added."""
+        stats = self.engine.stats()
+        return replace(stats, logprob_failures=stats.logprob_failures + self._logprob_failures)
+
+    def logprobs_or_null(self, format_logprobs: Callable[[], T]) -> T | None:
+        """If logprobs cannot be formatted, the text still goes out."""
+        try:
+            return format_logprobs()
+        except Exception as error:
+            self._logprob_failures += 1
+            logger.warning("Logprobs failed, so a reply goes without them: %s", first_line(error))
+            return None
+
+    def _prepare(self, job: Job, names: dict[str, str]) -> tuple[list[EngineRequest], ReplyFormat]:
+        prompts, options, inputs = job.prompts, dict(job.options), job.inputs
+        expected = ReplyFormat()
+        if is_chat := isinstance(conversation := prompts[0], Conversation):
+            chat = self.renderer.prepare(conversation, options.get("structured_outputs"))
+            prompts, expected = [chat.text], chat.expected
+            inputs = replace(
+                inputs,
+                add_special_tokens=False,  # the template writes its own
+                structure=chat.structure,
+                shows_markers=expected.calls is not None or expected.thinking != "no",
+            )
+            if chat.tool_constraint:
+                options["structured_outputs"] = chat.tool_constraint
+                names["structured_outputs"] = "tools"
         params, requests, tokens = SamplingParams(**options), [], 0
-        for index, prompt in enumerate(prompts):
-            try:
-                request = self.engine.intake.prepare(
-                    prompt,
-                    params,
-                    add_special_tokens=special,
-                    default_max_tokens=job.default_max_tokens,
-                    clamp_max_tokens=job.clamp_max_tokens,
-                    like=requests[0] if requests else None,
-                )
-            except InvalidRequestError as error:
-                if len(prompts) > 1 and error.message.startswith("prompt "):
-                    error.message = error.message.replace("prompt", f"prompt[{index}]", 1)
-                raise
+        repeated = None if is_chat else params.prompt_logprobs  # a chat reply has them only once
+        for request in self._inputs.prepare(prompts, [params] * len(prompts), inputs):
             tokens += len(request.prompt)
-            repeated = None if frame else params.prompt_logprobs  # chat gives them only once
             check_prompts_size(tokens, request.params.n, repeated)
-            if not requests:
-                request.prepared.check_first_token()
-            request.frame = frame or request.frame
-            request.shows_markers = expected.calls is not None or expected.thinking != "no"
             requests.append(request)
         return requests, expected
 
-    def _constrain_calls(
-        self, conversation: Conversation, expected: ReplyFormat, options: dict[str, Any]
-    ) -> ReplyStructure:
-        """A request's own constraint is for its text, so calls go beside it or in its place."""
-        if (form := expected.calls) is None:
-            return ReplyStructure(expected.thinking)
-        use = self.renderer.settle_tools(conversation.tools)
-        own = check_structured_outputs(
-            "structured_outputs", options.get("structured_outputs") or {}
-        )
-        if own and use.mode == "auto":
-            return ReplyStructure(
-                expected.thinking, json.dumps(form.calls_grammar(use)), form.prefix
-            )
-        if use.enforced:
-            options["structured_outputs"] = {"structural_tag": {"format": form.reply_grammar(use)}}
-        return ReplyStructure(expected.thinking)
-
 
 @contextmanager
-def _under_wire_names(job: Job) -> Iterator[None]:
+def _renaming_fields(job: Job) -> Iterator[dict[str, str]]:
+    """Gives errors the route's names for their fields. The block may add to the names."""
+    names = dict(job.wire_names)
     try:
-        yield
+        yield names
     except InvalidRequestError as error:
-        names = dict(job.wire_names)
-        if isinstance(first := job.prompts[0], Conversation):
-            names.setdefault("messages", names.get("prompt", "messages"))
-            from_tools = first.tools.mode == "required" or not job.options.get("structured_outputs")
-            if from_tools or (first.tools.active and "in the tag" in error.message):
-                names["structured_outputs"] = "tools"
-        name = names.get(error.field, error.field)
-        raise ApiError(400, error.message.replace(error.field, name, 1), name) from None
+        raise error.renamed(names) from None
 
 
 async def _service_of(request: fastapi.Request) -> Service:

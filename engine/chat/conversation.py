@@ -34,14 +34,14 @@ class Conversation:
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:
-    """How hard a model should think, under the names that templates read."""
+    """The template variables that carry a reasoning effort."""
     return (
         {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     )
 
 
 def join_assistant_turns(messages: Sequence[Message]) -> list[Message]:
-    """Protocols that give reasoning, text and calls apart mean them as one turn."""
+    """Joins consecutive assistant messages, which some protocols send for the parts of one turn."""
     joined: list[Message] = []
     for is_assistant, group in groupby(messages, lambda message: message.role == "assistant"):
         parts = list(group)

@@ -8,14 +8,14 @@ from ...sampling.errors import invalid
 from .conversation import Conversation
 
 MAX_MESSAGES = 10_000
-MAX_TEMPLATE_VALUES = 250_000  # in each of: tools, earlier calls' arguments, template variables
-MAX_TEMPLATE_LEVELS = 4_000_000  # the depths of those values, added up
+MAX_TEMPLATE_VALUES = 250_000  # for each of tools, past calls and template variables
+MAX_TEMPLATE_LEVELS = 4_000_000  # the sum of those values' nesting depths
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 def json_structure(text: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of the marks outside strings: which open a container, which close one, and the commas."""
+    """Finds the brackets and commas outside strings. Returns masks for opens, closes and commas."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
@@ -24,7 +24,7 @@ def json_structure(text: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _levels(text: str) -> int:
-    """The depths of a text's values, added up. For a text of few containers, a quick bound."""
+    """Sums the nesting depths of a JSON text's values. With few containers it is an upper bound."""
     if (containers := text.count("[") + text.count("{")) <= 8:
         return containers * (containers + text.count(","))
     opens, closes, commas = json_structure(text.encode(errors="replace"))
@@ -33,8 +33,10 @@ def _levels(text: str) -> int:
 
 
 def check_conversation_size(conversation: Conversation) -> None:
-    """What a body's shape does not bound: tool results, stored history and JSON inside strings."""
-    if (count := len(conversation.messages)) > MAX_MESSAGES + 1:  # a system prompt may come apart
+    """Bounds what a body's own limits miss: tool results, stored history and JSON in strings."""
+    if (
+        count := len(conversation.messages)
+    ) > MAX_MESSAGES + 1:  # the system prompt may be a field apart
         reason = f" come to {count:,} with tool results and any stored history"
         raise invalid("messages", f"{reason}; the limit is {MAX_MESSAGES:,}")
     # Templates write these out with indentation, which can be a hundred times their size.

@@ -1,11 +1,18 @@
 """Renders a conversation as a prompt, and says what its reply may hold."""
 
 import inspect
+import json
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...sampling.errors import invalid
-from ...sampling.grammar.spec import THINK_END, THINK_START, Thinking
+from ...sampling.grammar.spec import (
+    THINK_END,
+    THINK_START,
+    ReplyStructure,
+    Thinking,
+    check_structured_outputs,
+)
 from ..errors import first_line
 from ..tokenizer.tokenizer import Tokenizer
 from .conversation import Conversation, Message
@@ -17,13 +24,20 @@ from .template_adapter import PROBE, TemplateAdapter, parse_arguments
 from .tools import Tool, ToolUse
 
 
+class ChatPrompt(NamedTuple):
+    text: str
+    expected: ReplyFormat  # for the reply's parser
+    structure: ReplyStructure  # for the reply's grammar
+    tool_constraint: dict[str, Any] | None  # if set, it replaces the request's structured_outputs
+
+
 class Renderer:
     def __init__(
         self, tokenizer: Tokenizer | None, tool_call_parser: str, reasoning_parser: str
     ) -> None:
         self._tokenizer = tokenizer
         self.template = str(tokenizer and tokenizer.backend.chat_template)
-        # These are no template variables: they would steer transformers, or swap the template.
+        # As template variables, these names would steer transformers or swap the template.
         self._reserved = {"messages"}
         if tokenizer is not None:
             self._reserved |= {*inspect.signature(tokenizer.backend.apply_chat_template).parameters}
@@ -36,7 +50,7 @@ class Renderer:
             self._reasons = reasoning_parser != "none"
 
     def render(self, conversation: Conversation) -> tuple[str, ReplyFormat]:
-        """The prompt, with any BOS that the template writes, and what its reply may hold."""
+        """Returns the prompt, with any BOS that the template writes, and the reply's format."""
         tokenizer = self._tokenizer
         if tokenizer is None or not tokenizer.has_chat_template:
             reason = ": this model has no chat template; serve it with --chat-template"
@@ -63,14 +77,35 @@ class Renderer:
         names = frozenset(tool.name for tool in use.tools)
         return prompt, ReplyFormat(self._thinking(conversation, prompt), form, names, use.enforced)
 
+    def prepare(self, conversation: Conversation, structured_outputs: Any) -> ChatPrompt:
+        """Renders a conversation, and fits its tools and the request's own constraint together.
+
+        That constraint is for the reply's text. So calls may stand beside it under `auto`, and
+        replace it when they are required.
+        """
+        text, expected = self.render(conversation)
+        structure, tool_constraint = ReplyStructure(expected.thinking), None
+        if (form := expected.calls) is not None:
+            use = self._limit_calls(conversation.tools)
+            own = check_structured_outputs("structured_outputs", structured_outputs or {})
+            if own and use.mode == "auto":
+                calls = json.dumps(form.calls_grammar(use))
+                structure = ReplyStructure(expected.thinking, calls, form.prefix)
+            elif use.enforced:
+                tool_constraint = {"structural_tag": {"format": form.reply_grammar(use)}}
+        return ChatPrompt(text, expected, structure, tool_constraint)
+
     def unread_effort(self, field: str, effort: str | None) -> list[str]:
-        """The field, if its level means nothing here. Agents always send one, so it is no error."""
+        """Returns `[field]` if the template cannot act on this reasoning effort.
+
+        Agents always send one, so it is reported as ignored and not refused.
+        """
         if effort == "none":
             return [field] * (self._reasons and "enable_thinking" not in self.template)
         return [field] * (effort is not None and "reasoning_effort" not in self.template)
 
-    def settle_tools(self, use: ToolUse) -> ToolUse:
-        """A model with no call format of its own does not know when to stop: it gets one call."""
+    def _limit_calls(self, use: ToolUse) -> ToolUse:
+        """A model with no call format of its own would never stop calling, so it gets one call."""
         return replace(use, parallel=False) if use.mode == "required" and not self._format else use
 
     def _call_format(self, use: ToolUse) -> CallFormat | None:

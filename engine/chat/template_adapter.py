@@ -1,4 +1,7 @@
-"""Reshapes a conversation to what a chat template can show, which is found by trying it."""
+"""Reshapes a conversation so that a chat template shows all of it.
+
+What a template can show is found at start-up, by rendering conversations that hold a probe word.
+"""
 
 import json
 from collections.abc import Callable, Sequence
@@ -61,7 +64,7 @@ class TemplateAdapter:
         return fitted if self._takes_two_users else _alternating(fitted)
 
     def _fold_system_turns(self, messages: list[Message]) -> list[Message]:
-        """One that cannot be shown where it stands joins the next user turn."""
+        """Moves each system turn that the template would not show into the next user turn."""
         ends_with_result = bool(messages) and messages[-1].role == "tool"
         shows_first = (
             self._shows_system_before_result if ends_with_result else self._shows_first_system
@@ -85,7 +88,10 @@ def _joined(run: list[Message]) -> Message:
 
 
 def _join_runs(messages: list[Message], role: str, after: tuple[str, ...]) -> list[Message]:
-    """Each run is joined once: joining pair by pair would copy its start again for each message."""
+    """Joins each message of `role` to the one before, if that one's role is in `after`.
+
+    A run is joined at once, since joining pair by pair would take quadratic time.
+    """
     runs: list[list[Message]] = []
     for message in messages:
         if message.role == role and runs and runs[-1][0].role in after:
@@ -96,12 +102,12 @@ def _join_runs(messages: list[Message], role: str, after: tuple[str, ...]) -> li
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    """A user's text that follows a user's or a tool's joins it."""
+    """Joins each user message to a user or tool message just before it."""
     return _join_runs(messages, "user", after=("user", "tool"))
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Each further call of a turn moves to just before its result."""
+    """Splits parallel calls, moving each later one to a turn just before its result."""
     split: list[Message] = []
     later: dict[str | None, Call] = {}
     for message in messages:
@@ -113,7 +119,7 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def _tools_as_text(messages: list[Message], tools: list[Tool], form: CallFormat) -> list[Message]:
-    """For a template that knows nothing of tools."""
+    """Writes tools, calls and results as plain text, for a template that knows none of them."""
     plain: list[Message] = []
     labelled = [
         replace(m, text=f"The tool returned: {m.text}") if m.role == "tool" else m for m in messages

@@ -1,4 +1,4 @@
-"""One choice's reply as blocks of reasoning, text and calls, which every chat protocol shows."""
+"""Groups one choice's events into content blocks of reasoning, text and tool calls."""
 
 import math
 import secrets
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ..scheduler.sequence import Event
+from ..events import Event
 from .parser import ReplyFormat, ReplyParser
 from .reader import Part
 
@@ -22,7 +22,7 @@ class ContentBlock:
     name: str = ""
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
-    whole: bool = True
+    whole: bool = True  # false if it was cut off, or is a call that proved malformed
     events: list[Event] = field(default_factory=list)  # of the tokens that spell a text
 
     @property
@@ -31,6 +31,8 @@ class ContentBlock:
 
 
 class Change(NamedTuple):
+    """What an event did to a block. Streaming protocols send a frame or a delta for each."""
+
     action: Literal["open", "add", "close"]
     block: ContentBlock
     text: str = ""
@@ -38,11 +40,13 @@ class Change(NamedTuple):
 
 
 class Turn:
+    """An assistant's turn, as it is being generated. Every chat protocol writes from one."""
+
     def __init__(self, expected: ReplyFormat, *, stream: bool) -> None:
         hold = math.inf if not stream else 0 if expected.enforced else HELD_CHARACTERS
         self._parser = ReplyParser(expected, hold)
         self._open: ContentBlock | None = None
-        self._unshown: list[Event] = []
+        self._pending_events: list[Event] = []
         self.blocks: list[ContentBlock] = []
         self.token_ids: list[int] = []
         self.reasoning_tokens = 0
@@ -54,7 +58,7 @@ class Turn:
 
     @property
     def calls_tools(self) -> bool:
-        """It ended of its own accord, with calls that can be run."""
+        """Whether the model ended the reply itself, with calls that can all be run."""
         calls = [block.whole for block in self.blocks if block.kind == "call"]
         return bool(calls) and all(calls) and not self.cut_off
 
@@ -70,10 +74,10 @@ class Turn:
         if event.token_id is not None:
             self.token_ids.append(event.token_id)
             self.reasoning_tokens += was_reasoning or self._parser.is_reasoning
-            self._unshown += [event] if event.piece else []
+            self._pending_events += [event] if event.piece else []
         changes = [change for part in parts for change in self._apply(part)]
         if parts or was_reasoning:
-            self._unshown.clear()
+            self._pending_events.clear()
         if event.finish_reason and self._open:
             self._open.whole = not self.cut_off
             changes += self._close()
@@ -94,8 +98,8 @@ class Turn:
             yield Change("open", self._open)
         if part.kind != "call":
             assert self._open is not None
-            events, self._unshown = (
-                (self._unshown, []) if part.kind == "text" else ([], self._unshown)
+            events, self._pending_events = (
+                (self._pending_events, []) if part.kind == "text" else ([], self._pending_events)
             )
             self._open.pieces.append(part.text)
             self._open.events += events

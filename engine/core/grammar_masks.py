@@ -14,13 +14,13 @@ POLL_SECONDS = 0.001
 
 
 class GrammarMaskFiller:
-    """A hand-over to a thread costs more than most masks do, so the quick ones go as one batch."""
+    """Handing work to a thread costs more than most masks do, so the quick ones go as one job."""
 
     def __init__(self, slots: int) -> None:
         self._pool = DaemonThreadPool(2 * slots, "tokenloom-mask")
 
     def fill(self, matchers: Sequence[GrammarMatcher], device_is_idle: Callable[[], bool]) -> None:
-        """Return when every guide has its mask, or once the device waits only for slow ones."""
+        """Returns when every matcher has its mask, or the device is idle and the rest are slow."""
         needed = [matcher for matcher in matchers if matcher.wants_fill]
         for matcher in needed:
             matcher.wants_fill = False

@@ -1,6 +1,5 @@
 """Reads logprobs back from the device. A failure here costs the logprobs, never the text."""
 
-import logging
 import math
 from functools import cached_property
 from typing import Any
@@ -8,23 +7,19 @@ from typing import Any
 import numpy as np
 
 from ...sampling.ops.logprobs import TokenLogprobs
-from ..errors import first_line
 from ..results import TokenLogprob
-from ..stats import EngineStats
-
-logger = logging.getLogger(__name__)
 
 
 class LogprobsReader:
-    """Fetches a step's scores when the first row asks for them, so unwanted ones never cross."""
+    """Copies a step's logprobs to the host on first use, so steps that want none copy nothing."""
 
-    def __init__(self, scores: TokenLogprobs) -> None:
-        self._scores = scores
-        self._lists: dict[int, list[Any]] = {}  # of all rows, by the number of alternatives
+    def __init__(self, logprobs_on_device: TokenLogprobs) -> None:
+        self._on_device = logprobs_on_device
+        self._lists: dict[int, list[Any]] = {}  # all rows as lists, by the number of alternatives
 
     @cached_property
     def _on_host(self) -> list[Any]:
-        return [np.asarray(array) for array in self._scores]
+        return [np.asarray(array) for array in self._on_device]
 
     def entry(self, row: int, token: int, alternatives: int) -> TokenLogprob:
         if (lists := self._lists.get(alternatives)) is None:
@@ -38,8 +33,3 @@ class LogprobsReader:
         if values and not values[-1] > -math.inf:  # a token that could not be drawn is left out
             top = {i: value for i, value in top.items() if value > -math.inf}
         return TokenLogprob(token, logprob, top)
-
-
-def report_failure(stats: EngineStats, error: Exception) -> None:
-    stats.logprob_failures += 1
-    logger.warning("Logprobs failed, so a reply goes without them: %s", first_line(error))

@@ -1,33 +1,54 @@
-"""The engine's one thread. Everyone else talks to it through a queue."""
+"""The engine's one thread, and the `EngineClient` that reaches it within this process."""
 
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import Any, NamedTuple
 
-from ..errors import EngineStoppedError
-from ..scheduler.sequence import Event, Request, Sink
+from ...sampling.grammar.compiler import Grammar, GrammarCompiler
+from ...sampling.grammar.spec import GrammarError, GrammarSource
+from ...sampling.grammar.threads import then
+from ..client import Sink
+from ..distributed.devices import compilation_count
+from ..errors import EngineStoppedError, GenerationError
+from ..messages import (
+    Call,
+    CompileGrammar,
+    EngineInfo,
+    EngineOutput,
+    EngineRequest,
+    RequestId,
+    Stop,
+)
+from ..stats import EngineStats
 from .step import EngineCore
 
 logger = logging.getLogger(__name__)
 
 
-class EngineLoop:
-    """Every submitted choice gets exactly one event with a finish reason, unless it is cancelled.
+class _Inbound(NamedTuple):
+    added: Sequence[EngineRequest] = ()
+    aborted: Sequence[RequestId] = ()
 
-    The list of who is waiting is kept here and not in the stepper, so that any thread can answer
-    them all, even while the engine's is stuck in the device.
+
+class EngineLoop:
+    """Implements `EngineClient`.
+
+    The unfinished choices are listed here as well as in the core, so that any thread can fail them
+    all, even while the engine's thread is stuck in the device.
     """
 
-    def __init__(self, core: EngineCore, step_timeout: int) -> None:
+    def __init__(
+        self, core: EngineCore, grammars: GrammarCompiler, info: EngineInfo, step_timeout: int
+    ) -> None:
         self.core: EngineCore | None = core  # dropped on stopping, with the device's memory
-        self.failure: str | None = None  # why it stopped, if nobody asked it to
-        self._inbox: SimpleQueue[Callable[[EngineCore], None]] = SimpleQueue()
+        self._grammars, self._info, self._stats = grammars, info, core.stats
+        self._inbox: SimpleQueue[_Inbound] = SimpleQueue()
         self._lock = threading.RLock()
-        self._open: dict[Request, tuple[Sink, set[int]]] = {}  # with the unfinished choices
-        self.open_choices = 0
-        self._stop_reason: str | None = None
+        self._unfinished: dict[RequestId, tuple[Sink, set[int]]] = {}
         self._seconds_in_step: int | None = None
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
@@ -35,70 +56,81 @@ class EngineLoop:
         self._watchdog = threading.Thread(target=self._watch, args=[step_timeout], daemon=True)
         self._watchdog.start()
 
-    @property
-    def alive(self) -> bool:
-        return self._stop_reason is None
-
-    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
-        def add_all(core: EngineCore) -> None:
-            for request in requests:
-                core.add(request)
-
+    def submit(self, requests: Sequence[EngineRequest], sink: Sink) -> None:
         with self._lock:
-            if self._stop_reason is not None:
-                raise EngineStoppedError(self._stop_reason)
-            self._open |= {request: (sink, set(range(request.params.n))) for request in requests}
-            self.open_choices += sum(request.params.n for request in requests)
-            self._inbox.put(add_all)
-
-    def cancel(self, requests: Sequence[Request]) -> None:
-        def cancel_all(core: EngineCore) -> None:
+            if self._stats.stop_reason is not None:
+                raise EngineStoppedError(self._stats.stop_reason)
             for request in requests:
-                core.cancel(request)
+                self._unfinished[request.id] = sink, set(range(request.params.n))
+                self._stats.unfinished_choices += request.params.n
+            self._inbox.put(_Inbound(added=tuple(requests)))
 
+    def abort(self, request_ids: Sequence[RequestId]) -> None:
         with self._lock:
-            for request in requests:
-                self.open_choices -= len(self._open.pop(request, (None, ()))[1])
-            self._inbox.put(cancel_all)
+            for request_id in request_ids:
+                _, choices = self._unfinished.pop(request_id, (None, ()))
+                self._stats.unfinished_choices -= len(choices)
+            self._inbox.put(_Inbound(aborted=tuple(request_ids)))
+
+    def call(self, message: Call) -> Future[Any]:
+        match message:
+            case CompileGrammar(constraint, structure):
+                compiling = self._grammars.compile(constraint, structure)
+                answer = then(compiling, _source_of)
+                answer.add_done_callback(lambda _: compiling.cancel())
+            case Stop(reason):
+                self._stop(reason)
+                (answer := Future[Any]()).set_result(None)
+        return answer
+
+    def info(self) -> EngineInfo:
+        return self._info
+
+    def stats(self) -> EngineStats:
+        stats = self._stats.snapshot()
+        stats.compilations = compilation_count()
+        return stats
 
     def close(self) -> None:
-        self.stop("the engine is closed")
+        self._stop("the engine is closed")
         if threading.current_thread() not in (self._thread, self._watchdog):
             self._watchdog.join()  # it ends with the engine's thread, or on a failure
-            if not self.failure:  # a failed one may never end
+            if not self._stats.failure:  # a stalled thread may never end
                 self._thread.join()
-
-    def stop(self, reason: str) -> None:
-        """Fail all requests, now and later, with `reason`. It does not wait."""
-        with self._lock:
-            self._stop_reason = self._stop_reason or reason
-            error = EngineStoppedError(self._stop_reason)
-            self._deliver(
-                [
-                    Event(request, choice, finish_reason="error", error=error)
-                    for request, (_, choices) in self._open.items()
-                    for choice in sorted(choices)
-                ]
-            )
-            self._inbox.put(lambda core: None)  # wakes an idle loop
+        self._grammars.close()
 
     def fail(self, reason: str) -> None:
         logger.error("The engine has stopped: %s", reason)
-        self.failure = self.failure or reason
-        self.stop(reason)
+        self._stats.failure = self._stats.failure or reason
+        self._stop(reason)
 
-    def _deliver(self, events: list[Event]) -> None:
-        by_sink: defaultdict[Sink, list[Event]] = defaultdict(list)
+    def _stop(self, reason: str) -> None:
         with self._lock:
-            for event in events:
-                if (waiting := self._open.get(event.request)) is None:
+            self._stats.stop_reason = self._stats.stop_reason or reason
+            error = EngineStoppedError(self._stats.stop_reason)
+            self._deliver(
+                [
+                    EngineOutput(request_id, choice, [], "error", error=error)
+                    for request_id, (_, choices) in self._unfinished.items()
+                    for choice in sorted(choices)
+                ]
+            )
+            self._inbox.put(_Inbound())  # wakes an idle loop
+
+    def _deliver(self, outputs: list[EngineOutput]) -> None:
+        by_sink: defaultdict[Sink, list[EngineOutput]] = defaultdict(list)
+        with self._lock:
+            for output in outputs:
+                if (waiting := self._unfinished.get(output.request_id)) is None:
                     continue
-                by_sink[waiting[0]].append(event)
-                if event.finish_reason:
-                    waiting[1].remove(event.choice)
-                    self.open_choices -= 1
-                    if not waiting[1]:
-                        del self._open[event.request]
+                sink, choices = waiting
+                by_sink[sink].append(output)
+                if output.finish_reason:
+                    choices.remove(output.choice)
+                    self._stats.unfinished_choices -= 1
+                    if not choices:
+                        output.request_finished = True
+                        del self._unfinished[output.request_id]
             for sink, own in by_sink.items():
                 sink(own)
 
@@ -106,15 +138,15 @@ class EngineLoop:
         core = self.core
         assert core is not None
         try:
-            while self.alive:
+            while self._stats.stop_reason is None:
                 if not core.busy:
                     self._seconds_in_step = None
-                    self._inbox.get()(core)
+                    self._take_message(core)
                 self._seconds_in_step = 0
                 for _ in range(self._inbox.qsize()):
-                    self._inbox.get()(core)
+                    self._take_message(core)
                 core.step(self._deliver)
-        except BaseException as error:  # a panic in a Rust library is no `Exception`
+        except BaseException as error:  # a panic in a Rust library is not an `Exception`
             logger.exception("The engine's step failed")
             self.fail(f"the engine's step failed ({type(error).__name__})")
         finally:
@@ -122,10 +154,27 @@ class EngineLoop:
             self.core = None
             self._ended.set()
 
+    def _take_message(self, core: EngineCore) -> None:
+        added, aborted = self._inbox.get()
+        for request in added:
+            core.add(request)
+        for request_id in aborted:
+            core.abort(request_id)
+
     def _watch(self, timeout: int) -> None:
         # Ticks are counted, not read off a clock, so a suspended process does not look stalled.
-        while not self._ended.wait(1) and not self.failure:
+        while not self._ended.wait(1) and not self._stats.failure:
             if (seconds := self._seconds_in_step) is not None:
                 self._seconds_in_step = seconds + 1
                 if seconds >= timeout:
                     self.fail(f"a step has taken over {timeout} s (--step-timeout)")
+
+
+def _source_of(compiled: Future[Grammar]) -> GrammarSource:
+    """Raises only errors that a client may see."""
+    if (error := compiled.exception()) is None:
+        return compiled.result().source
+    if isinstance(error, GrammarError):
+        raise error.for_request()
+    logger.error("The grammar compiler failed", exc_info=error)  # its text may hold a path
+    raise GenerationError(f"the grammar compiler failed ({type(error).__name__})")

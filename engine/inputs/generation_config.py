@@ -1,17 +1,17 @@
-"""The operator's sampling defaults, read once at start-up, and where each came from."""
+"""Reads the operator's sampling defaults from generation_config.json and the flags."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...sampling.checks import check_integer
 from ...sampling.errors import InvalidRequestError
-from ...sampling.params import OPTIONS, SamplingParams, resolve
+from ...sampling.params import OPTIONS, SamplingParams
 from ..config import EngineConfig
 from ..errors import StartupError, nearest
-from ..loader.checkpoint import GENERATION_CONFIG, parse_json, read_end_tokens, read_json
+from ..loader.config_files import GENERATION_CONFIG, parse_json, read_end_tokens, read_json
+from ..messages import SamplingDefaults
 
 KEYS = tuple(name for name, declared in OPTIONS.items() if declared.configurable)
 CAP = "max_new_tokens"
@@ -24,23 +24,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Defaults:
-    params: SamplingParams
-    sources: Mapping[str, str]  # of the values that are not built in
-    max_new_tokens: int | None  # a cap on every request
-    end_token_ids: frozenset[int]  # of a file that the operator named
-
-    def describe(self) -> dict[str, dict[str, Any]]:
-        values = vars(resolve(self.params)) | {CAP: self.max_new_tokens}
-        return {
-            key: {"value": values[key], "source": self.sources.get(key, "built-in")}
-            for key in (*KEYS, CAP, "logprobs_mode")
-        }
-
-
-def read_defaults(config: EngineConfig, model_folder: Path) -> Defaults:
-    """For each key the override wins, then the file, then what is built in."""
+def read_defaults(config: EngineConfig, model_folder: Path) -> SamplingDefaults:
+    """For each key the override wins, then the file, then the built-in default."""
     mode, end_ids = config.generation_config, set()
     if mode in PRESETS:
         source, base = mode, PRESETS[mode]
@@ -64,7 +49,7 @@ def read_defaults(config: EngineConfig, model_folder: Path) -> Defaults:
         sources["logprobs_mode"] = "flag"
     cap = override.pop(CAP, None)
     params = SamplingParams(**base | override, logprobs_mode=config.logprobs_mode)
-    return Defaults(params, sources, cap, frozenset(end_ids))
+    return SamplingDefaults(params, sources, cap, frozenset(end_ids))
 
 
 def _checked(content: Mapping[str, Any], origin: str, *, with_cap: bool = False) -> dict[str, Any]:

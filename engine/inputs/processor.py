@@ -1,138 +1,162 @@
-"""Checks a prompt and its options against the model, before the engine's thread sees them."""
+"""Turns prompts and options into requests for the engine. HTTP and Python both come through it."""
 
 import asyncio
-import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...sampling.checks import check_text, check_token_ids
-from ...sampling.errors import InvalidRequestError, refuse
-from ...sampling.grammar.compiler import Grammar, GrammarCompiler
-from ...sampling.grammar.spec import GrammarError
-from ...sampling.params import SamplingParams, resolve
-from ...sampling.rows import PreparedParams, Vocabulary
-from ..errors import GenerationError
-from ..scheduler.sequence import Request
+from ...sampling.errors import FieldPath, InvalidRequestError, invalid, refuse
+from ...sampling.grammar.spec import GrammarSource, ReplyStructure
+from ...sampling.params import ResolvedParams, SamplingParams, resolve
+from ...sampling.rows import PreparedParams
+from ..client import EngineClient
+from ..messages import CompileGrammar, EngineRequest
 from ..tokenizer.tokenizer import Tokenizer
-from .generation_config import Defaults
 
-logger = logging.getLogger(__name__)
+_PROMPT = FieldPath("prompt")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    """What a route decides about its requests, besides the sampling options."""
+
+    add_special_tokens: bool = True
+    default_max_tokens: int | None = None  # `None` is the rest of the context
+    clamp_max_tokens: bool = False  # a max_tokens that does not fit is cut, and not refused
+    structure: ReplyStructure = field(default_factory=ReplyStructure)
+    shows_markers: bool = False
+
+
+_PLAIN = InputOptions()
+
+
 class InputProcessor:
-    vocabulary: Vocabulary
-    tokenizer: Tokenizer | None
-    context: int
-    defaults: Defaults
-    grammars: GrammarCompiler
+    """Its methods raise `InvalidRequestError` for bad input, before the engine sees any of it."""
+
+    def __init__(self, client: EngineClient, tokenizer: Tokenizer | None) -> None:
+        self._client, self._info, self.tokenizer = client, client.info(), tokenizer
 
     def prepare(
         self,
-        prompt: Any,
-        params: SamplingParams | None,
-        *,
-        add_special_tokens: bool = True,
-        default_max_tokens: int | None = None,
-        clamp_max_tokens: bool = False,
-        like: Request | None = None,
-    ) -> Request:
-        """Raises `InvalidRequestError`. `default_max_tokens` is a route's own default.
-
-        `like` is an earlier request with these `params`, which saves checking them again.
-        """
-        if not isinstance(params, SamplingParams | None):
-            raise refuse("params", "SamplingParams or None", params)
-        resolved = resolve(params or SamplingParams(), self.defaults.params)
-        for name in "stop", "structured_outputs":
-            if getattr(resolved, name) and self.tokenizer is None:
-                raise InvalidRequestError(
-                    name, f"{name} needs a tokenizer, and this model has none"
-                )
-        add_special_tokens &= not isinstance(prompt, str) or bool(prompt)  # BOS alone is no prompt
-        if not (ids := self.token_ids(prompt, add_special_tokens, self.context)):
-            raise InvalidRequestError("prompt", "prompt is empty")
-
-        room, max_tokens = self.context - len(ids), resolved.max_tokens
-        if max_tokens is None or (clamp_max_tokens and max_tokens > room):
-            self._check_room(len(ids), "min_tokens", resolved.min_tokens)
-            self._check_room(len(ids), "one output token", 1)
-            max_tokens = min(room, max(default_max_tokens or room, resolved.min_tokens))
-        if (cap := self.defaults.max_new_tokens) is not None:
-            if resolved.min_tokens > cap:
-                raise refuse(
-                    "min_tokens", f"at most the server's cap of {cap}", resolved.min_tokens
-                )
-            max_tokens = min(max_tokens, cap)
-        self._check_room(len(ids), "max_tokens", max_tokens)
-        prepared = (
-            like.prepared.for_another_prompt()
-            if like
-            else PreparedParams(resolved, self.vocabulary, self.tokenizer and self.tokenizer.encode)
-        )
-        request = Request(ids, prepared, max_tokens)
-        if resolved.prompt_logprobs is not None:
-            request.prompt_logprobs = [None]
-        return request
-
-    def attach_grammars(self, requests: Sequence[Request]) -> None:
-        """The last step before submitting. Blocks while grammars compile."""
-        with self._compiling(requests) as futures:
-            for request, future in futures:
-                request.grammar = future.result()
-
-    async def attach_grammars_async(self, requests: Sequence[Request]) -> None:
-        """Holds no thread while it waits, so slow grammars cannot use up a shared pool."""
-        with self._compiling(requests) as futures:
-            for request, future in futures:
-                waiting = asyncio.wrap_future(future)
-                waiting.add_done_callback(asyncio.Future.exception)  # so asyncio logs no orphan
-                request.grammar = await asyncio.shield(waiting)
-
-    @contextmanager
-    def _compiling(
-        self, requests: Sequence[Request]
-    ) -> Iterator[list[tuple[Request, Future[Grammar]]]]:
-        with ExitStack() as stack:
+        prompts: Sequence[Any],
+        params: Sequence[SamplingParams | None],
+        options: InputOptions = _PLAIN,
+    ) -> Iterator[EngineRequest]:
+        """Yields a request for each prompt and its params. `compile_grammars` must follow."""
+        request = None
+        for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
+            checked = request.prepared if request and own is params[index - 1] else None
             try:
-                yield [
-                    (r, stack.enter_context(self.grammars.compiling(constraint, r.frame)))
-                    for r in requests
-                    if (constraint := r.params.structured_outputs)
-                ]
-            except GrammarError as error:  # it may be cached, and raised often
-                raise error.with_traceback(None).for_request() from None
-            except Exception as error:
-                logger.exception("The grammar compiler failed")  # its text may hold a path
-                message = f"the grammar compiler failed ({type(error).__name__})"
-                raise GenerationError(message) from error
+                request = self._prepare_one(prompt, own, options, checked)
+            except InvalidRequestError as error:
+                error.prompt_index = index if len(prompts) > 1 else None
+                raise
+            yield request
 
-    def token_ids(self, prompt: Any, add_special_tokens: bool, most: int) -> list[int]:
+    def compile_grammars(self, requests: Sequence[EngineRequest]) -> list[EngineRequest]:
+        """Returns the requests, ready to submit. It blocks while their grammars compile."""
+        with self._compiling(requests) as futures:
+            return [
+                replace(request, grammar=future.result()) if future else request
+                for request, future in zip(requests, futures, strict=True)
+            ]
+
+    async def compile_grammars_async(
+        self, requests: Sequence[EngineRequest]
+    ) -> list[EngineRequest]:
+        """It holds no thread while it waits, so slow grammars cannot use up a shared pool."""
+        with self._compiling(requests) as futures:
+            return [
+                replace(request, grammar=await asyncio.wrap_future(future)) if future else request
+                for request, future in zip(requests, futures, strict=True)
+            ]
+
+    def tokenize(self, prompt: Any, add_special_tokens: bool, most: int) -> list[int]:
         """A text far longer than `most` tokens is refused before all of it is tokenised."""
         if isinstance(prompt, str):
             if self.tokenizer is None:
-                raise InvalidRequestError(
-                    "prompt", "this model has no tokenizer; send prompt as ids"
-                )
+                parts = "this model has no tokenizer; send ", _PROMPT, " as ids"
+                raise InvalidRequestError("prompt", parts)
             text = check_text("prompt", prompt)
             if self.tokenizer.surely_exceeds(text, most):
-                message = f"prompt ({len(text):,} characters) is more than {most:,} tokens"
-                raise InvalidRequestError("prompt", message + "; shorten it")
+                reason = f" ({len(text):,} characters) is more than {most:,} tokens; shorten it"
+                raise invalid("prompt", reason)
             prompt = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        return list(check_token_ids("prompt", prompt, self.vocabulary.usable))
+        return list(check_token_ids("prompt", prompt, self._info.vocabulary.usable))
+
+    def _prepare_one(
+        self, prompt: Any, params: Any, options: InputOptions, checked: PreparedParams | None
+    ) -> EngineRequest:
+        """`checked` holds these same params, if an earlier prompt had them."""
+        resolved = checked.params if checked else self._resolve(params)
+        is_empty_text = isinstance(prompt, str) and not prompt  # BOS alone is no prompt
+        special = options.add_special_tokens and not is_empty_text
+        if not (ids := self.tokenize(prompt, special, self._info.max_model_len)):
+            raise invalid("prompt", " is empty")
+        max_tokens = self._max_tokens(len(ids), resolved, options)
+        if checked:
+            prepared = checked.for_another_prompt()
+        else:
+            encode = self.tokenizer and self.tokenizer.encode
+            prepared = PreparedParams(resolved, self._info.vocabulary, encode)
+            prepared.check_first_token()
+        return EngineRequest(
+            prompt=ids,
+            prepared=prepared,
+            max_tokens=max_tokens,
+            structure=options.structure,
+            shows_markers=options.shows_markers,
+        )
+
+    def _resolve(self, params: Any) -> ResolvedParams:
+        if not isinstance(params, SamplingParams | None):
+            raise refuse("params", "SamplingParams or None", params)
+        resolved = resolve(params or SamplingParams(), self._info.defaults.params)
+        for name in "stop", "structured_outputs":
+            if getattr(resolved, name) and self.tokenizer is None:
+                raise invalid(name, " needs a tokenizer, and this model has none")
+        return resolved
+
+    def _max_tokens(self, prompt_tokens: int, params: ResolvedParams, options: InputOptions) -> int:
+        room, max_tokens = self._info.max_model_len - prompt_tokens, params.max_tokens
+        if max_tokens is None or (options.clamp_max_tokens and max_tokens > room):
+            self._check_room(prompt_tokens, "min_tokens", params.min_tokens)
+            self._check_room(prompt_tokens, "max_tokens", 1)
+            max_tokens = min(room, max(options.default_max_tokens or room, params.min_tokens))
+        if (cap := self._info.defaults.max_new_tokens) is not None:
+            if params.min_tokens > cap:
+                raise refuse("min_tokens", f"at most the server's cap of {cap}", params.min_tokens)
+            max_tokens = min(max_tokens, cap)
+        self._check_room(prompt_tokens, "max_tokens", max_tokens)
+        return max_tokens
 
     def _check_room(self, prompt_tokens: int, field: str, wanted: int) -> None:
-        if prompt_tokens + wanted <= self.context:
+        if prompt_tokens + wanted <= (context := self._info.max_model_len):
             return
-        if prompt_tokens >= self.context:
-            field, extra = "prompt", "leaves no room in"
+        if prompt_tokens >= context:
+            field, fault = "prompt", ("leaves no room in",)
         else:
-            extra = f"plus {field} ({wanted:,}) exceeds"
-        raise InvalidRequestError(
-            field,
-            f"prompt ({prompt_tokens:,} tokens) {extra} the context of {self.context:,}; ask for "
-            "less, or raise --max-model-len and --kv-cache-tokens",
-        )
+            fault = "plus ", FieldPath(field), f" ({wanted:,}) exceeds"
+        remedy = "ask for less, or raise --max-model-len and --kv-cache-tokens"
+        limit = f" the context of {context:,}; {remedy}"
+        raise InvalidRequestError(field, (_PROMPT, f" ({prompt_tokens:,} tokens) ", *fault, limit))
+
+    @contextmanager
+    def _compiling(
+        self, requests: Sequence[EngineRequest]
+    ) -> Iterator[list[Future[GrammarSource] | None]]:
+        """Starts every request's compile, and abandons those that are unfinished on leaving."""
+        futures = [
+            self._client.call(CompileGrammar(constraint, request.structure))
+            if (constraint := request.params.structured_outputs)
+            else None
+            for request in requests
+        ]
+        try:
+            yield futures
+        finally:
+            for future in filter(None, futures):
+                future.cancel()

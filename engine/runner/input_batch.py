@@ -10,10 +10,11 @@ import numpy as np
 from ..limits import RESERVED_PAGE, Limits
 from ..scheduler.scheduler import Chunk
 
-FROM_DEVICE = -1  # in place of a token id: the slot's last draw, which the host has not read yet
+# Stands in for the id of a slot's last sampled token, which the host has not read yet.
+FROM_DEVICE = -1
 
 
-class Fields(NamedTuple):
+class InputBatch(NamedTuple):
     """Views into a packed step: NumPy arrays on the host, JAX arrays inside a program."""
 
     ids: Any  # [tokens], as are the next three
@@ -23,16 +24,16 @@ class Fields(NamedTuple):
     context_lengths: Any  # [slots], as is the next
     row_slots: Any
     query_starts: Any  # [slots + 1]
-    counts: Any  # rows, and leading rows of one token
+    counts: Any  # [2]: the number of rows, and of leading rows that are decodes
 
 
-def fields(packed: Any, slots: int) -> Fields:
+def fields(packed: Any, slots: int) -> InputBatch:
     tokens = (packed.shape[0] - _packed_size(0, slots)) // 4
     views, start = [], 0
     for size in (tokens, tokens, tokens, tokens, slots, slots, slots + 1, 2):
         views.append(packed[start : start + size])
         start += size
-    return Fields(*views)
+    return InputBatch(*views)
 
 
 def _packed_size(tokens: int, slots: int) -> int:
@@ -76,7 +77,7 @@ def pack_step(chunks: Sequence[Chunk], limits: Limits, bucket: int) -> np.ndarra
 
 
 def pack_pairs(pairs: Sequence[tuple[int, int]], bucket: int, padding: int) -> np.ndarray:
-    """[bucket, 2]: a token's index in the step, and its slot or the token that follows it."""
+    """Returns [bucket, 2]: a token's index in the step, and its slot or the next token."""
     packed = np.full((bucket, 2), (0, padding), np.int32)
     packed.flat[: 2 * len(pairs)] = [*chain.from_iterable(pairs)]  # NumPy is slow to read tuples
     return packed

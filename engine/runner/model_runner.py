@@ -19,18 +19,18 @@ from .input_batch import bucket_for, pack_pairs, pack_step
 RECOUNT_TOKENS = 1024
 
 Pairs = list[tuple[int, int]]
-Announce = Callable[[int, tuple[np.ndarray, ...]], None]
+Broadcast = Callable[[int, tuple[np.ndarray, ...]], None]
 
 
 class ModelRunner:
-    def __init__(self, executor: Executor, announce: Announce) -> None:
-        """`announce` sends each command to the other hosts."""
+    def __init__(self, executor: Executor, broadcast: Broadcast) -> None:
+        """`broadcast` sends each command to the other hosts."""
         self.executor = executor
         self.limits = executor.layout.limits
-        self._announce = announce
+        self._broadcast = broadcast
 
     def warm_up(self) -> None:
-        """Run every program at every shape, as the step will call it, on padding alone."""
+        """Runs every program at every shape, as the step will call it, on padding alone."""
         limits = self.limits
         shapes = len(limits.token_buckets) + len(limits.row_buckets) + 1
         with tqdm(total=shapes, desc="Warming up", disable=None, leave=False) as bar:
@@ -42,13 +42,13 @@ class ModelRunner:
                 self.executor.hidden.block_until_ready()
                 bar.update()
             for bucket in limits.row_buckets:
-                self._draw([], {}, bucket).tokens.block_until_ready()
+                self._sample([], {}, bucket).tokens.block_until_ready()
                 bar.update()
             jax.block_until_ready(self.score([]))
             bar.update()
 
     def admit(self, sequence: Sequence) -> None:
-        """Rebuild all of a slot from the record, so that nothing of its last holder remains."""
+        """Rebuilds all of a slot from the sequence, so that nothing of its last holder remains."""
         request, output = sequence.request, sequence.output
         assert sequence.slot is not None
         row = request.prepared.row(request.prompt, output, sequence.choice)
@@ -64,19 +64,19 @@ class ModelRunner:
     def forward_is_done(self) -> bool:
         return self.executor.hidden.is_ready()
 
-    def draw(self, pairs: Pairs, masks: Mapping[int, np.ndarray]) -> Sampled:
-        """Draw for each pair of a token's index in the step and a slot. Some rows have masks."""
-        return self._draw(pairs, masks, bucket_for(len(pairs), self.limits.row_buckets))
+    def sample(self, pairs: Pairs, masks: Mapping[int, np.ndarray]) -> Sampled:
+        """Samples a row for each (token's index in the step, slot). `masks` is keyed by row."""
+        return self._sample(pairs, masks, bucket_for(len(pairs), self.limits.row_buckets))
 
     def score(self, pairs: Pairs) -> TokenLogprobs:
-        """Score up to `score_rows` pairs of a token's index in the step and the token after it."""
+        """Takes logprobs for up to `score_rows` pairs of (index in the step, next token)."""
         return self._run(Command.SCORE, pack_pairs(pairs, self.limits.score_rows, padding=0))
 
     def _run(self, command: Command, *arrays: np.ndarray) -> Any:
-        self._announce(command, arrays)
+        self._broadcast(command, arrays)
         return self.executor.run(command, *arrays)
 
-    def _draw(self, pairs: Pairs, masks: Mapping[int, np.ndarray], bucket: int) -> Sampled:
+    def _sample(self, pairs: Pairs, masks: Mapping[int, np.ndarray], bucket: int) -> Sampled:
         packed = np.empty((len(masks), 1 + self.executor.mask_words), np.int32)
         for line, (row, mask) in zip(packed, masks.items(), strict=True):
             line[0], line[1:] = row, mask

@@ -1,70 +1,39 @@
-"""The records of a request. They are the truth: all that the device holds is rebuilt from them."""
-
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+"""The engine's records of a request. All that the device holds can be rebuilt from them."""
 
 from ...sampling.grammar.compiler import Grammar
 from ...sampling.grammar.matcher import GrammarMatcher
-from ...sampling.grammar.spec import ReplyStructure
-from ...sampling.params import ResolvedParams
 from ...sampling.repetition import RepetitionDetector
-from ...sampling.rows import PreparedParams
-from ..results import FinishReason, TokenLogprob
+from ..messages import EngineRequest
+from ..results import TokenLogprob
 from ..tokenizer.detokenizer import IncrementalDetokenizer
 
 
-@dataclass(eq=False, slots=True)
 class Request:
-    """A checked prompt and its options, shared by its `n` choices."""
+    """What the `n` sequences of one request share. Only the engine's thread touches it."""
 
-    prompt: list[int]
-    prepared: PreparedParams
-    max_tokens: int
-    grammar: Grammar | None = None
-    # A chat route sets these two before the grammar is attached.
-    frame: ReplyStructure = field(default_factory=ReplyStructure)
-    shows_markers: bool = False
-    arrived: float = field(default_factory=time.monotonic)
-    # These two are complete before the request's first event is sent.
-    cached_tokens: int = 0
-    prompt_logprobs: list[TokenLogprob | None] | None = None
-
-    @property
-    def params(self) -> ResolvedParams:
-        return self.prepared.params
-
-
-@dataclass(slots=True)
-class Event:
-    """One step of one choice. Every protocol, and the Python API, is a view of these."""
-
-    request: Request
-    choice: int
-    token_id: int | None = None
-    text: str = ""  # may lag behind the tokens
-    piece: bytes = b""  # what this token adds to the text; nothing, if it is hidden
-    offset: int = 0  # where that starts, in characters
-    logprob: TokenLogprob | None = None
-    finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None
-    error: Exception | None = None
-
-
-# Takes all of a step's events for one listener, on any thread. It must not block.
-Sink = Callable[[list[Event]], None]
+    def __init__(self, message: EngineRequest, grammar: Grammar | None = None) -> None:
+        self.id, self.prompt, self.arrived = message.id, message.prompt, message.arrived
+        self.prepared, self.params = message.prepared, message.params
+        self.max_tokens, self.shows_markers = message.max_tokens, message.shows_markers
+        assert (grammar is not None) == bool(self.params.structured_outputs)
+        self.grammar = grammar
+        # These two are complete before the request's first token is sent, and go out with it.
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[TokenLogprob | None] | None = (
+            None if self.params.prompt_logprobs is None else [None]
+        )
+        self.prefill_reported = False
 
 
 class Sequence:
-    """One choice of a request, as the scheduler sees it. Only the engine's thread touches it."""
+    """One choice of a request. It is the unit that the scheduler admits and preempts."""
 
     def __init__(self, request: Request, choice: int) -> None:
         self.request = request
         self.choice = choice
         params = request.params
-        assert (request.grammar is not None) == bool(params.structured_outputs)
         self.matcher = request.grammar and GrammarMatcher(request.grammar, request.prepared)
-        self.text = IncrementalDetokenizer(
+        self.detokenizer = IncrementalDetokenizer(
             params.stop,
             include_stop=params.include_stop_str_in_output,
             may_end_at=self.matcher and self.matcher.may_end_at,
@@ -74,28 +43,29 @@ class Sequence:
             RepetitionDetector(**detection) if detection.get("max_pattern_size") else None
         )
         self.ends_by_token_or_length = not (self.matcher or params.stop or self.detector)
-        # The prompt, then the output. Until it is admitted, this is the request's own list.
+        # The prompt and then the output. The list is the request's own until admission copies it.
         self.tokens = request.prompt
-        # Scoring alone draws one token too, and discards it.
+        # A request that only scores its prompt samples one token too, and discards it.
         self.max_length = len(request.prompt) + max(1, request.max_tokens)
-        self.in_flight = 0  # 1 while a drawn token is still on the device
+        self.in_flight = 0  # 1 while a sampled token is still on the device
         self.num_computed_tokens = 0  # tokens whose keys and values have been dispatched
-        # The first choice scores the prompt: it is admitted first and preempted last.
+        # Positions that await prompt logprobs. Only choice 0 has any: it is admitted first and
+        # preempted last.
         scores_prompt = choice == 0 and params.prompt_logprobs is not None
         self.unscored = range(1, len(request.prompt) if scores_prompt else 1)
         self.slot: int | None = None
         self.pages: list[int] = []
-        self.page_keys: list[bytes] = []  # of the full pages in `tokens`, as far as needed yet
-        self.published = 0  # leading pages offered to the prefix cache
+        self.page_hashes: list[bytes] = []  # for the full pages of `tokens`, computed on demand
+        self.num_cached_pages = 0  # leading pages that have been offered to the prefix cache
         self.admissions = 0
-        self.missed_draw = False  # its mask came too late for the last step it took part in
+        self.mask_was_late = False  # it was not sampled in its last step, for lack of a mask
         self.finished = False
-        self.top_logprobs = params.top_logprobs  # None too once they have failed
+        self.top_logprobs = params.top_logprobs  # becomes None if its logprobs fail
         self.last_token_time: float | None = None
 
     @property
-    def paused(self) -> bool:
-        return self.missed_draw and self.matcher is not None and self.matcher.mask is None
+    def waits_for_mask(self) -> bool:
+        return self.mask_was_late and self.matcher is not None and self.matcher.mask is None
 
     @property
     def output(self) -> list[int]:

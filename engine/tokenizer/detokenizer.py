@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 
 class IncrementalDetokenizer:
-    """Holds back half a character, and any ending that may grow into a stop string.
+    """Holds back half a character, and any suffix that may grow into a stop string.
 
     The work for a token depends on the stop strings, never on the length of the text so far.
     """
@@ -27,7 +27,7 @@ class IncrementalDetokenizer:
         self.length = 0  # characters decoded, whether sent or held, less any cut by a stop
 
     def add(self, piece: bytes, *, may_stop: bool = True) -> tuple[str, str | None]:
-        """The text to send now, and the stop string that ends it, if one was just completed."""
+        """Returns the text to send now, and the stop string that `piece` completed, if any."""
         piece = self._undecoded + piece
         new, used = codecs.utf_8_decode(piece, "replace", False)
         self._undecoded = piece[used:]
@@ -45,7 +45,7 @@ class IncrementalDetokenizer:
         return text[:cut], None
 
     def _new_stops(self, text: str, seen: int) -> Iterator[tuple[int, str, int]]:
-        """The start of each stop string that ends past `seen`, and how much text it would keep."""
+        """Yields (start, stop string, length of text kept) for each stop that ends past `seen`."""
         for stop in self._stops:
             start = text.find(stop, max(0, seen - len(stop) + 1))
             while start >= 0:
@@ -55,13 +55,13 @@ class IncrementalDetokenizer:
                 start = text.find(stop, start + 1)
 
     def flush(self) -> str:
-        """What was held for a stop string. A character cut off by the end is dropped."""
+        """Returns the text held back for a stop string. An unfinished character is dropped."""
         held, self._held = self._held, ""
         return held
 
 
 def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts; its length if there is none."""
+    """Finds where the longest suffix of `text` that is a prefix of `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -39,7 +39,7 @@ class Tokenizer:
         )
         self.marker_ids = frozenset(i for i, token in added.items() if token.content in markers)
         self._pieces = {i: token.content.encode() for i, token in added.items() if token.special}
-        self.ordinary_pieces: dict[int, bytes] = {}  # those spelt so far that are not special
+        self.ordinary_pieces: dict[int, bytes] = {}  # a cache of tokens that are not special
         self._added = {i: token.content for i, token in added.items()}
         steps = _decoder_steps(backend.backend_tokenizer.decoder)
         self._byte_level, self._byte_fallback = "ByteLevel" in steps, "ByteFallback" in steps
@@ -71,7 +71,7 @@ class Tokenizer:
                 raise StartupError(
                     f"--chat-template, line {error.lineno}: {first_line(error)}"
                 ) from None
-            except Exception:  # it compiles, and may refuse this one conversation
+            except Exception:  # the template compiled, and may refuse this one conversation
                 pass
         elif not tokenizer.has_chat_template and (folder / _PROCESSOR_TEMPLATE).is_file():
             tokenizer.backend.chat_template = _read_processor_template(folder / _PROCESSOR_TEMPLATE)
@@ -143,7 +143,7 @@ def _read_processor_template(path: Path) -> str:
 
 
 def _read_template(template: str) -> str:
-    """The template itself, or the file that holds it."""
+    """`template` is either Jinja or the path of a file that holds it."""
     if "{{" in template or "{%" in template:
         return template
     try:

@@ -1,11 +1,12 @@
 """Compiles grammars and validates finished text, on threads of its own, with a bounded cache."""
 
+import copy
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -15,8 +16,8 @@ import numpy as np
 
 from .. import bitmask
 from .sandbox import Sandbox, Worker, WorkerDiedError
-from .spec import GrammarError, ReplyStructure
-from .threads import DaemonThreadPool
+from .spec import GrammarError, GrammarSource, ReplyStructure
+from .threads import DaemonThreadPool, then
 
 if TYPE_CHECKING:
     import xgrammar
@@ -33,16 +34,18 @@ _VALIDATED = ("json", "json_object", "regex")
 # UTF-8 has no surrogates, but xgrammar lets their three bytes, ED A0 80 and on, through.
 _SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 
-Key = tuple[str, Any, ReplyStructure]  # the one item of `structured_outputs`, and its frame
+Key = tuple[
+    str, Any, ReplyStructure
+]  # the one item of `structured_outputs`, and the reply's structure
 
 
 @dataclass(frozen=True)
-class Lexicon:
+class GrammarVocabulary:
     """The vocabulary as grammars see it."""
 
     pieces: list[bytes]  # empty for a token that is never text
-    text_mask: np.ndarray  # the others
-    text_mask_after_ed: np.ndarray
+    text_mask: np.ndarray  # the tokens that are text
+    text_mask_after_ed: np.ndarray  # less those that would make a surrogate after the byte ED
 
     @property
     def scale(self) -> float:
@@ -59,28 +62,30 @@ class Lexicon:
 
 @dataclass(frozen=True)
 class Grammar:
+    source: GrammarSource
     compiled: "xgrammar.CompiledGrammar"
-    lexicon: Lexicon
-    # Its future raises `GrammarError` if the text breaks the constraint.
+    vocabulary: GrammarVocabulary
+    # Checks a finished reply. The future raises `GrammarError` if it breaks the constraint.
     validate: Callable[[str], Future[None]] | None
 
 
 @dataclass(eq=False)
 class _Entry:
     key: Key
+    source: GrammarSource | None
     future: Future[Grammar] = field(default_factory=Future)
     waiters: int = 0
 
     def size(self) -> int:
-        """It grows, since most masks are built at their first use."""
+        """The grammar's bytes now. They grow, since most masks are built at their first use."""
         return 0 if self.future.exception() else self.future.result().compiled.memory_size_bytes
 
 
 class GrammarCompiler:
-    """Nothing is imported or started until it is first used.
+    """It imports xgrammar and starts the sandbox only when the first grammar is compiled.
 
-    A grammar is first tried briefly, beside many others. One that needs longer starts again in a
-    narrow lane, so slow grammars queue only behind each other.
+    A grammar first gets a short time limit, in a large thread pool. One that needs longer starts
+    again in a small pool, so slow grammars queue only behind each other.
     """
 
     def __init__(self, read_pieces: Callable[[], list[bytes]]) -> None:
@@ -90,37 +95,32 @@ class GrammarCompiler:
         self._validating = DaemonThreadPool(CONCURRENT_VALIDATIONS, "tokenloom-validate")
         self._cache: OrderedDict[Key, _Entry] = OrderedDict()  # least recently used first
         self._cache_lock, self._start_lock = threading.Lock(), threading.Lock()
-        self._tools: tuple[Lexicon, Sandbox, Any] | None = None
+        self._tools: tuple[GrammarVocabulary, Sandbox, Any] | None = None
         self._closed = False
         self._per_thread = threading.local()
 
-    def warm_up(self) -> None:
-        with self.compiling({"json_object": True}, ReplyStructure()) as future:
-            future.result()
+    def compile(
+        self,
+        constraint: Mapping[str, Any],
+        structure: ReplyStructure,
+        source: GrammarSource | None = None,
+    ) -> Future[Grammar]:
+        """The future may raise `GrammarError`. The work stops once all its callers have cancelled.
 
-    @contextmanager
-    def compiling(
-        self, constraint: Mapping[str, Any], frame: ReplyStructure
-    ) -> Iterator[Future[Grammar]]:
-        """The future may raise `GrammarError`. It is shared, so it must not be cancelled.
-
-        The work stops once everyone who waits for it has left the block.
+        `source` comes from an earlier compile of this grammar. If that has left the cache since,
+        it saves a second run in the sandbox.
         """
         (item,) = constraint.items()
-        key = (*item, frame)
+        key = (*item, structure)
         with self._cache_lock:
             if (entry := self._cache.get(key)) is None:
-                entry = self._cache[key] = _Entry(key)
+                entry = self._cache[key] = _Entry(key, source)
                 self._quick.submit(partial(self._attempt, entry, quick=True))
             self._cache.move_to_end(key)
             entry.waiters += 1
-        try:
-            yield entry.future
-        finally:
-            with self._cache_lock:
-                entry.waiters -= 1
-                if not (entry.waiters or entry.future.done()):
-                    self._forget(entry)
+        own = then(entry.future, _result_of)
+        own.add_done_callback(lambda _: self._leave(entry))
+        return own
 
     def close(self) -> None:
         with self._start_lock:
@@ -130,15 +130,15 @@ class GrammarCompiler:
         for pool in self._quick, self._slow, self._validating:
             pool.close()
 
-    def _started(self) -> tuple[Lexicon, Sandbox, Any]:
+    def _started(self) -> tuple[GrammarVocabulary, Sandbox, Any]:
         with self._start_lock:
             if self._closed:
                 raise EOFError("the compiler is closed")
             if self._tools is None:
                 from .worker import Compiler
 
-                lexicon = Lexicon.of(self._read_pieces())
-                self._tools = lexicon, Sandbox(lexicon.pieces), Compiler(lexicon.pieces)
+                vocabulary = GrammarVocabulary.of(self._read_pieces())
+                self._tools = vocabulary, Sandbox(vocabulary.pieces), Compiler(vocabulary.pieces)
             return self._tools
 
     def _attempt(self, entry: _Entry, *, quick: bool) -> None:
@@ -150,28 +150,28 @@ class GrammarCompiler:
             if quick and isinstance(error, WorkerDiedError) and entry.waiters:
                 self._slow.submit(partial(self._attempt, entry, quick=False))
                 return
-            if type(error) is not GrammarError:  # it may not be the grammar's fault
+            # Only a fault of the grammar itself is cached.
+            if isinstance(error, WorkerDiedError) or not isinstance(error, GrammarError):
                 with self._cache_lock:
                     self._forget(entry)
             entry.future.set_exception(error)
         self._evict()
 
     def _compile(self, entry: _Entry, seconds: float) -> Grammar:
-        lexicon, sandbox, compiler = self._started()
-        worker, key = sandbox.fork(), entry.key
-        try:
-            source = worker.run(
-                seconds * lexicon.scale, "translate", *key, wanted=lambda: entry.waiters > 0
-            )
-        finally:
-            worker.close()
+        vocabulary, sandbox, compiler = self._started()
+        key, source = entry.key, entry.source
+        if source is None:
+            with closing(sandbox.fork()) as worker:
+                source = worker.run(
+                    seconds * vocabulary.scale, "translate", *key, wanted=lambda: entry.waiters > 0
+                )
 
         def validate(text: str) -> Future[None]:
             return self._validating.submit(partial(self._validate, sandbox, key, text))
 
-        # Now known to be safe, it is compiled again here: that is quicker than sending it over.
+        # The source is known to be safe, and compiling it again is quicker than sending the result.
         return Grammar(
-            compiler.compile(source), lexicon, validate if key[0] in _VALIDATED else None
+            source, compiler.compile(source), vocabulary, validate if key[0] in _VALIDATED else None
         )
 
     def _validate(self, sandbox: Sandbox, key: Key, text: str) -> None:
@@ -182,6 +182,12 @@ class GrammarCompiler:
             except (OSError, EOFError) as error:  # its text may hold a path, and clients see ours
                 raise GrammarError(f"no checker could start ({type(error).__name__})") from error
         worker.run(VALIDATE_SECONDS, "validate", *key, text)
+
+    def _leave(self, entry: _Entry) -> None:
+        with self._cache_lock:
+            entry.waiters -= 1
+            if not (entry.waiters or entry.future.done()):
+                self._forget(entry)
 
     def _forget(self, entry: _Entry) -> None:
         if self._cache.get(entry.key) is entry:
@@ -196,3 +202,9 @@ class GrammarCompiler:
             if count > CACHED_GRAMMARS or total > CACHED_BYTES:
                 with self._cache_lock:
                     self._forget(entry)
+
+
+def _result_of(shared: Future[Grammar]) -> Grammar:
+    if isinstance(error := shared.exception(), GrammarError):
+        raise copy.copy(error)  # raising the cached error itself would lengthen its traceback
+    return shared.result()

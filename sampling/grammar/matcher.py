@@ -1,4 +1,4 @@
-"""One generation's place in its grammar. It belongs to the generation, never to a slot."""
+"""Tracks one sequence's place in its grammar. It belongs to the sequence, and never to a slot."""
 
 import time
 
@@ -9,7 +9,7 @@ from ..rows import PreparedParams
 from .compiler import Grammar
 from .spec import GrammarError
 
-# Of CPU time. Under an ambiguous grammar, each token costs more than the one before.
+# Limits in CPU time for one token. Under an ambiguous grammar, each costs more than the last.
 FILL_SECONDS = 1.0
 STOP_CHECK_SECONDS = 0.02  # the only matching that the engine's thread does
 
@@ -41,12 +41,12 @@ class GrammarMatcher:
         self.mask: np.ndarray | None = None
 
     def advance(self, token: int) -> None:
-        self._bytes += self.grammar.lexicon.pieces[token]
+        self._bytes += self.grammar.vocabulary.pieces[token]
         self._tokens += 1
         self._unmatched, self.mask, self.wants_fill = token, None, True
 
     def may_end_at(self, length: int) -> bool:
-        """The first `length` characters satisfy the grammar. Only for stop strings."""
+        """Whether a stop string may cut the text to `length` characters, by the grammar."""
         if length >= self._characters:
             self._follow_bytes(time.thread_time() + STOP_CHECK_SECONDS)
         return length in self._complete_lengths
@@ -57,22 +57,24 @@ class GrammarMatcher:
     def fill(self) -> None:
         started = time.thread_time()
         try:
-            mask = self._next_mask(started + FILL_SECONDS * self.grammar.lexicon.scale)
+            mask = self._next_mask(started + FILL_SECONDS * self.grammar.vocabulary.scale)
         except Exception as error:
             self.error, mask = error, np.zeros(0, np.int32)
         self.fill_seconds = time.thread_time() - started
-        self.mask = mask  # last, since this is what the engine waits for
+        self.mask = mask  # set last, since the engine waits for it
 
     def _next_mask(self, deadline: float) -> np.ndarray:
-        prepared, lexicon = self._prepared, self.grammar.lexicon
+        prepared, vocabulary = self._prepared, self.grammar.vocabulary
         if self._unmatched is not None and not self._matcher.accept_token(self._unmatched):
             raise ValueError(f"the grammar refused the token {self._unmatched}, though permitted")
         self._follow_bytes(deadline)
-        size = len(lexicon.pieces)
+        size = len(vocabulary.pieces)
         words, mask = -(-size // 32), np.zeros(size // 32 + 1, np.int32)
         self._matcher.fill_next_token_bitmask(mask)
         _check(deadline)
-        text = lexicon.text_mask_after_ed if self._bytes.endswith(b"\xed") else lexicon.text_mask
+        text = (
+            vocabulary.text_mask_after_ed if self._bytes.endswith(b"\xed") else vocabulary.text_mask
+        )
         mask = mask[:words] & text[:words]  # xgrammar may set bits for its stop token, and past it
         self.complete = self._matcher.is_completed()
         if self.complete:

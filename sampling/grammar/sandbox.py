@@ -55,7 +55,7 @@ class Worker:
 
     @property
     def alive(self) -> bool:
-        """An idle worker sends nothing, so anything to read is its end."""
+        """An idle worker sends nothing, so a readable connection means that it has died."""
         return not (self._connection.closed or self._connection.poll())
 
     def close(self) -> None:
@@ -112,7 +112,7 @@ class Sandbox:
 
 
 def serve_forks() -> None:
-    """The parent process."""
+    """The main function of the parent process."""
     with contextlib.suppress(EOFError, OSError), Connection(os.dup(0)) as connection:
         pieces, control = connection.recv(), socket.socket(fileno=0)
         from .worker import Jobs
@@ -128,7 +128,7 @@ def serve_forks() -> None:
                 finally:
                     os._exit(0)
             os.close(descriptors[0])
-    os.killpg(os.getpid(), signal.SIGKILL)  # its own group: the workers go with it
+    os.killpg(os.getpid(), signal.SIGKILL)  # it leads its own group, so the workers die too
 
 
 def _work(jobs: Any, connection: Connection) -> None:
@@ -145,7 +145,7 @@ def _work(jobs: Any, connection: Connection) -> None:
     connection.send(os.getpid())
     while True:
         seconds, job, arguments = connection.recv()
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # by default, its signal kills
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # SIGPROF's default action kills the worker
         try:
             result = getattr(jobs, job)(*arguments)
         except GrammarError as error:

@@ -21,23 +21,39 @@ Thinking = Literal["no", "optional", "open"]  # open: the prompt has started it
 class ReplyStructure(NamedTuple):
     """What a chat reply may hold besides its constrained text."""
 
-    thinking: Thinking = "no"  # ahead of it
-    calls: str = ""  # in its place: a format of structural tags, as JSON
-    calls_prefix: str = ""
+    thinking: Thinking = "no"  # reasoning may come before the text
+    calls: str = ""  # tool calls may replace the text; this is their structural-tag format, as JSON
+    calls_prefix: str = ""  # a reply that starts with this holds calls
+
+
+class GrammarSource(NamedTuple):
+    """A grammar in a form that xgrammar takes. The sandbox has seen that it compiles in time."""
+
+    text: str
+    is_tags: bool = False  # structural tags, and not EBNF
+    has_users_ebnf: bool = False
 
 
 class GrammarError(Exception):
     """Why a constraint cannot be enforced. The message does not name the request's field."""
 
+    field = FIELD
+
     def for_request(self) -> InvalidRequestError:
-        return invalid(FIELD, f": {self}")
+        return invalid(self.field, f": {self}")
+
+
+class ToolGrammarError(GrammarError):
+    """The fault is in the tool calls that `ReplyStructure` permits beside the constraint."""
+
+    field = "tools"
 
 
 def check_structured_outputs(field: str, value: Any) -> dict[str, Any]:
-    """The one constraint that is set, if any. Schemas and tags become JSON text."""
+    """Returns the one constraint that is set, if any. Schemas and tags become JSON text."""
     if not isinstance(value, Mapping):
         raise refuse(field, "an object", value)
-    # Besides `json_object`, other servers' switches may come as false.
+    # Clients send other servers' switches, and `json_object`, as false. Those count as unset.
     given = {
         kind: source
         for kind, source in value.items()

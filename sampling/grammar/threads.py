@@ -1,4 +1,4 @@
-"""A pool of daemon threads.
+"""A pool of daemon threads, and chained futures.
 
 The standard executor refuses work once the main thread has ended, and is joined at exit. An engine
 must go on serving other threads, and must not wait for a grammar when the process ends.
@@ -46,3 +46,18 @@ class DaemonThreadPool:
             del item
             with self._lock:
                 self._unfinished -= 1
+
+
+def then(first: Future[Any], finish: Callable[[Future[Any]], T]) -> Future[T]:
+    """A future for `finish(first)`, once `first` is done. Cancelling it leaves `first` alone."""
+    second: Future[T] = Future()
+
+    def resolve(_: object) -> None:
+        if second.set_running_or_notify_cancel():
+            try:
+                second.set_result(finish(first))
+            except Exception as error:
+                second.set_exception(error)
+
+    first.add_done_callback(resolve)
+    return second

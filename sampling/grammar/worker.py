@@ -1,8 +1,8 @@
-"""The work whose cost a user's input decides. It runs in the sandbox, where it can be killed."""
+"""Grammar work whose cost depends on a user's input. It runs in the sandbox, which can kill it."""
 
 import json
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xgrammar
@@ -12,18 +12,17 @@ from .ebnf import quoted
 from .json_schema.converter import schema_to_ebnf
 from .json_schema.document import pointer, validator_for
 from .regex.converter import regex_to_ebnf
-from .spec import THINK_END, THINK_START, GrammarError, ReplyStructure
+from .spec import (
+    THINK_END,
+    THINK_START,
+    GrammarError,
+    GrammarSource,
+    ReplyStructure,
+    ToolGrammarError,
+)
 from .structural_tags import rewrite_tags
 
 MAX_COMPILED_BYTES = 128 * 2**20
-
-
-class Source(NamedTuple):
-    """A grammar as xgrammar takes it."""
-
-    text: str
-    is_tags: bool = False
-    has_users_ebnf: bool = False
 
 
 class Compiler:
@@ -35,10 +34,10 @@ class Compiler:
         self._eager = xgrammar.GrammarCompiler(info, **options)
         self._lazy = xgrammar.GrammarCompiler(info, **options, enable_dynamic_compilation=True)
 
-    def compile(self, source: Source) -> xgrammar.CompiledGrammar:
-        """Our grammars build a state's mask at its first use, since a reply visits few of them.
+    def compile(self, source: GrammarSource) -> xgrammar.CompiledGrammar:
+        """Generated grammars build each state's mask at first use, since a reply visits few states.
 
-        A user's builds all of them now, while that can still be cut off.
+        A user's own EBNF builds every mask now, while the sandbox can still time it out.
         """
         compiler = self._eager if source.has_users_ebnf else self._lazy
         if source.is_tags:
@@ -51,14 +50,14 @@ class Jobs:
         self._compiler = Compiler(pieces)
         self._words = len(pieces) // 32 + 1
 
-    def translate(self, kind: str, constraint: Any, frame: ReplyStructure) -> Source:
-        """The constraint's grammar, which has been seen to compile and to give a first mask."""
+    def translate(self, kind: str, constraint: Any, structure: ReplyStructure) -> GrammarSource:
+        """Converts a constraint to a grammar, and checks that it compiles and permits a token."""
         try:
-            source = _framed(to_source(kind, constraint), frame)
+            source = _with_structure(to_source(kind, constraint), structure)
             compiled = self._compiler.compile(source)
         except RecursionError:  # which is a RuntimeError too
             raise
-        except RuntimeError as error:  # xgrammar's, which start with a time and its own source line
+        except RuntimeError as error:  # xgrammar's errors start with a time and a source line
             raise GrammarError(
                 re.sub(r"\[[\d:]+\] \S+:\d+: ", "", str(error)).strip()[:300]
             ) from None
@@ -70,13 +69,13 @@ class Jobs:
             raise GrammarError("no text that this model can write satisfies it")
         return source
 
-    def validate(self, kind: str, constraint: Any, frame: ReplyStructure, text: str) -> None:
-        """Judge finished text by libraries that share nothing with its grammar."""
-        if frame.thinking == "open" or (
-            frame.thinking == "optional" and text.startswith(THINK_START)
+    def validate(self, kind: str, constraint: Any, structure: ReplyStructure, text: str) -> None:
+        """Checks a finished reply with `re` or jsonschema, which share no code with its grammar."""
+        if structure.thinking == "open" or (
+            structure.thinking == "optional" and text.startswith(THINK_START)
         ):
             text = re.sub(r"^\n{1,2}", "", text.partition(THINK_END)[2])
-        if frame.calls and text.startswith(frame.calls_prefix):
+        if structure.calls and text.startswith(structure.calls_prefix):
             return
         if kind == "regex":
             if not re.fullmatch(constraint, text):
@@ -94,19 +93,22 @@ def _schema(kind: str, constraint: Any) -> Any:
     return {"type": "object"} if kind == "json_object" else json.loads(constraint)
 
 
-def _framed(source: Source, frame: ReplyStructure) -> Source:
-    if frame == ReplyStructure():
+def _with_structure(source: GrammarSource, structure: ReplyStructure) -> GrammarSource:
+    if structure == ReplyStructure():
         return source
     body = (
         json.loads(source.text)["format"]
         if source.is_tags
         else {"type": "grammar", "grammar": source.text}
     )
-    if frame.calls:
-        calls = rewrite_tags({"format": json.loads(frame.calls)})["format"]
+    if structure.calls:
+        try:
+            calls = rewrite_tags({"format": json.loads(structure.calls)})["format"]
+        except GrammarError as error:
+            raise ToolGrammarError(str(error)) from None
         body = {"type": "or", "elements": [calls, body]}
-    if frame.thinking != "no":
-        begin = "" if frame.thinking == "open" else THINK_START
+    if structure.thinking != "no":
+        begin = "" if structure.thinking == "open" else THINK_START
         thought = {"type": "tag", "begin": begin, "content": {"type": "any_text"}, "end": THINK_END}
         lead = {"type": "sequence", "elements": [thought, {"type": "regex", "pattern": "\\n{0,2}"}]}
         lead = {"type": "optional", "content": lead} if begin else lead
@@ -115,16 +117,18 @@ def _framed(source: Source, frame: ReplyStructure) -> Source:
     return source._replace(text=json.dumps(tags), is_tags=True)
 
 
-def to_source(kind: str, constraint: Any) -> Source:
+def to_source(kind: str, constraint: Any) -> GrammarSource:
     match kind:
         case "json" | "json_object":
-            return Source(schema_to_ebnf(_schema(kind, constraint)))
+            return GrammarSource(schema_to_ebnf(_schema(kind, constraint)))
         case "regex":
-            return Source(regex_to_ebnf(constraint))
+            return GrammarSource(regex_to_ebnf(constraint))
         case "choice":
-            return Source("root ::= " + " | ".join(map(quoted, constraint)))
+            return GrammarSource("root ::= " + " | ".join(map(quoted, constraint)))
         case "structural_tag":
             text = json.dumps(rewrite_tags(json.loads(constraint)))
-            return Source(text, is_tags=True, has_users_ebnf='"type":"grammar"' in constraint)
+            return GrammarSource(
+                text, is_tags=True, has_users_ebnf='"type":"grammar"' in constraint
+            )
         case _:
-            return Source(constraint, has_users_ebnf=True)
+            return GrammarSource(constraint, has_users_ebnf=True)

@@ -9,7 +9,7 @@ from .penalties import add_sparse
 
 
 def permitted_tokens(grammar: Int[Array, "rows words"], rows: Rows) -> Int[Array, "rows words"]:
-    """What the grammar and the allowed ids both permit, less stop tokens under min_tokens."""
+    """The tokens that the grammar and the allowed ids permit, less stop tokens under min_tokens."""
     # A grammar that permits nothing but stop tokens is complete, and outranks min_tokens.
     can_go_on = (grammar & ~rows.stop_mask).any(axis=-1)
     too_early = (rows.position < rows.first_stop_position) & can_go_on
@@ -32,6 +32,6 @@ def ban_bad_words(
 
 
 def advance_bad_words(words: BadWords, tokens: Int[Array, "rows"]) -> Int[Array, "rows limit"]:
-    """`words.armed` once `tokens` have joined the output."""
+    """Returns the new `words.armed`, once `tokens` have joined the output."""
     matched = jnp.where(words.tokens == tokens[:, None], words.armed & ~words.is_last, 0)
     return words.is_first | jnp.roll(matched, 1, axis=1)

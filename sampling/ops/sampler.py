@@ -78,7 +78,7 @@ def choose(
     slots: Int[Array, "rows"],
     kernels: SamplerKernels,
 ) -> Sampled:
-    """The half of `sample` that only reads the state, so that devices can divide its rows."""
+    """The half of `sample` that only reads the state, so that it can be sharded by row."""
     missing_words = bitmask.word_count(logits.shape[1]) - grammar_bitmask.shape[1]
     grammar = jnp.pad(grammar_bitmask, ((0, 0), (0, missing_words)))
     rows: Rows = jax.tree.map(lambda table: table[slots], state.rows)
@@ -134,17 +134,17 @@ def _penalise_and_mask(
 def _best(
     logits: Float[Array, "rows vocab"], raw: Float[Array, "rows vocab"]
 ) -> tuple[Float[Array, "rows"], Int[Array, "rows"], Bool[Array, "rows"]]:
-    """The largest logit, its token, and whether the row's raw logits are broken."""
-    # -inf is a caller's own mask. NaN and +inf are a broken model, wherever they stand.
+    """Returns the largest logit, its token, and whether the raw logits have NaN or +inf."""
+    # -inf is a caller's own mask. NaN and +inf mean a broken model, even in masked tokens.
     return *best(logits), jnp.where(raw < jnp.inf, 0.0, 1.0).max(axis=-1) > 0
 
 
 def _filter_and_draw(
     logits: Float[Array, "rows vocab"], peak: Float[Array, "rows"], random: Array, rows: Rows
 ) -> tuple[Int[Array, "rows"], Float[Array, "rows"]]:
-    """The draw, and the lowest logit that the filters kept. Only `random` rows count.
+    """Returns the sampled token and the lowest logit that the filters kept, for `random` rows.
 
-    That logit names the kept set exactly, where a gap that is computed twice may round two ways.
+    That logit identifies the kept set exactly, whereas a recomputed gap could round differently.
     """
     gaps = _gaps(logits, peak, random, rows)
     top_k, top_p = jnp.where(random, rows.top_k, 0), jnp.where(random, rows.top_p, 1.0)
@@ -163,6 +163,7 @@ XLA_KERNELS = SamplerKernels(_penalise_and_mask, _best, _filter_and_draw, score)
 def advance(
     state: SamplerState, slots: Int[Array, "rows"], tokens: Int[Array, "rows"]
 ) -> SamplerState:
+    """The half of `sample` that writes the state: positions, counts and bad-word matching."""
     words = jax.tree.map(lambda table: table[slots], state.rows.bad_words)
     armed = state.rows.bad_words.armed.at[slots].set(advance_bad_words(words, tokens))
     tables = state.rows._replace(

@@ -10,9 +10,9 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from ...engine.chat.renderer import Renderer
-from ...engine.engine import Engine
+from ...engine.client import EngineClient
 from ...engine.errors import GenerationError
+from ...engine.tokenizer.tokenizer import Tokenizer
 from ...sampling.errors import InvalidRequestError
 from ..config import ServerConfig
 from ..http.errors import ApiError, error_body, to_api_error
@@ -38,26 +38,25 @@ def _error_response(
     return json_response(shape(error), error.status, headers or error.headers)
 
 
-def create_app(engine: Engine, model: str, flags: ServerConfig) -> AdmissionMiddleware:
-    renderer = Renderer(engine.intake.tokenizer, flags.tool_call_parser, flags.reasoning_parser)
-    service = Service(
-        engine, flags.served_model_name or [model], renderer, flags.max_waiting_requests
-    )
+def create_app(
+    engine: EngineClient, tokenizer: Tokenizer | None, model: str, flags: ServerConfig
+) -> AdmissionMiddleware:
+    service = Service(engine, tokenizer, model, flags)
     app = _App(title="tokenloom", version=version("tokenloom"), redoc_url=None)
     app.state.service = service
     for protocol in openai, anthropic, generate, playground:
         app.include_router(protocol.router)
-    registry = create_registry(service.engine.stats, service.names[0])
+    registry = create_registry(service.stats, service.names[0])
 
     @app.get("/v1/defaults")
     async def defaults() -> Response:
         """What applies to a request that leaves an option unset, and where it came from."""
-        return json_response(service.engine.intake.defaults.describe())
+        return json_response(service.info.defaults.describe())
 
     @app.get("/health")
     async def health() -> Response:
         """200 while the engine is warm and its loop is alive."""
-        alive = service.engine.loop.alive
+        alive = engine.stats().stop_reason is None
         return json_response({"status": "ok" if alive else "stopped"}, 200 if alive else 503)
 
     @app.get("/metrics")

@@ -1,6 +1,6 @@
 """The engine's counters as Prometheus metrics, under the names that vLLM's dashboards read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -8,10 +8,9 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from ...engine.distributed.devices import compilation_count
 from ...engine.stats import SECONDS, EngineStats
 
-# A metric's name: its field of `EngineStats`, and its help text.
+# Each table maps a metric's name to its field of `EngineStats` and its help text.
 _GAUGES = {
     "vllm:num_requests_running": ("running", "Requests that hold a slot."),
     "vllm:num_requests_waiting": ("waiting", "Requests in the queue."),
@@ -35,20 +34,20 @@ _HISTOGRAMS = {
 
 @dataclass(eq=False)
 class _EngineCollector(Collector):
-    stats: EngineStats
+    read_stats: Callable[[], EngineStats]
     model_name: str
 
     def collect(self) -> Iterator[Metric]:
-        labels, values = ["model_name"], [self.model_name]
+        stats, labels, values = self.read_stats(), ["model_name"], [self.model_name]
         for family, table in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
             for name, (field, text) in table.items():
                 metric = family(name, text, labels=labels)
-                metric.add_metric(values, getattr(self.stats, field))
+                metric.add_metric(values, getattr(stats, field))
                 yield metric
 
         edges = [*map(str, SECONDS), "+Inf"]
         for name, (field, text) in _HISTOGRAMS.items():
-            histogram = getattr(self.stats, field)
+            histogram = getattr(stats, field)
             buckets = list(zip(edges, accumulate(histogram.counts), strict=True))
             metric = HistogramMetricFamily(name, text, labels=labels)
             metric.add_metric(values, buckets, histogram.total)
@@ -57,19 +56,19 @@ class _EngineCollector(Collector):
         metric = CounterMetricFamily(
             "vllm:request_success", "Requests that ended.", labels=[*labels, "finished_reason"]
         )
-        for reason, count in self.stats.finished.items():
+        for reason, count in stats.finished.items():
             metric.add_metric([*values, reason], count)
         yield metric
 
         metric = CounterMetricFamily(
             "tokenloom:compilations", "Programs built; constant once ready.", labels=labels
         )
-        metric.add_metric(values, compilation_count())
+        metric.add_metric(values, stats.compilations)
         yield metric
 
 
-def create_registry(stats: EngineStats, model_name: str) -> CollectorRegistry:
+def create_registry(read_stats: Callable[[], EngineStats], model_name: str) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_EngineCollector(stats, model_name))
+    registry.register(_EngineCollector(read_stats, model_name))
     ProcessCollector(registry=registry)
     return registry

@@ -1,4 +1,4 @@
-"""What every request passes before a route sees it: its id, the API key, draining and size."""
+"""Runs before every route: it gives a request its id, and checks the key, draining and size."""
 
 import asyncio
 import hashlib
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 OPEN_PATHS = re.compile(r"/(health|metrics|docs|openapi\.json|playground/[\w.]+)?")
 BODY_SILENCE_SECONDS = 60
-BODIES_AT_ONCE = 32  # of the largest size; smaller ones share that many bytes
+BODIES_AT_ONCE = 32  # all bodies together may hold this many times --max-body-bytes
 SHUTTING_DOWN = "the server is shutting down"
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:=-]{1,128}")
 
@@ -85,7 +85,7 @@ class AdmissionMiddleware:
     def _check_key(self, headers: Headers) -> None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [headers.get("x-api-key", ""), token.strip() * (scheme.lower() == "bearer")]
-        # Digests have one length, and every pair is compared, so the time tells nothing.
+        # Digests have one length, and every pair is compared, so timing reveals nothing.
         digests = [_digest(key.encode("latin-1")) for key in offered]
         if not sum(hmac.compare_digest(given, key) for given in digests for key in self._keys):
             message = "the API key is missing or wrong; send it as a Bearer token or in x-api-key"
@@ -122,7 +122,7 @@ class AdmissionMiddleware:
             raise ApiError(
                 413, f"the body is over {self._max_body_bytes:,} bytes (--max-body-bytes)"
             )
-        # Small bodies have as much room again, which large ones cannot take from them.
+        # Small bodies get twice the room, so that large ones cannot crowd them out.
         room = BODIES_AT_ONCE * self._max_body_bytes * (1 if size > LARGE_BODY_BYTES else 2)
         if self._held_bytes > room:
             raise ApiError(429, "the server holds too many bytes of requests; try again shortly")

@@ -9,7 +9,7 @@ class DiskSet:
         self._database.execute("CREATE TABLE items (key TEXT PRIMARY KEY) WITHOUT ROWID")
 
     def add(self, key: str) -> bool:
-        """Whether it was new."""
+        """Adds a key, and says whether it was new."""
         return bool(
             self._database.execute("INSERT OR IGNORE INTO items VALUES (?)", [key]).rowcount
         )

@@ -16,7 +16,7 @@ _ROW_START = b'{"id": "batch_req_'
 
 
 class Ledger:
-    """Answers are final. Error rows, and a last row that a kill cut short, last until a rerun."""
+    """A rerun keeps the answers. It drops error rows, and a last row that a kill cut short."""
 
     def __init__(self, path: Path, model: str) -> None:
         self._path, self._model = path, model
@@ -31,11 +31,11 @@ class Ledger:
             self._resources = self._resources.pop_all()
 
     def has_answer(self, row_id: str) -> bool:
-        """From an earlier run."""
+        """Whether an earlier run answered this row."""
         return row_id in self._kept_ids
 
     def keep_only_answers(self) -> None:
-        """A kill at any point leaves either the old file or the new one."""
+        """Rewrites the file atomically, so a kill leaves either the old one or the new one."""
         if not self._has_errors:
             self._file.truncate(self._kept_bytes)
             return

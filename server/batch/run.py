@@ -66,7 +66,7 @@ def run_batch(config: EngineConfig, flags: ServerConfig, source: Path, target: P
 
 
 def _weights(config: EngineConfig) -> str:
-    """The model, with the flags that give it other weights."""
+    """Names the model and the flags that change its weights, so a rerun can compare them."""
     words = [os.path.realpath(config.model) if os.path.exists(config.model) else config.model]
     if config.revision:
         words.append(f"--revision {config.revision}")
@@ -100,12 +100,12 @@ async def _run_all(routes: LocalRoutes, tasks: Iterator[Task], progress: _Progre
     async def work() -> None:
         for task in tasks:
             row = _row(task) if task.refusal else await _answer(routes, task)
-            if failure := routes.engine.loop.failure:  # every later request would fail too
+            if failure := routes.client.stats().failure:  # every later request would fail too
                 exit_now(f"{failure}; run the same command to resume")
             progress.record(row)
 
-    # More than run at once, so that a slot never waits for a request to be prepared.
-    await asyncio.gather(*(work() for _ in range(2 * routes.engine.limits.max_num_seqs)))
+    # There are more workers than slots, so that no slot waits for a request to be prepared.
+    await asyncio.gather(*(work() for _ in range(2 * routes.client.info().max_num_seqs)))
 
 
 async def _answer(routes: LocalRoutes, task: Task) -> dict[str, Any]:

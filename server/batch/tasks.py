@@ -16,7 +16,7 @@ from .disk_set import DiskSet
 
 ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate"
 
-# Bytes that are not text become a character that no text holds, and so spoil only their own line.
+# Undecodable bytes become a lone surrogate, so that they spoil only their own line.
 _UNDECODABLE = "\udcff"
 codecs.register_error("tokenloom.mark", lambda error: (_UNDECODABLE, error.end))  # pyright: ignore
 
@@ -26,12 +26,12 @@ class Task:
     line: int
     custom_id: str | None
     url: str = ""
-    body: bytes = b""  # of a refusal, the line itself
-    refusal: ApiError | None = None  # if the line is no request
+    body: bytes = b""  # for a refusal, this is the line itself
+    refusal: ApiError | None = None  # set if the line is not a valid request
 
     @property
     def id(self) -> str:
-        """Follows from the request and not its place, so a rerun knows which rows it has."""
+        """A hash of the request and not of its line number, so a rerun recognises its rows."""
         facts = json.dumps([self.custom_id, self.url]).encode() + self.body
         return "batch_req_" + hashlib.sha256(facts).hexdigest()[:32]
 
@@ -53,7 +53,7 @@ def read_tasks(path: Path, longest: int) -> Iterator[Task]:
 
 
 def _lines(path: Path, longest: int) -> Iterator[tuple[int, str]]:
-    """Those that are not blank. One longer than `longest` is cut just past that."""
+    """Yields the lines that are not blank. One longer than `longest` is cut just past that."""
     with path.open("rb") as raw:
         stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "tokenloom.mark")
         for number, text in enumerate(iter(lambda: stream.readline(longest + 1), ""), 1):

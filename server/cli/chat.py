@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...engine.errors import StartupError
-from .client import stream_chunk
+from .client import RefusedError, stream_chunk
 
 # Posts a body to a path, and passes on each line of the reply.
 Call = Callable[[str, bytes, Callable[[bytes], None]], None]
@@ -19,7 +19,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not stee
 
 
 def converse(call: Call, options: dict[str, Any], system: str | None) -> None:
-    """One turn for each line of the input, until it ends."""
+    """Takes one turn for each line of the input, until it ends."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal may lack a character of the model's
     if interactive := sys.stdin.isatty():
@@ -36,8 +36,8 @@ def converse(call: Call, options: dict[str, Any], system: str | None) -> None:
             try:
                 text = _ask(call, options | {"messages": opening + asked}, interactive)
             except StartupError as error:
-                # Servers share no code for a full context, but they all use the word.
-                hint = " (/new starts again)" if history and "context" in str(error) else ""
+                # Earlier turns had the same options, so a refusal is of the conversation.
+                hint = " (/new starts again)" if history and isinstance(error, RefusedError) else ""
                 message = _CONTROL.sub("", f"{error}{hint}")
                 if not interactive:
                     raise StartupError(message) from None

@@ -11,6 +11,10 @@ from typing import Any
 from ...engine.errors import StartupError
 
 
+class RefusedError(StartupError):
+    """The server refused the request as bad input."""
+
+
 class RemoteClient:
     """Every failure is a `StartupError`, whose message is fit for a user."""
 
@@ -32,7 +36,8 @@ class RemoteClient:
             with urllib.request.urlopen(request) as reply:
                 yield from reply
         except urllib.error.HTTPError as error:
-            raise StartupError(f"{root} answered {error.code}: {_message(error.read())}") from None
+            kind = RefusedError if error.code == 400 else StartupError
+            raise kind(f"{root} answered {error.code}: {_message(error.read())}") from None
         except (OSError, ValueError, HTTPException) as error:
             raise StartupError(f"cannot reach {root}: {getattr(error, 'reason', error)}") from None
 
@@ -46,15 +51,16 @@ class RemoteClient:
 
 
 def stream_chunk(line: bytes) -> dict[str, Any]:
-    """What one line of a reply holds, which may be nothing. An error in it is raised."""
+    """Parses one line of a reply, which may hold nothing. An error in it is raised."""
     if not (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
         return {}
     try:
         chunk = json.loads(data)
     except ValueError:
         raise StartupError("the reply was cut short, or is not JSON") from None
-    if chunk.get("error"):
-        raise StartupError(_message(data))
+    if error := chunk.get("error"):
+        refused = isinstance(error, dict) and error.get("type") == "invalid_request_error"
+        raise (RefusedError if refused else StartupError)(_message(data))
     return chunk
 
 

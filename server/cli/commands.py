@@ -38,13 +38,13 @@ def chat(settings: Settings) -> None:
             server = RemoteClient(settings["url"], next(iter(flags.api_key), None))
             options["model"] = settings.get("model") or server.first_model()
         else:
-            from ...engine import engine as startup
+            from ...engine import engine
             from ..launch.in_process import LocalRoutes
 
             config = pick(EngineConfig, {"model": CHAT_MODEL, "max_num_seqs": 1} | settings)
             logging.getLogger(__name__).info("Loading %s; a first run compiles it", config.model)
-            stack.callback(startup.logger.setLevel, startup.logger.level)
-            startup.logger.setLevel(logging.WARNING)  # its defaults and sizes are for operators
+            stack.callback(engine.logger.setLevel, engine.logger.level)
+            engine.logger.setLevel(logging.WARNING)  # its defaults and sizes are for operators
             server = stack.enter_context(closing(LocalRoutes(config, flags)))
         signal.signal(signal.SIGINT, signal.default_int_handler)  # so that it can stop one reply
         converse(server.call, options, settings.get("system"))

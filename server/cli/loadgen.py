@@ -56,13 +56,13 @@ def run_load(remote: RemoteClient, model: str, load: Load) -> dict[str, Any]:
     options |= {"model": model, "max_tokens": load.output, "ignore_eos": True, "stream": True}
     options["stream_options"] = {"include_usage": True}
 
-    # It has too many items to end early, so these replies are as long as the others.
+    # The schema has too many items to end early, so these replies are as long as the others.
     schema = {"type": "array", "items": _PERSON, "minItems": load.output // 4 + 1}
     guided = {"type": "json_schema", "json_schema": {"name": "people", "schema": schema}}
     ids = range(load.vocab // 20, load.vocab)  # special tokens tend to come first
 
     def one_request(index: int) -> list[float]:
-        """When it was sent, and when each chunk came."""
+        """Returns the time at which it was sent, and then the time of each chunk."""
         body = options | {"prompt": random.choices(ids, k=load.prompt)}
         if load.schema_every and index % load.schema_every == 0:
             body["response_format"] = guided

@@ -28,7 +28,7 @@ class HungUpError(ApiError):
 
 
 def error_body(error: ApiError) -> dict[str, Any]:
-    """OpenAI's shape, which every route but Anthropic's has."""
+    """An error in OpenAI's shape, which every route but Anthropic's uses."""
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     content = {"message": error.message, "type": kind, "param": error.field, "code": error.code}
     return {"error": content}
@@ -68,7 +68,7 @@ def _from_validation(error: RequestValidationError) -> ApiError:
 
 
 def _path_in(body: Any, location: Sequence[str | int], missing: bool) -> list[str | int]:
-    """Pydantic's location, less the names of union members that it mixes in."""
+    """Turns a Pydantic location into a path in the body, by dropping the union members' names."""
     path = []
     for part in location[:-1] if missing else location:
         if (isinstance(body, dict) and part in body) or (

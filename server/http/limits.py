@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from ...engine.chat.limits import json_structure
-from ...sampling.errors import InvalidRequestError
+from ...sampling.errors import invalid
 from .errors import ApiError
 
 LARGE_BODY_BYTES = 2**17
@@ -14,10 +14,10 @@ MAX_JSON_CONTAINERS = 200_000
 MAX_JSON_VALUES = 4_000_000
 MAX_TOOLS = 1_024
 MAX_PROMPTS = 4_096
-MAX_PROMPT_TOKENS = 2**24  # of all the prompts, times n
-MAX_REPEATED_LOGPROBS = 2**19  # of prompts, in the choices after the first
+MAX_PROMPT_TOKENS = 2**24  # the tokens of all the prompts, times n
+MAX_REPEATED_LOGPROBS = 2**19  # prompt logprobs, in the choices after the first
 MAX_COUNTED_TOKENS = 2**20  # for the routes that only tokenise, unless the context is longer
-MAX_UNREAD_TOKENS = 20_000  # of a stream, beyond what its socket has buffered
+MAX_UNREAD_TOKENS = 20_000  # that a stream may fall behind, beyond its socket's buffer
 
 
 def check_json_size(body: bytes) -> None:
@@ -40,9 +40,9 @@ def check_json_size(body: bytes) -> None:
 def check_prompts_size(tokens: int, n: int, prompt_logprobs: int | None) -> None:
     """Each choice has its own copy of its prompt, and a reply may repeat it for each."""
     if tokens * n > MAX_PROMPT_TOKENS:
-        message = f"n times the prompts' tokens is over {MAX_PROMPT_TOKENS:,}; split the request"
-        raise InvalidRequestError("n", message)
+        reason = f" times the prompts' tokens is over {MAX_PROMPT_TOKENS:,}; split the request"
+        raise invalid("n", reason)
     each = 0 if prompt_logprobs is None else tokens * (1 + prompt_logprobs)
     if each * (n - 1) > MAX_REPEATED_LOGPROBS:
-        message = f"n would repeat over {MAX_REPEATED_LOGPROBS:,} prompt logprobs"
-        raise InvalidRequestError("n", f"{message}; score the prompt in a request of its own")
+        reason = f" would repeat over {MAX_REPEATED_LOGPROBS:,} prompt logprobs"
+        raise invalid("n", f"{reason}; score the prompt in a request of its own")

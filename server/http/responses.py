@@ -1,4 +1,4 @@
-"""Sends a job's events over HTTP, whole or as server-sent events, while the client stays."""
+"""Sends a job's events over HTTP, as one body or as server-sent events."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from ...engine.errors import GenerationError
-from ...engine.scheduler.sequence import Event
+from ...engine.events import Event
 from ...engine.stream import EventStream
 from ...sampling.errors import InvalidRequestError
 from .errors import ApiError, HungUpError, to_api_error
@@ -38,7 +38,7 @@ def json_response(
 
 
 class Writer(Protocol):
-    """One reply in one protocol's form. It sees only the events of choices that have not failed."""
+    """Writes one reply in one protocol's form. It is never given an event with an error."""
 
     def body(self, events: list[Event]) -> Any:
         """The whole reply."""
@@ -52,7 +52,7 @@ class Writer(Protocol):
 
 
 class Reply(Response):
-    """The work starts and ends inside this one call, so no way out can leave it running."""
+    """Submits its requests only when it is sent, and aborts them however that ends."""
 
     def __init__(
         self, events: EventStream, writer: Writer, *, stream: bool, headers: Mapping[str, str]
@@ -61,7 +61,7 @@ class Reply(Response):
         self._events, self._writer, self._stream = events, writer, stream
         self._extra_headers = headers
         if stream:
-            events.most_unread = MAX_UNREAD_TOKENS
+            events.max_unread = MAX_UNREAD_TOKENS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._events, suppress(HungUpError):
@@ -112,7 +112,7 @@ class Reply(Response):
 
 
 async def while_connected(work: Awaitable[T], receive: Receive) -> T:
-    """The result of `work`, which is cancelled if the client hangs up first."""
+    """Awaits `work`. If the client hangs up first, it cancels that and raises `HungUpError`."""
     task, hang_up = asyncio.ensure_future(work), asyncio.create_task(_hang_up(receive))
     try:
         done, _ = await asyncio.wait((task, hang_up), return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""A running server's life: its periodic line, draining on a signal, and ending with its engine."""
+"""The uvicorn server: it logs its load, drains on a signal, and exits if the engine fails."""
 
 import logging
 import resource
@@ -11,15 +11,16 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
-from ...engine.engine import Engine
+from ...engine.client import EngineClient
+from ...engine.messages import Stop
 from ..app.middleware import SHUTTING_DOWN, AdmissionMiddleware
 
 logger = logging.getLogger(__name__)
 
 REPORT_SECONDS = 10
-FAILURE_SECONDS = 2  # for which a failed engine's /health is still answered
-FLUSH_SECONDS = 2  # for the last errors to reach their clients
-UNREAD_SECONDS = 120  # after which a client that takes no more of its reply is dropped
+FAILURE_SECONDS = 2  # /health is answered for this long after the engine fails
+FLUSH_SECONDS = 2  # the last errors get this long to reach their clients
+UNREAD_SECONDS = 120  # a client that reads nothing for this long is dropped
 OPEN_FILES = 65_535
 
 
@@ -36,7 +37,11 @@ class Server(uvicorn.Server):
     """The port stays open while it drains, so that /health can fail and say why."""
 
     def __init__(
-        self, app: ASGIApp, gate: AdmissionMiddleware, engine: Engine, drain_seconds: int
+        self,
+        app: ASGIApp,
+        middleware: AdmissionMiddleware,
+        engine: EngineClient,
+        drain_seconds: int,
     ) -> None:
         super().__init__(
             uvicorn.Config(
@@ -49,7 +54,7 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=FLUSH_SECONDS,
             )
         )
-        self._gate, self._engine, self._drain_seconds = gate, engine, drain_seconds
+        self._middleware, self._engine, self._drain_seconds = middleware, engine, drain_seconds
         self._deadline: float | None = None
         self._reported = time.monotonic(), 0, 0
         self._terminated = False
@@ -57,7 +62,7 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         _raise_open_file_limit()
-        # Only Linux has it. Connections inherit it, and the kernel ends one that makes no progress.
+        # Only Linux has this option. Connections inherit it, and the kernel drops stuck ones.
         if option := getattr(socket, "TCP_USER_TIMEOUT", None):
             for listener in sockets or ():
                 with suppress(OSError):
@@ -66,14 +71,14 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.interrupted |= sig == signal.SIGINT
-        self._terminated = self._gate.draining = True
+        self._terminated = self._middleware.draining = True
 
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)
-        now, loop = time.monotonic(), self._engine.loop
+        now = time.monotonic()
         if now - self._reported[0] >= REPORT_SECONDS:
             self._report(now)
-        if self._deadline is None and loop.failure:
+        if self._deadline is None and self._engine.stats().failure:
             self._deadline = now + FAILURE_SECONDS
         elif self._deadline is None and self._terminated:
             self._deadline = now + self._drain_seconds
@@ -82,20 +87,20 @@ class Server(uvicorn.Server):
         if self._deadline is None:
             return False
         if self.interrupted or now >= self._deadline or (self._terminated and not self._busy()):
-            self._gate.draining = True
-            loop.stop(SHUTTING_DOWN)
+            self._middleware.draining = True
+            self._engine.call(Stop(SHUTTING_DOWN))
             return True
         return False
 
     def _busy(self) -> bool:
         """A route has ended once its reply is buffered, which may be long before it is read."""
-        return self._gate.active > 0 or any(
+        return self._middleware.active > 0 or any(
             connection.transport.get_write_buffer_size()
             for connection in self.server_state.connections
         )
 
     def _report(self, now: float) -> None:
-        stats, (then, prompt, output) = self._engine.stats, self._reported
+        stats, (then, prompt, output) = self._engine.stats(), self._reported
         self._reported = now, stats.prompt_tokens, stats.generation_tokens
         if self._reported[1:] != (prompt, output) or stats.running or stats.waiting:
             logger.info(

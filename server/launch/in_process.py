@@ -15,13 +15,14 @@ from ..config import ServerConfig
 
 class LocalRoutes:
     def __init__(self, config: EngineConfig, flags: ServerConfig) -> None:
-        self.engine = start_engine(config)
+        self._engine = start_engine(config)
+        self.client = self._engine.client
         # The caller is the only client, and paces itself.
         flags = replace(flags, api_key=(), max_waiting_requests=2**31)
-        self._app = create_app(self.engine, config.model, flags)
+        self._app = create_app(self.client, self._engine.tokenizer, config.model, flags)
 
     def close(self) -> None:
-        self.engine.close()
+        self._engine.close()
 
     def call(self, path: str, body: bytes, on_line: Callable[[bytes], None]) -> None:
         """As `RemoteClient.call`, but a refusal is passed on as a line."""
@@ -36,7 +37,7 @@ class LocalRoutes:
                 try:
                     for line in part.splitlines():
                         on_line(line)
-                except Exception as error:  # the caller's own, so the route sees only a hang-up
+                except Exception as error:  # it is the caller's, so the route sees a hang-up
                     failures.append(error)
                     task.cancel()
 
@@ -51,7 +52,7 @@ class LocalRoutes:
     async def post(
         self, path: str, body: bytes, on_part: Callable[[bytes], None]
     ) -> tuple[int, Headers]:
-        """The status and headers. A stream's parts are whole frames. Cancelling hangs up."""
+        """Returns the status and headers, and passes on the body's parts. Cancelling hangs up."""
         unsent, start = [body], {}
 
         async def receive() -> Message:

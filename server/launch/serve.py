@@ -17,6 +17,7 @@ from ...engine.distributed.multihost import Hosts, exit_now
 from ...engine.distributed.rendezvous import join
 from ...engine.engine import follow, start_engine
 from ...engine.errors import StartupError, first_line
+from ...engine.messages import CompileGrammar
 from ..app.app import create_app
 from ..config import ServerConfig
 from .http_server import FLUSH_SECONDS, Server
@@ -42,7 +43,7 @@ def serve(config: EngineConfig, flags: ServerConfig, slice_config: SliceConfig) 
 
 
 def _outlast_the_leader(seconds: int) -> None:
-    """SIGTERM reaches every host at once, and the leader needs this one while it drains."""
+    """Delays a follower's exit on SIGTERM, since the leader needs it while it drains."""
 
     def exit_later(*_: object) -> None:
         timer = threading.Timer(seconds, exit_now, ["SIGTERM came, and the leader did not stop"])
@@ -53,13 +54,15 @@ def _outlast_the_leader(seconds: int) -> None:
 
 
 def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
-    # Bound first, so that a taken port fails at once. It listens only once the engine is warm.
+    # The port is bound first, so a taken one fails at once. It listens once the engine is warm.
     with _bind(flags) as listener, closing(start_engine(config, hosts)) as engine:
-        if engine.intake.tokenizer is not None:
+        if engine.tokenizer is not None:
             logger.info("Starting the grammar compiler")
-            engine.intake.grammars.warm_up()
-        gate = create_app(engine, config.model, flags)
-        server = Server(_with_cors(gate, flags), gate, engine, flags.drain_seconds)
+            engine.client.call(CompileGrammar({"json_object": True})).result()
+        middleware = create_app(engine.client, engine.tokenizer, config.model, flags)
+        server = Server(
+            _with_cors(middleware, flags), middleware, engine.client, flags.drain_seconds
+        )
         gc.collect()
         gc.freeze()  # start-up's objects stay for good, so later collections need not walk them
         for each in signal.SIGINT, signal.SIGTERM:  # uvicorn takes them over only once it runs
@@ -71,8 +74,8 @@ def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
         name = names[0] if names else config.model
         logger.info("Serving %s at %s/v1; the playground is on %s/", name, url, url)
         server.run([listener])
-    if engine.loop.failure:
-        exit_now(engine.loop.failure)
+    if failure := engine.client.stats().failure:
+        exit_now(failure)
     if server.interrupted:
         raise KeyboardInterrupt
 

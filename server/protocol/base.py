@@ -3,10 +3,10 @@
 import logging
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler
 
 from ...sampling.errors import InvalidRequestError
 
@@ -18,7 +18,7 @@ LOG_INTERVAL_SECONDS = 10.0
 
 
 def _stopping_at_first_error(schema: Any) -> Any:
-    """Otherwise a list of a million wrong items is answered with a million errors."""
+    """Makes lists and dicts fail fast, or a million wrong items would give a million errors."""
     if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
         schema["fail_fast"] = True
     if isinstance(schema, dict | list | tuple):
@@ -43,6 +43,24 @@ def required(value: T | None, path: str) -> T:
     return value
 
 
+class TextPart(WireModel):
+    type: str = Field(description="Only text is supported.")
+    text: str | None = Field(None, description="The part's text.")
+
+
+def join_text(content: str | Sequence[TextPart] | None, path: str) -> str:
+    """Every protocol joins parts alike, so that one turn is one prompt on all of them."""
+    if isinstance(content, str | None):
+        return content or ""
+    return "\n".join(text_of(part, f"{path}[{index}]") for index, part in enumerate(content))
+
+
+def text_of(part: TextPart, path: str) -> str:
+    if part.type not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
+        raise InvalidRequestError(path, f"{path}: only text is supported, not {part.type[:40]!r}")
+    return required(part.text, f"{path}.text")
+
+
 def _undeclared(value: Any, prefix: str = "") -> Iterator[str]:
     if isinstance(value, WireModel):
         yield from (prefix + name for name, v in (value.model_extra or {}).items() if v is not None)
@@ -57,7 +75,7 @@ _next_log_time = 0.0
 
 
 def report_ignored(body: WireModel, also: Iterable[str] = ()) -> dict[str, str]:
-    """The header that names the body's undeclared fields. Also logs them, at a bounded rate."""
+    """Returns the header that names a body's undeclared fields, and logs them now and then."""
     global _next_log_time
     names = list(dict.fromkeys([*also, *_undeclared(body)]))[:MOST_NAMES]
     if not names:

@@ -1,11 +1,11 @@
-"""What the protocols that stream one reply as named events, block by block, have in common."""
+"""The base of the writers for Messages and Responses, which stream a reply block by block."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...engine.chat.turn import Change, Turn
-from ...engine.scheduler.sequence import Event
+from ...engine.events import Event
 from ..http.errors import ApiError
 from ..http.responses import Reply, to_json
 from ..service import Accepted, Service
@@ -61,7 +61,7 @@ class BlockWriter(ABC):
         return (f"event: {frame['type']}\ndata: {to_json(frame)}\n\n" for frame in frames)
 
     def extras(self) -> dict[str, Any]:
-        """What the protocol has no field for."""
+        """Our extension fields, for which the protocol has none of its own."""
         extras: dict[str, Any] = {}
         if self.turn.last and self.turn.last.finish_reason == "repetition":
             extras["finish_reason"] = "repetition"

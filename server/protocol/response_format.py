@@ -1,4 +1,4 @@
-"""Every spelling of structured output, as the one option that the engine takes."""
+"""Turns `response_format` and the `guided_*` fields into the option `structured_outputs`."""
 
 from typing import Any, Literal
 
@@ -72,7 +72,7 @@ class StructuredFields(WireModel):
     guided_grammar: str | None = Field(None, description="As structured_outputs.grammar.")
 
     def constraint(self) -> tuple[str, dict[str, Any] | None]:
-        """The field that constrains the output, and its value as `structured_outputs`."""
+        """Returns the field that constrains the output, and its value as `structured_outputs`."""
         spellings = {
             "response_format": self.response_format and self.response_format.constraint(),
             "structured_outputs": {

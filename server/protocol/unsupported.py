@@ -6,7 +6,8 @@ from typing import Any
 from ...sampling.errors import InvalidRequestError
 from .base import WireModel
 
-# Each with the values that change nothing. A route that declares one takes it as usual.
+# Each name maps to the values that change nothing, and so are accepted. A name that a route
+# declares as a field is never looked up here.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "add_special_tokens": (False,),
     "audio": (),
@@ -80,7 +81,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "xtc_probability": (0,),
 }
 
-# For routes that only count tokens, and may be sent a whole generation request.
+# Routes that only count tokens may be sent a whole generation request. They refuse only these.
 SHAPING_A_PROMPT = ("chat_template", "documents", "functions", "truncate_prompt_tokens")
 
 

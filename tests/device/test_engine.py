@@ -54,7 +54,7 @@ def test_a_crowd_uses_the_kernel_compiles_nothing_and_changes_no_seeded_token():
     architecture = json.dumps(MODELS["dense"][0])
     settings = {"dtype": "float32", "max_model_len": 2048, "kv_cache_tokens": 16_384}
     with LLM("tiny", architecture=architecture, load_format="dummy", **settings) as llm:
-        backend = llm._engine.loop.core.runner.executor.layout.backend
+        backend = llm._engine.layout.backend
         assert backend.name == jax.default_backend()
         compiled = compilation_count()
         params = SamplingParams(seed=1, top_k=40, top_p=0.9, presence_penalty=1, max_tokens=12)

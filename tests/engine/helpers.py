@@ -43,9 +43,9 @@ def wait_until(condition, seconds=60):
 
 
 def assert_nothing_is_held(llm):
-    core = llm._engine.loop.core
+    core = llm._client.core
     wait_until(lambda: not core.busy)
     scheduler = core.scheduler
     assert not scheduler.running
     assert not scheduler.waiting
-    assert scheduler.pool.available == scheduler.pool.size
+    assert scheduler.kv_cache.pool.available == scheduler.kv_cache.pool.size

@@ -54,12 +54,12 @@ def test_in_a_mixed_batch_on_a_warm_prefix_cache(llm, alone):
 
 
 def test_after_preemption(cramped_llm, alone):
-    stats = cramped_llm._engine.stats
+    stats = cramped_llm._client.stats
     for shift in range(0, len(PROMPTS), 2):  # so that each takes a turn at being the youngest
-        before = stats.preemptions
+        before = stats().preemptions
         prompts, params, expected = (x[shift:] + x[:shift] for x in (PROMPTS, SEEDED, alone))
         assert tokens_of(cramped_llm.generate(prompts, params)) == expected
-        assert stats.preemptions > before
+        assert stats().preemptions > before
     assert_nothing_is_held(cramped_llm)
 
 
@@ -108,7 +108,7 @@ def test_an_earlier_reply_is_reused_as_a_prefix(llm, byte_reference):
 
 def test_nan_in_unused_pages_and_an_odd_budget_change_and_compile_nothing(byte_model, alone):
     with LLM(byte_model, **SMALL | {"max_num_batched_tokens": 19, "max_num_seqs": 3}) as llm:
-        executor = llm._engine.loop.core.runner.executor
+        executor = llm._client.core.runner.executor
         # All ones is NaN in every float format.
         executor.caches = [[~jnp.zeros_like(cache) for cache in group] for group in executor.caches]
         compiled = compilation_count()

@@ -131,11 +131,11 @@ def test_stop_strings_and_ids(llm):
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(llm, prompt, options, field):
-    before = llm._engine.stats.prompt_tokens
+    before = llm._client.stats().prompt_tokens
     with pytest.raises(InvalidRequestError, match=rf"prompts\[1\].*{field}") as refusal:
         llm.generate([PROMPT, prompt], [None, SamplingParams(**options)])
     assert refusal.value.field == field
-    assert llm._engine.stats.prompt_tokens == before
+    assert llm._client.stats().prompt_tokens == before
 
 
 def test_a_prompt_larger_than_the_pool_is_refused_and_one_that_fills_it_runs(cramped_llm):
@@ -177,12 +177,12 @@ def test_non_finite_logits_fail_one_request_and_spare_its_prefix(
 
 
 def test_the_text_arrives_when_logprobs_fail(llm, monkeypatch, caplog):
-    expected, failures = only_choice(llm, greedy()), llm._engine.stats.logprob_failures
+    expected, failures = only_choice(llm, greedy()), llm._client.stats().logprob_failures
     monkeypatch.setattr(LogprobsReader, "entry", lambda *_: 1 / 0)
     (result,) = llm.generate([PROMPT], greedy(prompt_logprobs=1))
     (choice,) = result.choices
     assert (choice.text, choice.logprobs, result.prompt_logprobs) == (expected.text, None, None)
-    assert llm._engine.stats.logprob_failures == failures + 2
+    assert llm._client.stats().logprob_failures == failures + 2
     assert "Logprobs failed" in caplog.text
 
 
@@ -197,11 +197,11 @@ def test_threads_share_the_engine(llm):
 def test_no_caller_hangs_when_the_engine_stops(byte_model, cause):
     with LLM(byte_model, **SMALL) as llm, ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(llm.generate, [PROMPT] * 200, greedy(400))
-        wait_until(lambda: llm._engine.stats.generation_tokens)
+        wait_until(lambda: llm._client.stats().generation_tokens)
         if cause == "closed":
             llm.close()
         else:
-            llm._engine.loop.core.runner.forward = lambda _: 1 / 0
+            llm._client.core.runner.forward = lambda _: 1 / 0
         with pytest.raises(GenerationError, match=cause):
             waiting.result(timeout=60)
         with pytest.raises(GenerationError, match=cause):
@@ -228,7 +228,7 @@ def test_async_streams_equal_whole_results_and_cancelling_frees_everything(byte_
             prompts = random_prompts(21, [150, 3, 60] * 40)
             await asyncio.gather(*(hang_up(llm, p, i * 0.002) for i, p in enumerate(prompts)))
             assert_nothing_is_held(llm)
-            assert llm._engine.stats.finished["abort"] > 100
+            assert llm._client.stats().finished["abort"] > 100
 
             deltas = [delta async for delta in llm.stream(PROMPT, params)]
             for choice in cold.choices:

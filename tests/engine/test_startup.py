@@ -128,7 +128,7 @@ def test_what_is_compiled_ahead_is_what_runs(backend, devices, byte_model):
     try:
         settings = SMALL | {"tensor_parallel_size": devices, "attention_backend": backend}
         with LLM(byte_model, **settings) as llm:
-            native = llm._engine.loop.core.runner.executor.layout.numerics.native
+            native = llm._engine.layout.numerics.native
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
     for program in (

@@ -46,7 +46,7 @@ if __name__ == "__main__":
         for sequence, *_ in chunks:
             seed = sequence.request.params.seed
             if seed == NO_TEXT:
-                sequence.text = BrokenText()
+                sequence.detokenizer = BrokenText()
             elif seed == STEP_FAILS:
                 fail()
             elif seed == STEP_STALLS:

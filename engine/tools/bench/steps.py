@@ -16,9 +16,10 @@ from ...config import EngineConfig
 from ...distributed.devices import find_devices
 from ...engine import Engine, start_engine
 from ...errors import StartupError
+from ...inputs.processor import InputProcessor
+from ...messages import EngineOutput, EngineRequest
 from ...models.tensors import specs
 from ...runner.layout import ModelLayout
-from ...scheduler.sequence import Event, Request
 from ..roofline import decode_bytes
 from .ceilings import matmul_rate, read_bandwidth
 
@@ -32,13 +33,12 @@ def bench_engine(
     steps: int,
     sampling: Mapping[str, Options],
 ) -> Iterator[dict[str, Any]]:
-    """One record for the device, one for prefill, and one for each batch size and `sampling`."""
+    """Yields a record for the device, for prefill, and for each batch size and `sampling`."""
     device = find_devices()[0]
     bandwidth = read_bandwidth()  # first, while the memory is free
     rates = {dtype: matmul_rate(dtype) for dtype in ("float32", "bfloat16")}
     with closing(start_engine(config)) as engine:
-        assert engine.loop.core is not None
-        layout = engine.loop.core.runner.executor.layout
+        layout = engine.layout
         devices, rate = layout.mesh.size, rates[layout.numerics.dtype]
         yield {
             "device": f"{devices} x {device.device_kind}",
@@ -74,7 +74,7 @@ def bench_engine(
 
 
 def _operations_per_token(layout: ModelLayout) -> float:
-    """In the layers' matrices. Attention is left out, so the share of the rate errs low."""
+    """Counts the layers' matrices. Attention is left out, so the share of the rate errs low."""
     arch = layout.arch
     chosen = arch.moe.experts_per_token / arch.moe.experts if arch.moe else 1
     matrices = (
@@ -83,11 +83,15 @@ def _operations_per_token(layout: ModelLayout) -> float:
     return 2 * sum(math.prod(shape) * (chosen if len(shape) == 3 else 1) for shape in matrices)
 
 
-def _requests(engine: Engine, count: int, length: int, options: Options) -> list[Request]:
-    """Random prompts, so that the prefix cache is of no help."""
-    params, ids = SamplingParams(**options, ignore_eos=True), range(engine.intake.vocabulary.usable)
+def _requests(engine: Engine, count: int, length: int, options: Options) -> list[EngineRequest]:
+    """The prompts are random, so that the prefix cache is of no help."""
+    params, ids = (
+        SamplingParams(**options, ignore_eos=True),
+        range(engine.client.info().vocabulary.usable),
+    )
     try:
-        return [engine.intake.prepare(random.choices(ids, k=length), params) for _ in range(count)]
+        prompts = [random.choices(ids, k=length) for _ in range(count)]
+        return [*InputProcessor(engine.client, engine.tokenizer).prepare(prompts, [params] * count)]
     except InvalidRequestError as error:
         raise StartupError(f"--context is too long: {error}") from None
 
@@ -95,8 +99,8 @@ def _requests(engine: Engine, count: int, length: int, options: Options) -> list
 def _time_decoding(
     engine: Engine, rows: int, context: int, steps: int, options: Options
 ) -> tuple[float, float, int]:
-    """Median seconds a step, on the clock and on the engine's thread, and the mean context."""
-    limits = engine.limits
+    """Returns a step's median wall time and engine-thread CPU time, and the mean context."""
+    limits = engine.layout.limits
     # The first rows decode while the last are still prefilled.
     length = steps + 3 + 2 * -(-rows * context // max(1, limits.max_num_batched_tokens - rows + 1))
     if (
@@ -114,23 +118,26 @@ def _time_decoding(
 
 
 def _run(
-    engine: Engine, requests: list[Request], tokens: int, full_steps: int
+    engine: Engine, requests: list[EngineRequest], tokens: int, full_steps: int
 ) -> list[tuple[float, float, float]]:
-    """Until `tokens` have come, or `full_steps` steps have each had a token for every request."""
+    """Runs until `tokens` have come, or until `full_steps` steps have served every request.
+
+    Returns the wall time, the engine thread's CPU time and the token count at each such step.
+    """
     marks, errors, done, seen = [], [], threading.Event(), 0
 
-    def note(events: list[Event]) -> None:
+    def note(outputs: list[EngineOutput]) -> None:
         nonlocal seen
-        seen += len(events)
-        errors.extend(event.error for event in events if event.error)
-        if len(events) == len(requests):
+        seen += sum(len(output.tokens) for output in outputs)
+        errors.extend(output.error for output in outputs if output.error)
+        if len(outputs) == len(requests):
             marks.append((time.perf_counter(), time.thread_time(), seen))
         if errors or seen == tokens or 0 < full_steps <= len(marks):
             done.set()
 
-    engine.loop.submit(requests, note)
+    engine.client.submit(requests, note)
     done.wait()
-    engine.loop.cancel(requests)
+    engine.client.abort([request.id for request in requests])
     if errors:
         raise StartupError(f"a request failed: {errors[0]}")
     return marks

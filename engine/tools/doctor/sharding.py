@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ....sampling import SamplingParams
-from ...llm import LLM
+from ...llm import LLM, layout_of
 from ...runner.backend_selector import backend_named
 from .finding import Check, Finding
 
@@ -43,8 +43,7 @@ def _compare(architecture: dict[str, Any], quantization: str | None) -> Finding:
     prompts = [list(range(length, 2 * length)) for length in (1, 20, 150)]
     with start() as llm:
         results = llm.generate(prompts, SamplingParams(max_tokens=20, seed=0, top_logprobs=0))
-        assert llm._engine.loop.core is not None
-        used = llm._engine.loop.core.runner.executor.layout
+        used = layout_of(llm)
     if used.backend.name != backend_named("auto", 16, used.numerics.platform).name:
         raise RuntimeError("a kernel failed its check at start-up, and the XLA backend served")
     texts = [result.prompt_token_ids + result.choices[0].token_ids for result in results]

@@ -15,10 +15,10 @@ from ....engine.chat.conversation import (
 )
 from ....engine.chat.limits import MAX_MESSAGES
 from ....engine.chat.tools import Tool, ToolUse
+from ....engine.inputs.processor import InputOptions
 from ....sampling.errors import InvalidRequestError
 from ...http.limits import MAX_TOOLS
-from ...protocol.base import WireModel, required
-from ...protocol.parts import TextPart, join_text, text_of
+from ...protocol.base import TextPart, WireModel, join_text, required, text_of
 from ...protocol.sampling_fields import CommonSamplingFields, option_field
 from ...protocol.unsupported import SHAPING_A_PROMPT, refuse_unsupported
 from ...service import Job
@@ -195,6 +195,6 @@ class MessagesBody(CountBody, CommonSamplingFields):
         return replace(
             job,
             options=self.sampling_options() | options,
-            clamp_max_tokens=True,
+            inputs=InputOptions(clamp_max_tokens=True),
             wire_names={**job.wire_names, **names},
         )

@@ -38,7 +38,7 @@ def _content(block: ContentBlock, text: str) -> dict[str, Any]:
             return {"type": "text", "text": text}
         case "reasoning":  # clients send it back only if it is signed
             return {"type": "thinking", "thinking": text, "signature": block.id if text else ""}
-        case "call":  # one that was cut off has the members that were finished
+        case "call":  # a call that was cut off keeps its finished members
             arguments = from_json(text or "{}", allow_partial=True)
             return {
                 "type": "tool_use",
@@ -79,7 +79,7 @@ class MessagesWriter(BlockWriter):
             }
         else:
             if block.kind == "call" and not (block.whole or self.turn.cut_off):
-                # Nothing could mark the block as bad, and a client would run it.
+                # The protocol cannot mark a block as bad, and a client would run the call.
                 raise GenerationError("the model's tool call turned out malformed; try again")
             if block.kind == "reasoning":
                 signature = {"type": "signature_delta", "signature": block.id}
@@ -101,7 +101,7 @@ class MessagesWriter(BlockWriter):
         turn, sequence = self.turn, None
         assert turn.last is not None
         if turn.cut_off:
-            room = self.service.engine.intake.context - len(self.request.prompt)
+            room = self.service.info.max_model_len - len(self.request.prompt)
             out_of_room = len(turn.token_ids) == room < self._asked_tokens
             reason = "model_context_window_exceeded" if out_of_room else "max_tokens"
         elif turn.calls_tools:

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
+from ....engine.inputs.processor import InputOptions
 from ....sampling.errors import InvalidRequestError
 from ...protocol.response_format import Schema, StructuredFields
 from ...protocol.sampling_fields import SamplingFields, option_field
@@ -36,7 +37,7 @@ class NestedParams(SamplingFields):
     structural_tag: str | dict[str, Any] | None = Field(None, description="In xgrammar's format.")
 
     def spellings(self) -> list[tuple[str, str, Any]]:
-        """Each field's name, the option that it sets, and its value."""
+        """Lists each field as its path, the option that it sets, and its value."""
         found = [(name, name, value) for name, value in self.sampling_options().items()]
         found += [(name, option, getattr(self, name)) for name, option in _RENAMED.items()]
         for name, kind in _CONSTRAINTS.items():
@@ -67,7 +68,7 @@ class GenerateBody(SamplingFields, StructuredFields):
         )
 
     def prompts(self) -> tuple[str, list[Any], bool]:
-        """The field that holds them, the prompts, and whether they came as a list."""
+        """Returns the prompts' field, the prompts, and whether they came as a list."""
         given = [
             name for name in ("prompt", "text", "input_ids") if getattr(self, name) is not None
         ]
@@ -106,6 +107,6 @@ class GenerateBody(SamplingFields, StructuredFields):
             model=self.model,
             prompts=prompts,
             options=options,
-            default_max_tokens=DEFAULT_MAX_TOKENS,
+            inputs=InputOptions(default_max_tokens=DEFAULT_MAX_TOKENS),
             wire_names=names,
         )

@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ....engine.events import by_choice, has_logprobs
+from ....engine.events import Event, RequestState, by_choice, has_logprobs
 from ....engine.results import TokenLogprob
-from ....engine.scheduler.sequence import Event, Request
 from ...http.errors import ApiError, error_body
 from ...http.responses import DONE, LOGPROB_FLOOR, data_frame
 from .body import GenerateBody
@@ -16,7 +15,7 @@ from .body import GenerateBody
 class GenerateWriter:
     """A flat chunk holds what is new. A nested one holds all so far, as SGLang's clients expect."""
 
-    def __init__(self, wire: GenerateBody, requests: Sequence[Request]) -> None:
+    def __init__(self, wire: GenerateBody, requests: Sequence[RequestState]) -> None:
         self._wire, self._requests = wire, requests
         self._prompt_index = {request: index for index, request in enumerate(requests)}
         self._is_list = wire.prompts()[2] or requests[0].params.n > 1
@@ -35,7 +34,7 @@ class GenerateWriter:
             for new in filter(None, choices):
                 so_far = self._so_far[self._index(request, new[0].choice)]
                 nested = self._wire.is_nested
-                # In every chunk, a prompt's logprobs would cost its length times the reply's.
+                # Sending the prompt's logprobs in every chunk would make the reply quadratic.
                 scores_prompt = not so_far or (nested and new[-1].finish_reason is not None)
                 so_far += new
                 yield data_frame(self._result(so_far if nested else new, so_far, scores_prompt))
@@ -46,7 +45,7 @@ class GenerateWriter:
     def error_frames(self, error: ApiError) -> list[str]:
         return [data_frame(error_body(error)), DONE]
 
-    def _index(self, request: Request, choice: int) -> int:
+    def _index(self, request: RequestState, choice: int) -> int:
         return self._prompt_index[request] * request.params.n + choice
 
     def _result(
@@ -88,7 +87,7 @@ class GenerateWriter:
     def _logprobs(
         self, side: str, scored: Sequence[TokenLogprob | None] | None, prompt: list[int]
     ) -> dict[str, Any]:
-        """Null where they failed. A prompt's first token has no logprob."""
+        """The fields are null if the logprobs failed. A prompt's first token has none."""
 
         def entry(token: int, logprob: float | None) -> list[Any]:
             value = logprob if logprob is None else max(logprob, LOGPROB_FLOOR)

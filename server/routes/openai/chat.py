@@ -9,8 +9,7 @@ from pydantic import Field
 
 from ....engine.chat.limits import MAX_MESSAGES
 from ....engine.chat.turn import Change, ContentBlock, Turn
-from ....engine.events import has_logprobs
-from ....engine.scheduler.sequence import Event
+from ....engine.events import Event, has_logprobs
 from ....sampling.checks import check_integer
 from ....sampling.errors import InvalidRequestError
 from ...protocol.sampling_fields import option_field
@@ -84,7 +83,7 @@ class ChatWriter(OpenAIWriter):
         changes = [change for event in events for change in turn.add(event)]
         content: dict[str, Any] = {"logprobs": None}
         if has_logprobs(events):
-            content["logprobs"] = self.or_null(lambda: chat_logprobs(events, self.speller))
+            content["logprobs"] = self.or_null(lambda: chat_logprobs(events, self.token_names))
         if events[-1].finish_reason and turn.calls_tools:
             content["finish_reason"] = "tool_calls"
         if self.wire.stream:

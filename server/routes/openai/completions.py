@@ -6,8 +6,8 @@ import fastapi
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from ....engine.events import has_logprobs
-from ....engine.scheduler.sequence import Event, Request
+from ....engine.events import Event, RequestState, has_logprobs
+from ....engine.inputs.processor import InputOptions
 from ....engine.stream import EventStream
 from ....engine.tokenizer.detokenizer import IncrementalDetokenizer
 from ....engine.tokenizer.tokenizer import Tokenizer
@@ -53,8 +53,10 @@ class CompletionBody(OpenAIBody):
             model=self.model,
             prompts=self.prompts,
             options=options,
-            add_special_tokens=self.add_special_tokens is not False,
-            default_max_tokens=DEFAULT_MAX_TOKENS,
+            inputs=InputOptions(
+                add_special_tokens=self.add_special_tokens is not False,
+                default_max_tokens=DEFAULT_MAX_TOKENS,
+            ),
             wire_names={"top_logprobs": "logprobs", "structured_outputs": spelling},
         )
 
@@ -65,7 +67,7 @@ class Echo(NamedTuple):
 
 
 def _spell_prompts(
-    body: CompletionBody, requests: list[Request], tokenizer: Tokenizer | None
+    body: CompletionBody, requests: list[RequestState], tokenizer: Tokenizer | None
 ) -> list[Echo]:
     echoes = []
     for prompt, request in zip(body.prompts, requests, strict=True):
@@ -114,7 +116,7 @@ class CompletionWriter(OpenAIWriter):
                 return None
             tokens += zip(request.prompt, request.prompt_logprobs, echo.offsets, strict=True)
         tokens += [(e.token_id, e.logprob, shift + e.offset) for e in events if e.logprob]
-        return legacy_logprobs(tokens, request.params.top_logprobs or 0, self.speller)
+        return legacy_logprobs(tokens, request.params.top_logprobs or 0, self.token_names)
 
 
 @router.post("/completions")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from ....engine.events import Event
 from ....engine.results import TokenLogprob
-from ....engine.scheduler.sequence import Event
 from ....engine.tokenizer.tokenizer import Tokenizer
 from ...http.responses import LOGPROB_FLOOR as FLOOR
 
@@ -28,15 +28,21 @@ class TokenNames:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def chat_logprobs(events: Sequence[Event], speller: TokenNames) -> dict[str, Any]:
+def chat_logprobs(events: Sequence[Event], token_names: TokenNames) -> dict[str, Any]:
     def entry(token: int, logprob: float, piece: bytes) -> dict[str, Any]:
-        return {"token": speller.name(token), "logprob": max(logprob, FLOOR), "bytes": list(piece)}
+        return {
+            "token": token_names.name(token),
+            "logprob": max(logprob, FLOOR),
+            "bytes": list(piece),
+        }
 
     content = [
         {
-            # A hidden token, such as the end token, has no bytes: joined, they spell the content.
+            # A hidden token, such as the end token, has no bytes, so the rest spell the content.
             **entry(scored.token_id, scored.logprob, event.piece),
-            "top_logprobs": [entry(t, value, speller.piece(t)) for t, value in scored.top.items()],
+            "top_logprobs": [
+                entry(t, value, token_names.piece(t)) for t, value in scored.top.items()
+            ],
         }
         for event in events
         if (scored := event.logprob)
@@ -45,18 +51,22 @@ def chat_logprobs(events: Sequence[Event], speller: TokenNames) -> dict[str, Any
 
 
 def legacy_logprobs(
-    tokens: Sequence[tuple[int, TokenLogprob | None, int]], alternatives: int, speller: TokenNames
+    tokens: Sequence[tuple[int, TokenLogprob | None, int]],
+    alternatives: int,
+    token_names: TokenNames,
 ) -> dict[str, Any]:
-    """From each token's id, its logprobs (a prompt's first token has none) and its text offset."""
+    """Each of `tokens` is an id, its logprobs (none for a prompt's first) and its text offset."""
 
     def top_map(scored: TokenLogprob) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, value in _with_chosen(scored, alternatives).items():
-            top.setdefault(speller.name(token), max(value, FLOOR))  # two ids may share a spelling
+            top.setdefault(
+                token_names.name(token), max(value, FLOOR)
+            )  # two ids may share a spelling
         return top
 
     return {
-        "tokens": [speller.name(token) for token, _, _ in tokens],
+        "tokens": [token_names.name(token) for token, _, _ in tokens],
         "token_logprobs": [scored and max(scored.logprob, FLOOR) for _, scored, _ in tokens],
         "top_logprobs": [scored and top_map(scored) for _, scored, _ in tokens],
         "text_offset": [offset for _, _, offset in tokens],
@@ -64,7 +74,7 @@ def legacy_logprobs(
 
 
 def prompt_logprobs(
-    prompt: Sequence[TokenLogprob | None], alternatives: int, speller: TokenNames
+    prompt: Sequence[TokenLogprob | None], alternatives: int, token_names: TokenNames
 ) -> list[dict[str, Any] | None]:
     def entries(scored: TokenLogprob) -> dict[str, Any]:
         ranks = {token: rank for rank, token in enumerate(scored.top, 1)}
@@ -72,7 +82,7 @@ def prompt_logprobs(
             str(token): {
                 "logprob": max(value, FLOOR),
                 "rank": ranks.get(token),
-                "decoded_token": speller.name(token),
+                "decoded_token": token_names.name(token),
             }
             for token, value in _with_chosen(scored, alternatives).items()
         }

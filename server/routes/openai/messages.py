@@ -8,8 +8,7 @@ from ....engine.chat.conversation import Call, Conversation, Message, effort_var
 from ....engine.chat.tools import Tool, ToolUse
 from ....sampling.errors import InvalidRequestError
 from ...http.limits import MAX_TOOLS
-from ...protocol.base import WireModel, required
-from ...protocol.parts import TextPart, join_text
+from ...protocol.base import TextPart, WireModel, join_text, required
 
 
 class CalledFunction(WireModel):

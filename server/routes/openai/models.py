@@ -21,7 +21,7 @@ def _describe(name: str, service: Service) -> dict[str, Any]:
         "lifecycle": "active",
         "display_name": name,
         "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
-        "max_model_len": service.engine.intake.context,
+        "max_model_len": service.info.max_model_len,
     }
 
 

@@ -5,6 +5,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from ....engine.chat.limits import MAX_MESSAGES
+from ....engine.inputs.processor import InputOptions
 from ....sampling.checks import check_token_ids
 from ....sampling.errors import InvalidRequestError
 from ...http.limits import MAX_COUNTED_TOKENS
@@ -39,7 +40,7 @@ class TokenizeBody(ConversationFields):
         return Job(
             model=self.model,
             prompts=[self.conversation(self.messages) if self.messages else self.prompt or ""],
-            add_special_tokens=self.add_special_tokens is not False,
+            inputs=InputOptions(add_special_tokens=self.add_special_tokens is not False),
         )
 
 
@@ -56,7 +57,7 @@ async def tokenize(
     tokens = await service.tokenize(body.to_job(), client)
     spelling = map(TokenNames(service.tokenizer).name, tokens)
     names = await service.off_loop(lambda: [*spelling], client) if body.return_token_strs else None
-    content = {"count": len(tokens), "max_model_len": service.engine.intake.context}
+    content = {"count": len(tokens), "max_model_len": service.info.max_model_len}
     content |= {"tokens": tokens, "token_strs": names}
     return json_response(content, headers=report_ignored(body))
 

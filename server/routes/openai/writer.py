@@ -3,12 +3,10 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from ....engine.core.logprobs import report_failure
-from ....engine.events import by_choice
-from ....engine.scheduler.sequence import Event, Request
+from ....engine.events import Event, RequestState, by_choice
 from ....engine.stream import EventStream
 from ...http.errors import ApiError, error_body
 from ...http.responses import DONE, Reply, data_frame
@@ -28,9 +26,9 @@ class OpenAIWriter(ABC):
 
     def __init__(self, wire: OpenAIBody, events: EventStream, service: Service) -> None:
         self.wire = wire
-        self.speller = TokenNames(service.tokenizer)
+        self.token_names = TokenNames(service.tokenizer)
         self._events = events
-        self._stats = service.engine.stats
+        self.or_null = service.logprobs_or_null
         self.prompt_index = {request: index for index, request in enumerate(events.requests)}
         self._started: set[int] = set()
         self._output_tokens = 0
@@ -43,7 +41,7 @@ class OpenAIWriter(ABC):
 
     @abstractmethod
     def content(self, events: list[Event], first: bool) -> dict[str, Any]:
-        """The route's own part of a choice, from some of its events; `first` if they open it."""
+        """Writes the route's own fields of a choice. `first` is true if `events` open it."""
 
     def opening(self) -> dict[str, Any]:
         """What the route adds at the top level of the body, or of the first chunk."""
@@ -77,22 +75,14 @@ class OpenAIWriter(ABC):
     def error_frames(self, error: ApiError) -> list[str]:
         return [data_frame(error_body(error)), DONE]
 
-    def or_null(self, format_logprobs: Callable[[], Any]) -> Any:
-        """If logprobs cannot be formatted, the text still goes out."""
-        try:
-            return format_logprobs()
-        except Exception as error:
-            report_failure(self._stats, error)
-            return None
-
-    def prompt_fields(self, request: Request) -> dict[str, Any]:
+    def prompt_fields(self, request: RequestState) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         if self.wire.return_token_ids:
             fields["prompt_token_ids"] = request.prompt
         if (alternatives := self.wire.prompt_logprobs) is not None:
             scored = request.prompt_logprobs
             fields["prompt_logprobs"] = scored and self.or_null(
-                lambda: prompt_logprobs(scored, alternatives, self.speller)
+                lambda: prompt_logprobs(scored, alternatives, self.token_names)
             )
         return fields
 

@@ -1,4 +1,4 @@
-"""The real stepper, scheduler and pages over a toy device, under any order of events.
+"""The real core, scheduler and pages over a toy device, under any order of events.
 
 The device keeps a paged cache of token ids, and its next token is a hash of all that a row reads
 there. So a page that is wrong, stale or another salt's changes the output.
@@ -13,9 +13,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from tokenloom.engine.core.step import EngineCore
 from tokenloom.engine.limits import Limits
+from tokenloom.engine.messages import EngineRequest
 from tokenloom.engine.runner.profiler import Profiler
 from tokenloom.engine.scheduler.scheduler import Scheduler
-from tokenloom.engine.scheduler.sequence import Request
 from tokenloom.engine.stats import EngineStats
 from tokenloom.sampling.ops.sampler import Failure, Sampled
 from tokenloom.sampling.params import ResolvedParams
@@ -66,7 +66,7 @@ class Device:
             assert {salt for salt, _ in read} == {g.request.params.cache_salt}
             self.next[g.slot] = next_token([token for _, token in read])
 
-    def draw(self, pairs, masks):
+    def sample(self, pairs, masks):
         self.last |= {slot: self.next[slot] for _, slot in pairs}
         return Sampled(np.array([self.last[slot] for _, slot in pairs]), None, None, None)
 
@@ -75,7 +75,7 @@ class Engine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.scheduler = Scheduler(LIMITS, EngineStats(), prefix_caching=True)
-        self.core = EngineCore(self.scheduler, Device(), None, Profiler(None))
+        self.core = EngineCore(self.scheduler, Device(), None, None, Profiler(None))
         self.requests, self.cancelled, self.events = [], set(), defaultdict(list)
 
     @rule(
@@ -88,15 +88,20 @@ class Engine(RuleBasedStateMachine):
     def arrive(self, prompt, wanted, **options):
         prepared = PreparedParams(ResolvedParams(**options), Vocabulary(9, 9, frozenset([END])))
         self.requests.append(
-            Request(prompt, prepared, min(wanted, LIMITS.max_model_len - len(prompt)))
+            EngineRequest(
+                prompt=prompt,
+                prepared=prepared,
+                max_tokens=min(wanted, LIMITS.max_model_len - len(prompt)),
+            )
         )
         self.core.add(self.requests[-1])
 
     @precondition(lambda self: self.requests)
     @rule(data=st.data())
     def hang_up(self, data):
-        self.cancelled.add(request := data.draw(st.sampled_from(self.requests)))
-        self.core.cancel(request)
+        request = data.draw(st.sampled_from(self.requests))
+        self.cancelled.add(request.id)
+        self.core.abort(request.id)
 
     @rule(steps=st.integers(1, 12))
     def run(self, steps):
@@ -106,18 +111,18 @@ class Engine(RuleBasedStateMachine):
     def step(self):
         def deliver(events):
             for event in events:
-                assert event.request not in self.cancelled
-                self.events[event.request, event.choice].append(event)
+                assert event.request_id not in self.cancelled
+                self.events[event.request_id, event.choice].append(event)
 
         self.core.step(deliver)
         self.every_page_is_free_cached_or_owned_exactly_once()
 
     @invariant()
     def every_page_is_free_cached_or_owned_exactly_once(self):
-        pool, running = self.scheduler.pool, self.scheduler.running
+        pool, running = self.scheduler.kv_cache.pool, self.scheduler.running
         owners = Counter(page for sequence in running for page in sequence.pages)
         assert sorted([*pool._free, *pool._evictable, *owners]) == list(range(1, pool.size + 1))
-        assert owners == +Counter(dict(enumerate(pool._holders)))
+        assert owners == +Counter(dict(enumerate(pool._ref_counts)))
         assert pool._evictable.keys() <= pool._key_by_page.keys() <= {*pool._evictable, *owners}
         slots = [*(sequence.slot for sequence in running), *self.scheduler._free_slots]
         assert sorted(slots) == list(range(LIMITS.max_num_seqs))
@@ -130,11 +135,11 @@ class Engine(RuleBasedStateMachine):
         assert not self.core.busy
         stats = self.scheduler.stats
         assert sum(stats.finished.values()) == sum(r.params.n for r in self.requests)
-        for request in set(self.requests) - self.cancelled:
+        for request in (r for r in self.requests if r.id not in self.cancelled):
             for choice in range(request.params.n):
-                *earlier, last = events = self.events[request, choice]
+                *earlier, last = events = self.events[request.id, choice]
                 assert last.finish_reason and not any(event.finish_reason for event in earlier)
-                assert [e.token_id for e in events if e.token_id is not None] == alone(request)
+                assert [token.id for e in events for token in e.tokens] == alone(request)
         SEEN.update(stats.finished, preemptions=stats.preemptions, hits=stats.prefix_hits)
 
 
@@ -150,5 +155,5 @@ def test_a_prompt_that_needs_the_whole_pool_is_not_starved_by_a_stream_of_short_
     for step in range(60):
         engine.arrive([0] * 23 if step == 5 else [1, step % 7], 6, ignore_eos=True)
         engine.step()
-    assert engine.events[engine.requests[5], 0][-1].finish_reason == "length"
+    assert engine.events[engine.requests[5].id, 0][-1].finish_reason == "length"
     assert len(engine.scheduler.waiting) > 10

@@ -8,7 +8,6 @@ import select
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 
@@ -27,8 +26,10 @@ from tests.engine.helpers import (
 from tests.schemas import random_schema
 from tokenloom.engine import AsyncLLM
 from tokenloom.engine.distributed.devices import compilation_count
+from tokenloom.engine.messages import CompileGrammar
 from tokenloom.sampling import InvalidRequestError, SamplingParams
 from tokenloom.sampling.grammar import compiler, matcher
+from tokenloom.sampling.grammar.sandbox import Sandbox
 from tokenloom.sampling.grammar.spec import GrammarError, ReplyStructure
 
 PROMPT = "the quick brown fox"
@@ -54,7 +55,7 @@ def run(llm, constraint, **options):
 @pytest.mark.parametrize("model", ["llm", "piece_llm"])
 def test_every_finished_reply_validates_under_random_schemas(model, request):
     llm = request.getfixturevalue(model)
-    tokenizer = llm._engine.intake.tokenizer
+    tokenizer = llm._engine.tokenizer
     closers = {t: 12 for t in range(tokenizer.size) if tokenizer.piece(t) in (b'"', b"]", b"}")}
     compiled = compilation_count()
 
@@ -90,9 +91,9 @@ def test_preemption_changes_neither_guided_nor_plain_tokens(llm, cramped_llm):
     counting = guided({"regex": r"(a\d|b[xy]){20}"}, frequency_penalty=0.5, n=2, max_tokens=50)
     params = [counting, greedy(45)] * 3
     expected = [llm.generate([p], [each])[0] for p, each in zip(prompts, params, strict=True)]
-    before = cramped_llm._engine.stats.preemptions
+    before = cramped_llm._client.stats().preemptions
     results = cramped_llm.generate(prompts, params)
-    assert cramped_llm._engine.stats.preemptions > before
+    assert cramped_llm._client.stats().preemptions > before
     assert tokens_of(results) == tokens_of(expected)
     assert all(re.fullmatch(r"(a\d|b[xy]){20}", c.text) for r in results[::2] for c in r.choices)
     assert_nothing_is_held(cramped_llm)
@@ -114,7 +115,7 @@ def test_a_slot_is_clean_after_a_hang_up(byte_model, llm):
             assert (await anext(stream)).text == "a"
             await stream.aclose()
             results = await engine.generate([PROMPT] * 4, greedy())
-            assert engine._engine.stats.finished["abort"] == 4
+            assert engine._client.stats().finished["abort"] == 4
             return tokens_of(results)
 
     assert asyncio.run(main()) == tokens_of(llm.generate([PROMPT] * 4, greedy()))
@@ -134,7 +135,7 @@ def test_a_slot_is_clean_after_a_hang_up(byte_model, llm):
     ids=str,
 )
 def test_other_options_cannot_break_a_schema_or_keep_it_from_ending(llm, options):
-    assert [llm._engine.intake.tokenizer.piece(t) for t in (222, 200, 3, 94)] == [
+    assert [llm._engine.tokenizer.piece(t) for t in (222, 200, 3, 94)] == [
         b" ",
         b"\n",
         b'"',
@@ -152,7 +153,7 @@ def test_stops_apply_once_the_grammar_is_complete(llm):
         choice = run(llm, **options, **stop)
         assert (choice.text, choice.stop_reason) == ("a,a,a,a", reason)
     # Here the stop string starts inside a token.
-    the = llm._engine.intake.tokenizer.encode(" the")
+    the = llm._engine.tokenizer.encode(" the")
     choice = run(llm, {"regex": " the the?"}, stop="e", logit_bias=dict.fromkeys(the, 100))
     assert (choice.text, choice.token_ids) == (" the th", the * 2)
 
@@ -193,15 +194,32 @@ def test_a_remote_reference_is_refused_and_never_fetched(llm):
 
 def test_slow_compiles_delay_no_other_request_and_stop_when_abandoned(llm):
     run(llm, {"choice": ["warm"]})
-    grammars = llm._engine.intake.grammars
-    with ExitStack() as stack:
-        constraints = (guided(endless_to_compile(n)).structured_outputs for n in range(20))
-        slow = [
-            stack.enter_context(grammars.compiling(each, ReplyStructure())) for each in constraints
-        ]
-        assert run(llm, {"choice": ["quick"]}).text == "quick"
-        assert not any(future.done() for future in slow)
-    wait_until(lambda: all(future.done() for future in slow), seconds=30)
+    grammars = llm._client._grammars
+    constraints = (guided(endless_to_compile(n)).structured_outputs for n in range(20))
+    slow = [llm._client.call(CompileGrammar(each)) for each in constraints]
+    work = [entry.future for entry in list(grammars._cache.values())[-20:]]
+    assert run(llm, {"choice": ["quick"]}).text == "quick"
+    assert not any(future.done() for future in slow + work)
+    for future in slow:
+        future.cancel()
+    wait_until(lambda: all(future.done() for future in work), seconds=30)
+
+
+def test_a_grammar_that_left_the_cache_before_its_request_ran_still_holds(llm, monkeypatch):
+    monkeypatch.setattr(compiler, "CACHED_GRAMMARS", 1)
+    words = [f"evicted{number}" for number in range(4)]
+    requests = [
+        llm._inputs.compile_grammars(llm._prepare([PROMPT], guided({"choice": [word]})))[0]
+        for word in words
+    ]
+    monkeypatch.setattr(Sandbox, "fork", lambda _: pytest.fail("it was checked already"))
+    outputs = []
+    llm._client.submit(requests, outputs.extend)
+    wait_until(lambda: sum(output.request_finished for output in outputs) == 4)
+    assert [
+        "".join(t.text for output in outputs if output.request_id == r.id for t in output.tokens)
+        for r in requests
+    ] == words
 
 
 def test_a_compile_past_its_time_is_refused(llm, monkeypatch):
@@ -269,8 +287,7 @@ def test_the_cache_is_bounded_and_survives_the_death_of_its_processes(monkeypatc
     grammars = compiler.GrammarCompiler(lambda: [b"a", b"b"])
 
     def get(regex):
-        with grammars.compiling({"regex": regex}, ReplyStructure()) as future:
-            return future.result()
+        return grammars.compile({"regex": regex}, ReplyStructure()).result()
 
     try:
         first, second = get("a"), get("b")

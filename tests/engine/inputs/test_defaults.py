@@ -120,11 +120,11 @@ def test_repetition_detection_ends_a_loop_and_changes_no_token(llm):
         params = greedy(max_tokens, allowed_token_ids=[66, 67], bad_words=["aa", "bb"], **options)
         return llm.generate(["a"], params)[0].choices[0]
 
-    whole, before = run(), llm._engine.stats.finished["repetition"]
+    whole, before = run(), llm._client.stats().finished["repetition"]
     cut = run(repetition_detection=loops(2))
     assert (cut.finish_reason, cut.stop_reason) == ("repetition", "repetition_detected")
     assert (cut.token_ids, cut.text) == (whole.token_ids[:6], whole.text[:6])
-    assert llm._engine.stats.finished["repetition"] == before + 1
+    assert llm._client.stats().finished["repetition"] == before + 1
     assert run(repetition_detection=loops(1)).token_ids == whole.token_ids
     assert len(run(repetition_detection=loops(2), min_tokens=11).token_ids) == 11
     assert run(6, repetition_detection=loops(2)).finish_reason == "length"

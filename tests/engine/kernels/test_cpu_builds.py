@@ -89,7 +89,7 @@ def test_the_kernels_cross_compile(compiler, target, instruction, tmp_path):
 def served_by(model, reference, **settings):
     with LLM(model, **SMALL | settings) as llm:
         reference.check_greedy(llm.generate(random_prompts(0, [40]), greedy())[0])
-        used = llm._engine.loop.core.runner.executor.layout
+        used = llm._engine.layout
     assert used.numerics.native == (used.backend.name == "cpu")
     return used.backend.name
 

@@ -97,9 +97,9 @@ def check_same_bits(model, settings, seed, count, new_tokens, devices=1):
         # These fit as prompts, and not once they have grown, so the last is preempted.
         crowd = random_prompts(seed, [60, 55, 50])
         longer = dataclasses.replace(params[1], max_tokens=100)
-        (first,), preemptions = llm.generate(prompts[:1], longer), llm._engine.stats.preemptions
+        (first,), preemptions = llm.generate(prompts[:1], longer), llm._client.stats().preemptions
         *_, last = llm.generate(crowd + prompts[:1], longer)
-        assert llm._engine.stats.preemptions > preemptions
+        assert llm._client.stats().preemptions > preemptions
         assert exactly(last.choices[0].logprobs) == exactly(first.choices[0].logprobs)
 
 

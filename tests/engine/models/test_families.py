@@ -71,7 +71,7 @@ def test_by_default_a_cpu_keeps_weights_as_stored_and_loses_nothing(
     for folder in model, tmp_path / "converted":
         with LLM(folder, **SMALL | {"dtype": "auto"}) as llm:
             (result,) = llm.generate(random_prompts(0, [50]), greedy())
-            executor = llm._engine.loop.core.runner.executor
+            executor = llm._client.core.runner.executor
         Reference(model).check_greedy(result, tolerance=1e-4)
         matrices = {leaf.dtype.name for leaf in executor._embed_and_head if leaf.ndim > 1}
         assert matrices == {dtype.replace("mixed", "float32")}

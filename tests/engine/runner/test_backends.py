@@ -19,7 +19,7 @@ from tokenloom.engine.kernels.gpu import grouped_matmul
 def test_the_engine_with_the_gpu_kernels_matches_transformers(family, family_model, one_bucket):
     model = family_model(family)
     with LLM(model, **SMALL, attention_backend="gpu", kv_cache_tokens=256) as llm:
-        used = llm._engine.loop.core.runner.executor.layout
+        used = llm._engine.layout
         assert (used.backend.name, used.numerics.expert_kernel) == ("gpu", family == "qwen3_moe")
         for result in llm.generate(random_prompts(0, [1, 30, 100]), greedy(6)):
             Reference(model).check_greedy(result)

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tokenloom.engine.limits import Limits
+from tokenloom.engine.messages import EngineRequest
 from tokenloom.engine.scheduler.scheduler import Scheduler
 from tokenloom.engine.scheduler.sequence import Request, Sequence
 from tokenloom.engine.stats import EngineStats
@@ -22,6 +23,11 @@ LIMITS = Limits(
     row_buckets=(),
     score_rows=1,
 )
+
+
+def new_request(prompt, max_tokens):
+    prepared = PreparedParams(ResolvedParams(), Vocabulary(2, 2))
+    return Request(EngineRequest(prompt=prompt, prepared=prepared, max_tokens=max_tokens))
 
 
 def new_sequence(rng):
@@ -63,12 +69,12 @@ def test_every_token_reads_its_own_prefix_and_every_page_comes_back(seed):
             sequence.tokens.append(token)
             if not sequence.finished and len(sequence.tokens) == sequence.max_length:
                 scheduler.release(sequence)
-        drawn = {c.sequence: int(rng.random() < 0.1) for c in chunks if c.draws}
+        drawn = {c.sequence: int(rng.random() < 0.1) for c in chunks if c.samples}
         for sequence in drawn:
             sequence.in_flight = 1
         live = [sequence for sequence in live if not sequence.finished]
         held = {page for sequence in live for page in sequence.pages}
-        assert len(held) + scheduler.pool.available == LIMITS.num_pages
+        assert len(held) + scheduler.kv_cache.pool.available == LIMITS.num_pages
 
     assert not arrivals
     assert not live
@@ -78,7 +84,7 @@ def test_every_token_reads_its_own_prefix_and_every_page_comes_back(seed):
 
 def test_a_choice_copies_its_prompt_only_once_it_runs():
     scheduler = Scheduler(LIMITS, EngineStats(), prefix_caching=True)
-    request = Request([1], PreparedParams(ResolvedParams(), Vocabulary(2, 2)), 1)
+    request = new_request([1], 1)
     for choice in range(LIMITS.max_num_seqs + 2):
         scheduler.add(Sequence(request, choice))
     scheduler.schedule()

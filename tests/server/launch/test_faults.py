@@ -26,7 +26,7 @@ from safetensors.numpy import load_file, save_file
 from tests.engine.helpers import wait_until
 from tests.server import faulty
 from tests.server.process import COMMAND, SMALL_FLAGS, serving
-from tokenloom.engine.scheduler.sequence import Event
+from tokenloom.engine.messages import EngineOutput, OutputToken
 from tokenloom.engine.stats import EngineStats
 from tokenloom.engine.stream import EventStream
 from tokenloom.sampling.grammar.compiler import GrammarCompiler
@@ -224,8 +224,9 @@ def test_a_backlog_of_tokens_lets_other_streams_run():
         request, turns, events = Mock(**{"params.n": 1}), [], []
         stream = EventStream(Mock(), [request])
         for token in range(4999):
-            stream.receive(Event(request, 0, token))
-        stream.receive(Event(request, 0, 4999, finish_reason="length"))
+            stream.receive(EngineOutput(request.id, 0, [OutputToken(token)]))
+        last = EngineOutput(request.id, 0, [OutputToken(4999)], "length", request_finished=True)
+        stream.receive(last)
         async for batch in stream.batches():
             events += batch
             asyncio.get_running_loop().call_soon(lambda seen: turns.append(len(seen)), events)
@@ -254,7 +255,7 @@ def without_a_model(drain_seconds=0):
         return Response(error.message, error.status)
 
     door = middleware.AdmissionMiddleware(routes, refuse, api_keys=(), max_body_bytes=2**18)
-    engine = Mock(stats=EngineStats(), **{"loop.failure": None})
+    engine = Mock(stats=EngineStats)
     server = http_server.Server(door, door, engine, drain_seconds)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

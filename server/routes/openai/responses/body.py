@@ -19,8 +19,7 @@ from .....sampling.errors import InvalidRequestError
 from .....sampling.params import LogprobsMode
 from ....http.limits import MAX_TOOLS
 from ....http.responses import to_json
-from ....protocol.base import WireModel, required
-from ....protocol.parts import TextPart, join_text
+from ....protocol.base import TextPart, WireModel, join_text, required
 from ....protocol.sampling_fields import CommonSamplingFields, option_field
 from ....protocol.unsupported import refuse_unsupported
 from ....service import Job
@@ -172,6 +171,7 @@ class ResponsesBody(CommonSamplingFields):
         }
         names = {
             "prompt": "input",
+            "messages": "input",
             "max_tokens": "max_output_tokens",
             "structured_outputs": "text.format",
         }

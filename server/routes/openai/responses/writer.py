@@ -8,8 +8,7 @@ from typing import Any
 
 from .....engine.chat.conversation import Call, Message, join_assistant_turns
 from .....engine.chat.turn import Change, ContentBlock
-from .....engine.core.logprobs import report_failure
-from .....engine.scheduler.sequence import Event
+from .....engine.events import Event
 from ....http.errors import ApiError, error_body
 from ....http.responses import to_json
 from ....protocol.block_writer import BlockWriter, Frames
@@ -197,12 +196,9 @@ class ResponsesWriter(BlockWriter):
         }
 
     def _logprobs(self, events: Sequence[Event]) -> list[Any] | None:
-        """None if they failed; the text goes out all the same."""
+        """Returns None if the logprobs failed. The text goes out all the same."""
         if self.request.params.top_logprobs is None:
             return []
-        try:
-            entries = chat_logprobs(events, TokenNames(self.service.tokenizer))["content"]
-        except Exception as error:
-            report_failure(self.service.engine.stats, error)
-            return None
-        return entries if len(entries) == len(events) else None
+        names = TokenNames(self.service.tokenizer)
+        entries = self.service.logprobs_or_null(lambda: chat_logprobs(events, names)["content"])
+        return entries if entries is not None and len(entries) == len(events) else None

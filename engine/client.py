@@ -1,0 +1,36 @@
+"""The one interface through which the server and the Python API reach an engine."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from .messages import Call, EngineInfo, EngineOutput, EngineRequest, RequestId
+from .stats import EngineStats
+
+# Receives all of one step's outputs for its requests, on any thread. It must not block.
+Sink = Callable[[list[EngineOutput]], None]
+
+
+class EngineClient(Protocol):
+    """Any thread may call these methods, and none of them waits for the engine."""
+
+    def submit(self, requests: Sequence[EngineRequest], sink: Sink) -> None:
+        """Starts requests. Raises `EngineStoppedError` if the engine takes no more.
+
+        Each choice gets exactly one output with a finish reason, unless its request is aborted.
+        """
+        ...
+
+    def abort(self, request_ids: Sequence[RequestId]) -> None:
+        """Stops requests, which get no further output. Ids that have finished are ignored."""
+        ...
+
+    def call(self, message: Call) -> Future[Any]:
+        """Asks for anything but generation. Cancelling the future abandons the work."""
+        ...
+
+    def info(self) -> EngineInfo: ...
+
+    def stats(self) -> EngineStats:
+        """A copy of the engine's counters and health."""
+        ...
