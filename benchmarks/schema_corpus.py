@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xgrammar
 
-from tokenloom.sampling.grammar.spec import GrammarError
+from tokenloom.sampling.constraints import GrammarError
 from tokenloom.sampling.grammar.worker import Compiler, to_source
 
 DIALECTS = {

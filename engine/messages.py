@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..sampling.grammar.spec import GrammarSource, ReplyStructure
+from ..sampling.constraints import GrammarSource, ReplyStructure
 from ..sampling.params import OPTIONS, ResolvedParams, SamplingParams, resolve
 from ..sampling.rows import PreparedParams, Vocabulary
 from .results import FinishReason, TokenLogprob

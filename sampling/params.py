@@ -21,8 +21,8 @@ from .checks import (
     check_text,
     check_token_ids,
 )
+from .constraints import check_structured_outputs
 from .errors import invalid, refuse
-from .grammar.spec import check_structured_outputs
 from .repetition import check_repetition_detection
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ...sampling.grammar.spec import THINK_END, THINK_START, Thinking
+from ...sampling.constraints import THINK_END, THINK_START, Thinking
 from .formats.base import CallFormat
 from .reader import Part, ReplyReader, Waiting
 

@@ -5,14 +5,14 @@ import json
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...sampling.errors import invalid
-from ...sampling.grammar.spec import (
+from ...sampling.constraints import (
     THINK_END,
     THINK_START,
     ReplyStructure,
     Thinking,
     check_structured_outputs,
 )
+from ...sampling.errors import invalid
 from ..errors import first_line
 from ..tokenizer.tokenizer import Tokenizer
 from .conversation import Conversation, Message

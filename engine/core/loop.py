@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from ...sampling.constraints import GrammarError, GrammarSource
 from ...sampling.grammar.compiler import Grammar, GrammarCompiler
-from ...sampling.grammar.spec import GrammarError, GrammarSource
 from ...sampling.grammar.threads import then
 from ..client import Sink
 from ..distributed.devices import compilation_count

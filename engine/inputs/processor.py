@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...sampling.checks import check_text, check_token_ids
+from ...sampling.constraints import GrammarSource, ReplyStructure
 from ...sampling.errors import FieldPath, InvalidRequestError, invalid, refuse
-from ...sampling.grammar.spec import GrammarSource, ReplyStructure
 from ...sampling.params import ResolvedParams, SamplingParams, resolve
 from ...sampling.rows import PreparedParams
 from ..client import EngineClient

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import bitmask
+from ..constraints import GrammarError, GrammarSource, ReplyStructure
 from .sandbox import Sandbox, Worker, WorkerDiedError
-from .spec import GrammarError, GrammarSource, ReplyStructure
 from .threads import DaemonThreadPool, then
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..constraints import GrammarError
 from .regex.patterns import SURROGATES, Ranges, invert, merge
-from .spec import GrammarError
 
 MAX_RULES = 20_000
 

@@ -5,9 +5,9 @@ import time
 import numpy as np
 
 from .. import bitmask
+from ..constraints import GrammarError
 from ..rows import PreparedParams
 from .compiler import Grammar
-from .spec import GrammarError
 
 # Limits in CPU time for one token. Under an ambiguous grammar, each costs more than the last.
 FILL_SECONDS = 1.0

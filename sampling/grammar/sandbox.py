@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from .spec import GrammarError
+from ..constraints import GrammarError
 
 WORKER_BYTES = 2 * 2**30
 RECURSION_LIMIT = 5000

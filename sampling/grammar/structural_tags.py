@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from ..constraints import GrammarError
 from .json_schema.converter import schema_to_ebnf
 from .json_schema.document import pointer
 from .regex.converter import regex_to_ebnf
-from .spec import GrammarError
 
 _COMPOSITE = {"sequence", "or", "optional", "plus", "star", "repeat", "dispatch"}
 _COMPOSITE |= {"triggered_tags", "tags_with_separator"}

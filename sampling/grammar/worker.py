@@ -8,11 +8,7 @@ import numpy as np
 import xgrammar
 from jsonschema.exceptions import best_match
 
-from .ebnf import quoted
-from .json_schema.converter import schema_to_ebnf
-from .json_schema.document import pointer, validator_for
-from .regex.converter import regex_to_ebnf
-from .spec import (
+from ..constraints import (
     THINK_END,
     THINK_START,
     GrammarError,
@@ -20,6 +16,10 @@ from .spec import (
     ReplyStructure,
     ToolGrammarError,
 )
+from .ebnf import quoted
+from .json_schema.converter import schema_to_ebnf
+from .json_schema.document import pointer, validator_for
+from .regex.converter import regex_to_ebnf
 from .structural_tags import rewrite_tags
 
 MAX_COMPILED_BYTES = 128 * 2**20

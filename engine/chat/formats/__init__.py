@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 from importlib import import_module
 
-from ....sampling.grammar.spec import THINK_END, THINK_START
+from ....sampling.constraints import THINK_END, THINK_START
 from .base import CallFormat
 from .hermes import Hermes
 

@@ -16,7 +16,7 @@ from jsonschema import validators
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from ..spec import GrammarError
+from ...constraints import GrammarError
 
 MAX_CONJUNCTIONS = 1000
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")

@@ -7,10 +7,10 @@ from fractions import Fraction
 from string import digits
 from typing import NamedTuple
 
+from ...constraints import GrammarError
 from ..regex import patterns as p
 from ..regex.parser import fullmatch_pattern
 from ..regex.patterns import Pattern
-from ..spec import GrammarError
 
 MAX_LISTED_MULTIPLES = 10_000
 HUGE = 10**40

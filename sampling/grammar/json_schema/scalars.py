@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ...constraints import GrammarError
 from ..ebnf import GrammarBuilder, Rule, quoted
 from ..regex import patterns as p
 from ..regex.converter import MAX_STATES, PatternConverter
 from ..regex.dfa import build_dfa
 from ..regex.parser import fullmatch_pattern, search_pattern
 from ..regex.patterns import Pattern
-from ..spec import GrammarError
 from .document import KEYWORDS_BY_TYPE, Conjunction, cannot_enforce
 from .formats import FORMATS, FORMATS_WITH_PATTERN
 from .numbers import Bound, number_pattern

@@ -8,8 +8,8 @@ pattern is therefore converted operator by operator, if it uses only operators t
 import json
 import math
 
+from ...constraints import GrammarError
 from ..ebnf import GrammarBuilder, Repeat, Rule, Symbol, char_class, quoted
-from ..spec import GrammarError
 from . import patterns as p
 from .dfa import Dfa, build_dfa, max_distances_to_accept
 from .parser import fullmatch_pattern

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from string import ascii_letters, digits
 
-from ..spec import MAX_REGEX_CHARACTERS, GrammarError
+from ...constraints import MAX_REGEX_CHARACTERS, GrammarError
 from . import patterns as p
 from . import syntax
 from .patterns import ANYTHING, EPSILON, NOTHING, Pattern, Ranges

@@ -28,9 +28,9 @@ from tokenloom.engine import AsyncLLM
 from tokenloom.engine.distributed.devices import compilation_count
 from tokenloom.engine.messages import CompileGrammar
 from tokenloom.sampling import InvalidRequestError, SamplingParams
+from tokenloom.sampling.constraints import GrammarError, ReplyStructure
 from tokenloom.sampling.grammar import compiler, matcher
 from tokenloom.sampling.grammar.sandbox import Sandbox
-from tokenloom.sampling.grammar.spec import GrammarError, ReplyStructure
 
 PROMPT = "the quick brown fox"
 PERSON = {

@@ -16,9 +16,9 @@ from openai import pydantic_function_tool
 
 from tests.schemas import Formats, Kitchen, Tree, random_schema
 from tokenloom.sampling import InvalidRequestError, SamplingParams
+from tokenloom.sampling.constraints import GrammarError
 from tokenloom.sampling.grammar.compiler import Grammar, Lexicon
 from tokenloom.sampling.grammar.matcher import GrammarMatcher
-from tokenloom.sampling.grammar.spec import GrammarError
 from tokenloom.sampling.grammar.worker import Compiler, to_source
 from tokenloom.sampling.params import ResolvedParams
 from tokenloom.sampling.rows import PreparedParams, Vocabulary

@@ -29,8 +29,8 @@ from tests.server.process import COMMAND, SMALL_FLAGS, serving
 from tokenloom.engine.messages import EngineOutput, OutputToken
 from tokenloom.engine.stats import EngineStats
 from tokenloom.engine.stream import EventStream
+from tokenloom.sampling.constraints import GrammarError
 from tokenloom.sampling.grammar.compiler import GrammarCompiler
-from tokenloom.sampling.grammar.spec import GrammarError
 from tokenloom.server.app import middleware
 from tokenloom.server.launch import http_server
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from ..checks import check_boolean, check_list, check_text
-from ..errors import InvalidRequestError, invalid, refuse
+from .checks import check_boolean, check_list, check_text
+from .errors import InvalidRequestError, invalid, refuse
 
 FIELD = "structured_outputs"
 KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
