@@ -53,7 +53,7 @@ class GrammarVocabulary:
         return max(1, len(self.pieces) / 64_000)
 
     @classmethod
-    def of(cls, pieces: list[bytes]) -> "Lexicon":
+    def of(cls, pieces: list[bytes]) -> "GrammarVocabulary":
         sound = [b"" if _SURROGATE.search(piece) else piece for piece in pieces]
         text = [token for token, piece in enumerate(sound) if piece]
         after_ed = [token for token in text if not _SURROGATE.match(b"\xed" + sound[token])]

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -57,7 +58,9 @@ def build_parser() -> argparse.ArgumentParser:
     for name in "revision", "quantization":
         source.add_argument(f"--{name}", **flag_options(ENGINE_SETTINGS[name]))
     stored_as = "to store it and serve it in (default: auto, which stores each tensor as it is)"
-    source.add_argument("--dtype", **flag_options(ENGINE_SETTINGS["dtype"]) | {"help": stored_as})
+    source.add_argument(
+        "--dtype", **flag_options(replace(ENGINE_SETTINGS["dtype"], help=stored_as))
+    )
     output = convert.add_argument_group("output")
     output.add_argument("out", metavar="OUT", help="a new folder, or a bucket URL")
     output.add_argument("--overwrite", action="store_true", help="replace a checkpoint at OUT")

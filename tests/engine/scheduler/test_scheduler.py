@@ -32,10 +32,7 @@ def new_request(prompt, max_tokens):
 
 def new_sequence(rng):
     prompt = rng.choices([0, 1], [9, 1], k=rng.randint(1, 12))  # so that prefixes are shared
-    request = Request(
-        prompt, PreparedParams(ResolvedParams(), Vocabulary(2, 2)), rng.randint(1, 12)
-    )
-    return Sequence(request, 0)
+    return Sequence(new_request(prompt, rng.randint(1, 12)), 0)
 
 
 @pytest.mark.parametrize("seed", range(10))
