@@ -16,7 +16,7 @@ SCRIPT = """
 import sys
 from tokenloom.engine import StartupError
 from tokenloom.engine.config import EngineConfig
-from tokenloom.engine.source import ModelSource
+from tokenloom.engine.loader.checkpoint import ModelSource
 for name in sys.argv[1:]:
     model, _, revision = name.partition("@")
     try:

@@ -17,7 +17,7 @@ from openai import pydantic_function_tool
 from tests.schemas import Formats, Kitchen, Tree, random_schema
 from tokenloom.sampling import InvalidRequestError, SamplingParams
 from tokenloom.sampling.constraints import GrammarError
-from tokenloom.sampling.grammar.compiler import Grammar, Lexicon
+from tokenloom.sampling.grammar.compiler import Grammar, GrammarVocabulary
 from tokenloom.sampling.grammar.matcher import GrammarMatcher
 from tokenloom.sampling.grammar.worker import Compiler, to_source
 from tokenloom.sampling.params import ResolvedParams
@@ -27,7 +27,7 @@ from tokenloom.sampling.rows import PreparedParams, Vocabulary
 STRADDLERS = ['":', '",', '"}', '{"', "\\n", "n and", '\\"', "aaaaaaaaaaa", "10", ".5", "語", "0]"]
 PIECES = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in STRADDLERS), b""]
 END = len(PIECES) - 1
-LEXICON, COMPILER = Lexicon.of(PIECES), Compiler(PIECES)
+VOCABULARY, COMPILER = GrammarVocabulary.of(PIECES), Compiler(PIECES)
 PARAMS = PreparedParams(ResolvedParams(), Vocabulary(len(PIECES), len(PIECES), frozenset([END])))
 
 
@@ -41,7 +41,7 @@ def walk(grammar, rng, closing=None):
     weights = np.ones(len(PIECES))
     weights[[*b'"]},', END]] = closing or rng.choice([3, 30, 300])
     weights[[*b"ab\\\xed", *range(256, END)]] = 6
-    matcher, text = GrammarMatcher(Grammar(grammar, LEXICON, None), PARAMS), b""
+    matcher, text = GrammarMatcher(Grammar(None, grammar, VOCABULARY, None), PARAMS), b""
     for _ in range(1500):
         matcher.fill()
         (allowed,) = np.unpackbits(matcher.mask.view(np.uint8), bitorder="little").nonzero()

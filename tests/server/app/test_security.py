@@ -9,7 +9,7 @@ import pytest
 
 from tests.engine.helpers import run_in_process
 from tests.server.process import SMALL_FLAGS, serving
-from tokenloom.engine.scheduler.page_pool import page_key, root_key
+from tokenloom.engine.scheduler.page_pool import page_hash, root_hash
 from tokenloom.server.config import ServerConfig
 from tokenloom.server.launch import serve
 
@@ -110,12 +110,12 @@ def test_a_salt_keeps_prefixes_apart(server, path):
 
 
 def test_no_salt_or_prefix_can_pass_for_another():
-    root, tokens = root_key(None), [1, 2]
-    first = page_key(root, tokens)
+    root, tokens = root_hash(None), [1, 2]
+    first = page_hash(root, tokens)
     assert first == hashlib.sha256(root + struct.pack("=2i", *tokens)).digest()
     # Python's own hash is equal for -1 and -2, and a sum or an XOR for any order.
-    others = [page_key(root, page) for page in ([2, 1], [1, -1], [1, -2], [1, 2, 0])]
-    others += [page_key(first, tokens), page_key(root_key("a"), tokens), root_key(first.hex())]
+    others = [page_hash(root, page) for page in ([2, 1], [1, -1], [1, -2], [1, 2, 0])]
+    others += [page_hash(first, tokens), page_hash(root_hash("a"), tokens), root_hash(first.hex())]
     assert len({first, *others}) == 1 + len(others)
 
 
