@@ -41,10 +41,10 @@ class Renderer:
         self._reserved = {"messages"}
         if tokenizer is not None:
             self._reserved |= {*inspect.signature(tokenizer.backend.apply_chat_template).parameters}
+        self._template_format = choose_format("auto", self.template)
         knows_developer = any(q in self.template for q in ('"developer"', "'developer'"))
         self._adapter = TemplateAdapter(self._shows_probe, knows_developer=knows_developer)
         self._format = choose_format(tool_call_parser, self.template)
-        self._template_format = choose_format("auto", self.template)
         self._reasons = THINK_END in self.template or THINK_START in self.template
         if reasoning_parser != "auto":
             self._reasons = reasoning_parser != "none"

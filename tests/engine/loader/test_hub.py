@@ -16,11 +16,11 @@ SCRIPT = """
 import sys
 from tokenloom.engine import StartupError
 from tokenloom.engine.config import EngineConfig
-from tokenloom.engine.loader.checkpoint import ModelSource
+from tokenloom.engine.loader.checkpoint import Checkpoint
 for name in sys.argv[1:]:
     model, _, revision = name.partition("@")
     try:
-        source = ModelSource(EngineConfig(model=model, revision=revision or None))
+        source = Checkpoint(EngineConfig(model=model, revision=revision or None))
         source.reader()
         print(source.arch.context_length)
     except StartupError as error:
