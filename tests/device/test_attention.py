@@ -91,7 +91,7 @@ def test_the_gpus_work_covers_each_token_within_its_room(few_tokens):
         }
         assert read == written
         assert set(read.values()) == set(range(sizes.sum()))
-        assert max(read) < backend._launches(batch, heads)[-1].room.end_line(96)
+        assert max(read) < backend._launches(batch, heads)[-1].bounds.end_partial(96)
 
 
 @pytest.mark.parametrize("window", [None, 1024])
