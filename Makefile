@@ -16,15 +16,21 @@ TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRA)
 
-.PHONY: serve test lint install test-device compile-tpu compile-h100 bench-gpu
+.PHONY: serve test test-all lint install test-device compile-tpu compile-h100 bench-gpu
 
 serve: $(INSTALLED)
 	$(BIN)/tokenloom serve $(MODEL) $(ARGS)
 
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile
+SLOW = slow or real_model
+
 test: $(INSTALLED)-dev
+	$(PYTEST) -m 'not ($(SLOW))' $(ARGS)
+
+test-all: test
 	@$(MAKE) --no-print-directory $(VENV)/tpu-compiler || \
 		echo 'WARNING: libtpu could not be installed, so NOTHING IS COMPILED FOR A TPU in this run' >&2
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m '$(SLOW)' $(ARGS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
@@ -52,7 +58,7 @@ bench-gpu:
 	$(PYTHON) -m tokenloom.server bench sampler --rows 64 --vocab 128256
 	$(PYTHON) -m benchmarks.transformers_rate $(CONFIG) $(GPU_LOAD)
 
-# As in `make test`, but it fails where the compiler cannot be installed. Needs no TPU.
+# As in `make test-all`, but it fails where the compiler cannot be installed. Needs no TPU.
 compile-tpu: $(VENV)/tpu-compiler
 	$(BIN)/pytest tests/engine/tools/test_plan.py $(ARGS)
 

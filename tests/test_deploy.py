@@ -12,7 +12,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from tests.server.process import SMALL_FLAGS, serving
+from tests.server.hosted import hosting
+from tests.server.scripted import ScriptedEngine
 from tokenloom.engine.tools.plan.targets import Target
 from tokenloom.server.cli import build_parser
 from tokenloom.server.cli.config_file import apply_config
@@ -64,7 +65,9 @@ def test_a_manifest_is_valid_and_agrees_with_the_server(path):
 
 
 def test_every_probe_is_answered_on_the_servers_port_without_a_key(piece_model, tmp_path):
-    with serving(piece_model, tmp_path, *SMALL_FLAGS, "--api-key=secret") as server:
+    with hosting(
+        piece_model, tmp_path, "--api-key=secret", scripted=ScriptedEngine(piece_model)
+    ) as server:
         for path in MANIFESTS:
             (container,) = pods_of(next(yaml.safe_load_all(path.read_text())))[0]["spec"][
                 "containers"

@@ -10,7 +10,8 @@ import pytest
 
 from tests.conftest import REAL_MODEL, SMALL
 from tests.engine.helpers import run_in_process
-from tests.server.process import SMALL_FLAGS, serving
+from tests.server.hosted import hosting
+from tests.server.process import SMALL_FLAGS
 from tokenloom.engine.models.registry import identify
 from tokenloom.server.cli import build_parser
 from tokenloom.server.cli.config_file import apply_config, read_config
@@ -33,7 +34,7 @@ def each(language, holding=""):
 
 @pytest.fixture(scope="module")
 def url(byte_model, tmp_path_factory):
-    with serving(byte_model, tmp_path_factory.mktemp("docs"), REAL_MODEL, *SMALL_FLAGS) as server:
+    with hosting(byte_model, tmp_path_factory.mktemp("docs"), REAL_MODEL, *SMALL_FLAGS) as server:
         yield server.url
 
 

@@ -21,6 +21,7 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "git"])
 def test_an_install_serves(form, piece_model, tmp_path):
     source, environment = tmp_path / "source", tmp_path / "venv"

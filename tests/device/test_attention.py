@@ -49,6 +49,7 @@ def test_the_cpu_backend_is_plain_attention_despite_nan_in_unused_pages(case, pa
     np.testing.assert_allclose(run_case(backend, case), plain_attention(case), atol=tolerance(case))
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("few_tokens", [0, 128], ids=["two-launches", "one-launch"])
 @each_case
@@ -59,6 +60,7 @@ def test_the_gpu_kernel_agrees_with_xla_despite_nan_in_unused_pages(case, few_to
     assert error_in_tolerances(backend, case) <= 1
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_gpu_kernel_agrees_with_xla_on_a_step_of_many_tokens():
     case = Case(4, 2, 16, "float32", rows=MANY_TOKENS)
@@ -149,6 +151,7 @@ def eager_tpu_kernel(queries, *arrays, sliding_window, soft_cap, **block_sizes):
     return jnp.pad(out, ((0, len(queries) - len(out)), (0, 0), (0, 0)), constant_values=jnp.nan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [((0, 1), (40, 9)), ((0, 9),)], ids=["mixed", "no-history"])
 def test_the_tpu_layout_against_the_kernels_reference(rows):
     case = Case(9, 3, 24, "bfloat16", window=20, logit_softcap=1.5, rows=rows)

@@ -15,6 +15,7 @@ from tokenloom.engine.tools.doctor.sharding import MODELS
 from tokenloom.sampling import SamplingParams
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_nothing_wrong():
     lines = []
     failed = report.examine(lines.append)
@@ -36,6 +37,7 @@ def test_the_doctor_finds_a_sampler_that_drops_an_option(monkeypatch):
     assert [line.split()[0] for line in lines[-3:]] == ["FAILED", "ok", "FAILED"]
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_doctor_fails_an_engine_that_fell_back_from_its_kernels(monkeypatch):
     def on_a_gpu(name, *others, named=backend_selector.backend_named):

@@ -7,6 +7,7 @@ from tokenloom.engine.config import Numerics
 from tokenloom.engine.kernels.gpu.grouped_matmul import error_in_tolerances
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("shape", [(256, 192), (20, 40)], ids=["whole-tiles", "odd-sizes"])
 @pytest.mark.parametrize(

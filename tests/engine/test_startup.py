@@ -93,6 +93,7 @@ def test_both_spellings_of_rotary_settings_agree(piece_model):
     assert identify(old | {"rope_scaling": scaling}) == identify(new) != identify(old)
 
 
+@pytest.mark.slow
 def test_random_weights_run_on_a_bare_host_and_compiled_programs_are_kept(byte_model, tmp_path):
     shutil.copy(byte_model / "config.json", tmp_path)
     script = """

@@ -45,6 +45,7 @@ def flags_for(target):
     return f"-march=haswell -include {HERE / 'emulate_avx512.h'}" + " -DEMULATE_VNNI" * vnni
 
 
+@pytest.mark.slow
 @needs_gcc_on_x86
 @pytest.mark.parametrize("target", ["AVX2", "AVX-512 VNNI", "AVX-512"])
 def test_the_kernels_pass_under_the_address_sanitizer(target):
@@ -72,6 +73,7 @@ def test_the_kernels_pass_under_the_address_sanitizer(target):
     assert "skipped" not in run.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compiler", "target", "instruction"),
     [

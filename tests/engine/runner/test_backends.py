@@ -14,6 +14,7 @@ from tokenloom.engine.kernels.gpu import attention as gpu_kernels
 from tokenloom.engine.kernels.gpu import grouped_matmul
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
 def test_the_engine_with_the_gpu_kernels_matches_transformers(family, family_model, one_bucket):
@@ -25,6 +26,7 @@ def test_the_engine_with_the_gpu_kernels_matches_transformers(family, family_mod
             Reference(model).check_greedy(result)
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize(
     ("wrong", "named"),
@@ -40,6 +42,7 @@ def test_a_faulty_kernel_is_reported_and_not_used(
     assert named in record.message
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("tokens", [range(65), range(257, 9999)], ids=["few", "many"])
 def test_a_fault_in_only_the_smallest_or_largest_steps_is_found_at_start_up(
@@ -53,6 +56,7 @@ def test_a_fault_in_only_the_smallest_or_largest_steps_is_found_at_start_up(
     assert "attention differs" in caplog.text
 
 
+@pytest.mark.slow
 @needs_triton
 def test_a_fault_in_merging_splits_is_found_at_start_up_where_every_layer_has_a_window(
     family_model, tmp_path, monkeypatch, caplog, one_bucket
@@ -68,6 +72,7 @@ def test_a_fault_in_merging_splits_is_found_at_start_up_where_every_layer_has_a_
     assert "attention differs" in caplog.text
 
 
+@pytest.mark.slow
 @needs_triton
 def test_a_faulty_kernel_for_experts_is_reported_and_not_used(
     family_model, monkeypatch, caplog, one_bucket

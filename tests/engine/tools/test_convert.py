@@ -36,6 +36,7 @@ def converted(family_model, tmp_path_factory):
     return out
 
 
+@pytest.mark.usefixtures("one_bucket")
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("gpt2", {}), ("qwen2", {"quantization": "int8"}), ("mixtral", {"dtype": "bfloat16"})],
@@ -50,6 +51,7 @@ def test_a_checkpoint_gives_exactly_what_its_source_does(family, settings, famil
     )
 
 
+@pytest.mark.usefixtures("one_bucket")
 def test_it_restores_onto_another_number_of_devices(converted, family_model):
     if jax.device_count() < 4:
         pytest.skip("needs four devices")
@@ -57,6 +59,7 @@ def test_it_restores_onto_another_number_of_devices(converted, family_model):
     assert tokens_of(spread) == tokens_of(generate(family_model("qwen2")))
 
 
+@pytest.mark.usefixtures("one_bucket")
 @pytest.mark.parametrize("name", ["format-1", "format-1-int8"])
 def test_a_checkpoint_of_every_released_format_still_opens(name):
     """The folders must never be written again. The expected values are transformers'."""

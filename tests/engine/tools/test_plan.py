@@ -42,6 +42,7 @@ def compiler():
         yield defaultdict(lambda: stack.enter_context(ProcessPoolExecutor(1, spawn)))
 
 
+@pytest.mark.slow
 @needs_libtpu
 @pytest.mark.parametrize("name", shipped_configs())
 def test_a_shipped_config_compiles_to_a_sound_program(name, compiler, monkeypatch):
@@ -50,6 +51,7 @@ def test_a_shipped_config_compiles_to_a_sound_program(name, compiler, monkeypatc
     compiler[name.partition("-")[0]].submit(check_two_layers, name).result()
 
 
+@pytest.mark.slow
 def test_every_shipped_config_lowers_for_its_slice_at_full_depth():
     command = sys.executable, "-m", "tests.lowered", *shipped_configs()
     run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
@@ -73,6 +75,7 @@ def plan(*flags):
     return run.returncode, json.loads(run.stdout), run.stderr
 
 
+@pytest.mark.slow
 @needs_libtpu
 def test_a_plan_adds_up_at_full_depth_and_flags_beat_the_file():
     status, report, _ = plan("--config=v6e-1-llama-3.1-8b", "--max-num-seqs=8")
@@ -85,6 +88,7 @@ def test_a_plan_adds_up_at_full_depth_and_flags_beat_the_file():
     assert report["decode_ceiling"][0]["tokens_per_second"] == pytest.approx(1640 / 15.14, abs=1)
 
 
+@pytest.mark.slow
 @needs_libtpu
 def test_a_model_that_cannot_fit_fails_and_says_what_to_change():
     status, report, log = plan("--config=v6e-8-llama-3.3-70b", "--target=v5e-8")

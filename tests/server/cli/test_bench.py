@@ -11,7 +11,8 @@ import pytest
 
 from tests.conftest import SMALL
 from tests.engine.helpers import run_in_process
-from tests.server.process import SMALL_FLAGS, serving
+from tests.server.hosted import hosting
+from tests.server.process import SMALL_FLAGS
 from tokenloom.engine import LLM
 from tokenloom.engine.runner import profiler
 from tokenloom.engine.tools.bench.sampler import sorting_sample
@@ -30,7 +31,7 @@ def bench(capsys):
 
 @pytest.fixture(scope="module")
 def server(byte_model, tmp_path_factory):
-    with serving(byte_model, tmp_path_factory.mktemp("bench"), *SMALL_FLAGS) as running:
+    with hosting(byte_model, tmp_path_factory.mktemp("bench"), *SMALL_FLAGS) as running:
         yield running
 
 
@@ -60,6 +61,7 @@ def test_bench_serve_passes_on_a_refusal(server, bench):
         bench("serve", "--url", server.url)  # the usual prompts have ids that this model lacks
 
 
+@pytest.mark.slow
 def test_bench_engine_needs_no_server_or_grammar_library(byte_model):
     hide = (
         "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'xgrammar', 'orbax', 'torch']))"

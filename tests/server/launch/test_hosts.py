@@ -56,6 +56,7 @@ def ask(server):
     return [choice.text for choice in choices], logprobs
 
 
+@pytest.mark.slow
 def test_a_slice_gives_one_devices_replies_and_stops_together(
     server, piece_model, tmp_path, monkeypatch
 ):
@@ -81,6 +82,7 @@ def test_a_slice_gives_one_devices_replies_and_stops_together(
     assert programs_of("leader") == programs_of("follower") != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["follower", "leader"])
 def test_a_dead_host_fails_requests_and_ends_the_other(victim, piece_model, tmp_path, monkeypatch):
     with two_hosts(piece_model, tmp_path, monkeypatch) as (leader, follower):

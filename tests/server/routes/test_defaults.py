@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from tests.server.process import SMALL_FLAGS, serving
+from tests.server.hosted import hosting
+from tests.server.process import SMALL_FLAGS
 from tests.tiny import edit_json
 
 FILE = {"temperature": 0.5, "top_k": 40, "min_p": 0.15, "repetition_penalty": 1.4}
@@ -29,7 +30,7 @@ def edited(piece_model, tmp_path_factory):
     folder = shutil.copytree(piece_model, tmp_path_factory.mktemp("edited") / "model")
     edit_json(folder / "generation_config.json", max_new_tokens=2, do_sample=False, **FILE)
     flag = f"--override-generation-config={json.dumps(OVERRIDE)}"
-    with serving(folder, folder, flag, *SMALL_FLAGS) as running:
+    with hosting(folder, folder, flag, *SMALL_FLAGS) as running:
         yield running
 
 

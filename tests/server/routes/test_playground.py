@@ -11,7 +11,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.engine.helpers import wait_until
-from tests.server.process import SMALL_FLAGS, serving
+from tests.server.hosted import hosting
+from tests.server.process import SMALL_FLAGS
 from tokenloom.server.protocol.sampling_fields import SamplingFields
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
@@ -23,7 +24,7 @@ expect.set_options(timeout=30_000)
 @pytest.fixture(scope="module")
 def site(piece_model, tmp_path_factory):
     flags = *SMALL_FLAGS, "--override-generation-config", '{"top_k": 7}', "--api-key", KEY
-    with serving(piece_model, tmp_path_factory.mktemp("site"), *flags) as running:
+    with hosting(piece_model, tmp_path_factory.mktemp("site"), *flags) as running:
         yield running
 
 

@@ -10,8 +10,9 @@ import openai
 import pydantic
 import pytest
 
-from tests.server.process import SMALL_FLAGS, serving
+from tests.server.hosted import hosting
 from tests.server.protocols import PROTOCOLS, user
+from tests.server.scripted import ScriptedEngine
 from tokenloom.server.http.errors import ApiError
 from tokenloom.server.routes.openai.responses import store
 
@@ -236,7 +237,7 @@ def test_every_frame_of_messages_names_its_event(server):
 def test_chat_routes_on_a_model_with_no_template_point_to_the_flag(piece_model, tmp_path):
     folder = shutil.copytree(piece_model, tmp_path / "model")
     (folder / "chat_template.jinja").unlink()
-    with serving(folder, folder, *SMALL_FLAGS) as bare:
+    with hosting(folder, folder, scripted=ScriptedEngine(folder)) as bare:
         for protocol in PROTOCOLS.values():
             with pytest.raises(
                 (openai.BadRequestError, anthropic.BadRequestError), match="--chat-template"

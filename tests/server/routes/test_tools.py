@@ -8,7 +8,8 @@ import openai
 import pytest
 
 from tests import tiny
-from tests.server.process import SMALL_FLAGS, serving
+from tests.server.hosted import hosting
+from tests.server.process import SMALL_FLAGS
 from tests.server.protocols import PROTOCOLS, user
 
 # In the manner of Qwen3's. The last message's text is the model's cue.
@@ -66,7 +67,7 @@ def reciter(tmp_path_factory):
     folder = tiny.reciter(
         tmp_path_factory.mktemp("reciter"), SCRIPTS, TEMPLATE, ["<think>", "<tool_call>"]
     )
-    with serving(folder, folder, *SMALL_FLAGS) as running:
+    with hosting(folder, folder, *SMALL_FLAGS) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
 
@@ -194,3 +195,12 @@ def test_a_forced_call_works_on_a_model_that_knows_no_tools(server, protocol, st
 def test_tools_that_cannot_work_are_a_400_that_says_why(server, protocol, options, words):
     with pytest.raises(REFUSED, match=words):
         protocol.ask(server, user("hello"), stream=True, **options)
+
+
+@pytest.mark.parametrize("at_fault", ["tools", "schema"])
+def test_a_schema_beside_tools_is_blamed_only_for_its_own_fault(reciter, protocol, at_fault):
+    bad = {"type": "object", "properties": {"a": {"uniqueItems": True}}}
+    tool = WEATHER | {"strict": True, "parameters": bad if at_fault == "tools" else CITY}
+    with pytest.raises(REFUSED, match="uniqueItems") as refusal:
+        protocol.ask(reciter, user("a"), tools=[tool], schema=CITY if at_fault == "tools" else bad)
+    assert ("tools: " in str(refusal.value)) == (at_fault == "tools")

@@ -1,0 +1,95 @@
+"""An `EngineClient` with no model, which replies with the text that a test gives it."""
+
+import pickle
+from concurrent.futures import Future
+
+from tokenloom.engine.chat.formats import MARKERS
+from tokenloom.engine.errors import EngineStoppedError
+from tokenloom.engine.messages import (
+    EngineInfo,
+    EngineOutput,
+    OutputToken,
+    PrefillOutput,
+    SamplingDefaults,
+    Stop,
+)
+from tokenloom.engine.results import TokenLogprob
+from tokenloom.engine.stats import EngineStats
+from tokenloom.engine.tokenizer.tokenizer import Tokenizer
+from tokenloom.sampling.constraints import GrammarSource
+from tokenloom.sampling.rows import Vocabulary
+
+CACHED_TOKENS = 2
+
+
+def sent(message):
+    """The message as another process would get it."""
+    return pickle.loads(pickle.dumps(message))
+
+
+class ScriptedEngine:
+    """Every choice recites `text`, `tokens_per_output` at a time. Token i has the logprob -i.
+
+    With `ending` set to None it never finishes. With an exception, it fails with that.
+    """
+
+    def __init__(self, model, chat_template=None):
+        self.tokenizer = Tokenizer.load(model, chat_template, MARKERS)
+        self._stats = EngineStats()
+        self.script("hello")
+
+    def script(self, text, tokens_per_output=1, ending="stop"):
+        self.token_ids = self.tokenizer.encode(text)
+        self._size, self._ending = tokens_per_output, ending
+        self.submitted, self.aborted = [], []
+
+    def submit(self, requests, sink):
+        if self._stats.stop_reason:
+            raise EngineStoppedError(self._stats.stop_reason)
+        for request in sent(requests):
+            self.submitted.append(request)
+            outputs = [
+                o for choice in range(request.params.n) for o in self._reply(request, choice)
+            ]
+            outputs[0].prefill = PrefillOutput(min(CACHED_TOKENS, len(request.prompt)), None)
+            outputs[-1].request_finished = self._ending is not None
+            for output in outputs:
+                sink(sent([output]))
+
+    def abort(self, request_ids):
+        self.aborted += sent(request_ids)
+
+    def call(self, message):
+        if isinstance(message := sent(message), Stop):
+            self._stats.stop_reason = message.reason
+        answer = Future()
+        answer.set_result(None if isinstance(message, Stop) else GrammarSource("unused"))
+        return answer
+
+    def info(self):
+        vocabulary = Vocabulary(self.tokenizer.size, self.tokenizer.size)
+        sizes = {"max_model_len": 2048, "max_num_seqs": 4}
+        return sent(EngineInfo(vocabulary=vocabulary, defaults=SamplingDefaults(), **sizes))
+
+    def stats(self):
+        return sent(self._stats)
+
+    def _reply(self, request, choice):
+        tokens, offset = [], 0
+        for index, token in enumerate(self.token_ids[: request.max_tokens]):
+            piece = self.tokenizer.piece(token)
+            wanted = request.params.top_logprobs is not None
+            logprob = TokenLogprob(token, -float(index), {}) if wanted else None
+            tokens.append(OutputToken(token, piece.decode(), piece, offset, logprob))
+            offset += len(piece.decode())
+        outputs = [
+            EngineOutput(request.id, choice, tokens[start : start + self._size])
+            for start in range(0, len(tokens), self._size)
+        ]
+        if isinstance(self._ending, Exception):
+            outputs.append(EngineOutput(request.id, choice, [], "error", error=self._ending))
+        else:
+            outputs[-1].finish_reason = (
+                self._ending if len(tokens) == len(self.token_ids) else "length"
+            )
+        return outputs
