@@ -13,6 +13,7 @@ from tests.engine.helpers import run_in_process
 from tests.server.hosted import hosting
 from tests.server.process import SMALL_FLAGS
 from tokenloom.engine.models.registry import identify
+from tokenloom.sampling.params import OPTIONS
 from tokenloom.server.cli import build_parser
 from tokenloom.server.cli.config_file import apply_config, read_config
 
@@ -95,3 +96,16 @@ def test_every_flag_of_serve_is_in_its_table():
     flags = vars(build_parser().parse_args(["serve"])).keys() - {"model", "command"}
     table = (ROOT / "docs/serving.md").read_text()
     assert [flag for flag in flags if f"-{flag.replace('_', '-')}`" not in table] == []
+
+
+def test_every_sampling_option_is_in_its_table():
+    table = (ROOT / "docs/sampling.md").read_text()
+    assert [name for name in OPTIONS if f"`{name}`" not in table] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_files_that_a_page_names_exist(page):
+    pattern = r"[`/ ]((?:engine|sampling|server|tests|benchmarks)/[\w/.]*)`"
+    assert [
+        name for name in re.findall(pattern, page.read_text()) if not (ROOT / name).exists()
+    ] == []

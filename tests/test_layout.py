@@ -1,0 +1,26 @@
+"""The shape of the source tree. The import order is in pyproject.toml."""
+
+import tomllib
+from collections import Counter
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+SOURCES = [
+    file.relative_to(ROOT)
+    for top in ("engine", "sampling", "server")
+    for file in (ROOT / top).rglob("*")
+    if file.suffix in (".py", ".h", ".cc", ".js")
+]
+
+
+def test_no_folder_but_the_model_families_has_more_than_fifteen_source_files():
+    counts = Counter(str(file.parent) for file in SOURCES)
+    assert {folder for folder, count in counts.items() if count > 15} <= {"engine/models"}
+
+
+def test_every_package_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {
+        ".".join(["tokenloom", *file.parent.parts]) for file in SOURCES if file.suffix == ".py"
+    }
+    assert found == set(listed) - {"tokenloom.tpu_configs"}
