@@ -21,7 +21,7 @@ INSTALLED = $(VENV)/installed-$(EXTRA)
 serve: $(INSTALLED)
 	$(BIN)/tokenloom serve $(MODEL) $(ARGS)
 
-PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadgroup
 SLOW = slow or real_model
 
 test: $(INSTALLED)-dev

@@ -30,6 +30,16 @@ def pytest_configure(config):
         keep_libtpu_offline()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file stays on one worker, and so do all the files that use the shared server."""
+    sharing = {item.path for item in items if "server" in item.fixturenames}
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("server" if item.path in sharing else item.path.stem)
+        )
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Real models, and anything on an accelerator, are compiled as they are for users.

@@ -49,3 +49,8 @@ def assert_nothing_is_held(llm):
     assert not scheduler.running
     assert not scheduler.waiting
     assert scheduler.kv_cache.pool.available == scheduler.kv_cache.pool.size
+
+
+def slow(*values):
+    """A case of a parametrised test that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)

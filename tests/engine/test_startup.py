@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.conftest import SMALL
-from tests.engine.helpers import each_path
+from tests.engine.helpers import each_path, slow
 from tests.tiny import edit_json
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.kernels.cpu import build
@@ -117,7 +117,7 @@ print(len(result.choices[0].token_ids))
 
 
 @each_path
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, slow(2)])
 def test_what_is_compiled_ahead_is_what_runs(backend, devices, byte_model):
     compiled = []
 

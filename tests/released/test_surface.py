@@ -1,7 +1,7 @@
 """All that a release offered is still there. The JSON files must never be written again.
 
-tests/engine/test_invariance.py pins the tokens of a seed, and tests/engine/tools/test_convert.py the
-checkpoints.
+tests/engine/test_invariance.py pins the tokens of a seed, and tests/engine/tools/test_convert.py
+the checkpoints.
 """
 
 import json

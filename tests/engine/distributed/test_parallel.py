@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from tests.conftest import SMALL
-from tests.engine.helpers import each_path, greedy, random_prompts, tokens_of
+from tests.engine.helpers import each_path, greedy, random_prompts, slow, tokens_of
 from tests.reference import Reference
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.distributed.devices import compilation_count
@@ -35,7 +35,7 @@ def logprobs_of(results):
     return [value for entry in entries for value in (entry.logprob, *entry.top.values())]
 
 
-@pytest.mark.parametrize("devices", [2, 4, 8])
+@pytest.mark.parametrize("devices", [2, slow(4), slow(8)])
 def test_options_give_one_devices_tokens_and_logprobs_with_no_compilation(devices, family_model):
     pytest.importorskip("xgrammar")
     model, prompts = family_model("llama"), random_prompts(0, [70, 1, 9, 33, 5])
@@ -51,7 +51,7 @@ def test_options_give_one_devices_tokens_and_logprobs_with_no_compilation(device
 
 @pytest.mark.parametrize(
     ("family", "devices"),
-    [("gpt2", 8), ("qwen3_moe", 8), ("mixtral", 2), ("gemma2", 4), ("gemma3", 2)],
+    [slow("gpt2", 8), slow("qwen3_moe", 8), ("mixtral", 2), slow("gemma2", 4), slow("gemma3", 2)],
 )
 @each_path
 def test_a_family_matches_transformers(backend, family, devices, family_model, one_bucket):
@@ -62,6 +62,7 @@ def test_a_family_matches_transformers(backend, family, devices, family_model, o
             reference.check_greedy(result)
 
 
+@pytest.mark.slow
 @each_path
 def test_int8_gives_one_devices_tokens(backend, family_model, one_bucket):
     results = []

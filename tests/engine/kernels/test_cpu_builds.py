@@ -204,6 +204,7 @@ def test_a_containers_quota_bounds_the_threads(files, quotas, tmp_path):
     assert set(devices._cpu_quotas(tmp_path, tmp_path / "membership")) == quotas
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "named"),
     [

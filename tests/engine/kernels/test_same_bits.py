@@ -9,7 +9,7 @@ import torch
 
 from tests import families
 from tests.conftest import REAL_MODEL
-from tests.engine.helpers import needs_cpu_kernels, random_prompts
+from tests.engine.helpers import needs_cpu_kernels, random_prompts, slow
 from tokenloom.engine import LLM
 from tokenloom.engine.kernels.cpu import build
 from tokenloom.sampling import SamplingParams
@@ -107,11 +107,11 @@ def check_same_bits(model, settings, seed, count, new_tokens, devices=1):
     ("family", "format", "devices"),
     [
         ("llama", "auto", 1),
-        ("gemma2", "bfloat16", 1),
-        ("gemma3_text", "int8", 1),
-        ("gpt2", "int8", 4),
-        ("qwen3_moe", "float32", 8),
-        ("mixtral", "int8", 1),
+        slow("gemma2", "bfloat16", 1),
+        slow("gemma3_text", "int8", 1),
+        slow("gpt2", "int8", 4),
+        slow("qwen3_moe", "float32", 8),
+        slow("mixtral", "int8", 1),
     ],
 )
 def test_in_any_batch_chunk_cache_and_mesh_on_any_threads(

@@ -51,6 +51,7 @@ def test_a_checkpoint_gives_exactly_what_its_source_does(family, settings, famil
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("one_bucket")
 def test_it_restores_onto_another_number_of_devices(converted, family_model):
     if jax.device_count() < 4:

@@ -107,6 +107,7 @@ def test_a_bad_line_still_claims_its_custom_id(tmp_path):
     assert (bad.refusal.field, duplicate.refusal.code) == ("url", "duplicate_custom_id")
 
 
+@pytest.mark.slow
 def test_a_rerun_after_ctrl_c_loses_and_doubles_no_row(piece_model, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     names = [f"r{index}" for index in range(120)]

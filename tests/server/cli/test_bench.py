@@ -30,35 +30,35 @@ def bench(capsys):
 
 
 @pytest.fixture(scope="module")
-def server(byte_model, tmp_path_factory):
+def site(byte_model, tmp_path_factory):
     with hosting(byte_model, tmp_path_factory.mktemp("bench"), *SMALL_FLAGS) as running:
         yield running
 
 
 @pytest.mark.parametrize("flag", ["--sampling=everything", "--schema-every=2"])
-def test_bench_serve_reports_what_the_server_counted(server, bench, flag):
+def test_bench_serve_reports_what_the_server_counted(site, bench, flag):
     names = "vllm:prompt_tokens_total", "vllm:generation_tokens_total"
-    before = np.array([server.metric(name) for name in names])
+    before = np.array([site.metric(name) for name in names])
     (report,) = bench(
         "serve",
         "--url",
-        server.url,
+        site.url,
         "--clients=3",
         "--prompt=9",
         "--output=20",
         "--vocab=250",
         flag,
     )
-    assert ([server.metric(name) for name in names] - before).tolist() == [6 * 9, 6 * 20]
+    assert ([site.metric(name) for name in names] - before).tolist() == [6 * 9, 6 * 20]
     assert report["requests"] == 6
     for spread in report["first_token_ms"], report["between_tokens_ms"]:
         assert spread.keys() == {"median", "p99"}
         assert spread["median"] <= spread["p99"]
 
 
-def test_bench_serve_passes_on_a_refusal(server, bench):
+def test_bench_serve_passes_on_a_refusal(site, bench):
     with pytest.raises(SystemExit, match="answered 400"):
-        bench("serve", "--url", server.url)  # the usual prompts have ids that this model lacks
+        bench("serve", "--url", site.url)  # the usual prompts have ids that this model lacks
 
 
 @pytest.mark.slow

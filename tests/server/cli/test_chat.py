@@ -129,7 +129,7 @@ def test_a_character_that_the_terminal_lacks_is_replaced(type_in, monkeypatch):
     assert out.buffer.getvalue() == b"caf?\n"
 
 
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_closed_pipe_ends_it_quietly(remote, server, piece_model):
     where = ["--url", server.url] if remote else [piece_model, *SMALL_FLAGS]
     command = [*COMMAND, "chat", *where, "--max-tokens=5"]

@@ -44,10 +44,12 @@ def test_a_taken_port_gets_one_line(byte_model):
         assert "--port" in last_words(byte_model, f"--port={taken.getsockname()[1]}")
 
 
+@pytest.mark.slow
 def test_too_little_memory_gets_one_line(byte_model):
     assert "not enough memory" in last_words(byte_model, f"--kv-cache-tokens={2**40}")
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_running_streams_with_an_error_and_no_traceback(piece_model, tmp_path):
     with serving(piece_model, tmp_path, *SMALL_FLAGS) as server:
         endless = {"n": 128, "max_tokens": 500, "extra_body": {"ignore_eos": True}}

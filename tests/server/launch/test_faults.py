@@ -34,7 +34,7 @@ from tokenloom.sampling.grammar.compiler import GrammarCompiler
 from tokenloom.server.app import middleware
 from tokenloom.server.launch import http_server
 
-FAULTY = [sys.executable, faulty.__file__]
+FAULTY = [sys.executable, "-P", faulty.__file__]  # or tests/server/http would hide `http`
 POISON = 200  # a token whose embedding is NaN
 LONG = {"prompt": [5, 6], "max_tokens": 500, "ignore_eos": True, "logit_bias": {POISON: -100}}
 PLAIN = LONG | {"max_tokens": 40, "seed": 1}
@@ -175,6 +175,7 @@ def endless_stream(server, n=2):
     return stream
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "named"), [(faulty.STEP_FAILS, "step failed"), (faulty.STEP_STALLS, "--step-timeout")]
 )
@@ -190,6 +191,7 @@ def test_a_broken_step_answers_every_waiter_and_ends_the_process(seed, named, mo
         assert server.process.wait(60) == 1
 
 
+@pytest.mark.slow
 def test_sigterm_refuses_new_work_and_finishes_what_runs(model, tmp_path):
     with serving(model, tmp_path, *SMALL_FLAGS, "--drain-seconds=120") as server:
         stream = endless_stream(server, n=8)
@@ -200,6 +202,7 @@ def test_sigterm_refuses_new_work_and_finishes_what_runs(model, tmp_path):
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_what_outlasts_the_drain_gets_an_error(model, tmp_path):
     with serving(model, tmp_path, *SMALL_FLAGS, "--drain-seconds=0") as server:
         stream = endless_stream(server, n=128)
@@ -209,6 +212,7 @@ def test_what_outlasts_the_drain_gets_an_error(model, tmp_path):
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["Opening", "Warming up"])
 def test_ctrl_c_during_start_up_is_clean(stage, model):
     command = *COMMAND, "serve", model, "--port=0", *SMALL_FLAGS
