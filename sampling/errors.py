@@ -22,18 +22,6 @@ class InvalidRequestError(ValueError):
     def __str__(self) -> str:
         return self.message
 
-    def renamed(self, names: Mapping[str, str]) -> "InvalidRequestError":
-        """The same error, for a caller that has other `names` for the top-level fields."""
-        head, dot, rest = self.field.partition(".")
-        field = names.get(head, head) + dot + rest
-
-        def spell(path: FieldPath) -> str:
-            indexed = path == "prompt" and self.prompt_index is not None
-            return (field if path == self.field else path) + f"[{self.prompt_index}]" * indexed
-
-        parts = [spell(part) if isinstance(part, FieldPath) else part for part in self.parts]
-        return InvalidRequestError(field, parts)
-
 
 def invalid(field: str, predicate: str) -> InvalidRequestError:
     """An error whose message is the field's path and then `predicate`, such as " is empty"."""
@@ -42,3 +30,16 @@ def invalid(field: str, predicate: str) -> InvalidRequestError:
 
 def refuse(field: str, wanted: str, value: Any) -> InvalidRequestError:
     return invalid(field, f" must be {wanted}, got {reprlib.repr(value)}")
+
+
+def rename_fields(error: InvalidRequestError, names: Mapping[str, str]) -> InvalidRequestError:
+    """The same error, for a caller that has other `names` for the top-level fields."""
+    head, dot, rest = error.field.partition(".")
+    field = names.get(head, head) + dot + rest
+
+    def spell(path: FieldPath) -> str:
+        indexed = path == "prompt" and error.prompt_index is not None
+        return (field if path == error.field else path) + f"[{error.prompt_index}]" * indexed
+
+    parts = [spell(part) if isinstance(part, FieldPath) else part for part in error.parts]
+    return InvalidRequestError(field, parts)

@@ -23,7 +23,7 @@ from ..engine.messages import EngineRequest
 from ..engine.stats import EngineStats
 from ..engine.stream import EventStream
 from ..engine.tokenizer.tokenizer import Tokenizer
-from ..sampling.errors import InvalidRequestError, invalid
+from ..sampling.errors import InvalidRequestError, invalid, rename_fields
 from ..sampling.params import OPTIONS, SamplingParams
 from .config import ServerConfig
 from .http.errors import ApiError
@@ -167,7 +167,7 @@ def _renaming_fields(job: Job) -> Iterator[dict[str, str]]:
     try:
         yield names
     except InvalidRequestError as error:
-        raise error.renamed(names) from None
+        raise rename_fields(error, names) from None
 
 
 async def _service_of(request: fastapi.Request) -> Service:

@@ -65,12 +65,12 @@ def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Num
     backend: Any = _NoAttention()
 
     def compiled(numerics: Numerics) -> Any:
-        def run(tensors: dict[str, Array], x: Array, live: Array) -> Array:
+        def run(tensors: dict[str, Array], x: Array, num_valid: Array) -> Array:
             tensors = quantize_group(tensors, tensor_specs) if numerics.int8 else tensors
             rotation = kind.rotary and rotary_cos_sin(jnp.arange(ROWS), kind.rotary)
-            y, _ = Layer(tensors, arch, kind, numerics)(x, live, x, rotation, backend, None)
+            y, _ = Layer(tensors, arch, kind, numerics)(x, num_valid, x, rotation, backend, None)
             return jnp.concatenate(
-                [y, EmbedAndHead(tensors, arch, numerics).logits(x, live)], axis=1
+                [y, EmbedAndHead(tensors, arch, numerics).logits(x, num_valid)], axis=1
             )
 
         mesh = Mesh(np.array(jax.local_devices()[:1]), (AXIS,))
@@ -83,8 +83,10 @@ def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Num
     native, plain = compiled(numerics), compiled(Numerics("float32", "cpu", numerics.int8))
     expected = np.asarray(plain(tensors, x, np.int32(ROWS)))
     errors = [
-        np.abs(np.asarray(native(tensors, x, np.int32(live)))[:live] - expected[:live]).max()
-        for live in LIVE_ROWS
+        np.abs(
+            np.asarray(native(tensors, x, np.int32(num_valid)))[:num_valid] - expected[:num_valid]
+        ).max()
+        for num_valid in LIVE_ROWS
     ]
     # In int8, a difference in the last bit can round an activation to the next of its 255 levels.
     return float(np.nan_to_num(np.max(errors) / (5e-2 if numerics.int8 else 1e-3), nan=np.inf))

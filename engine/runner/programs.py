@@ -58,7 +58,7 @@ _SAMPLER_STATE = _Arg(REPLICATED, donated=True)
 class ForwardContext(NamedTuple):
     """What `prepare_inputs` computes once in a step, for every layer to read."""
 
-    live: Int[Array, ""]  # how many tokens are not padding
+    num_valid: Int[Array, ""]  # how many tokens are not padding
     cos_sin: list[CosSin | None]  # one for each distinct rotary setting of the model
     attention_plan: Any
 
@@ -205,7 +205,7 @@ class _PerDevice:
         layout = self._layout
         layer = layout.shapes.layers[self._arch.layers.index(kind)].structure.unflatten(weights)
         cos_sin = context.cos_sin[self._rotaries.index(kind.rotary)]
-        return layer(x, context.live, cache, cos_sin, layout.backend, context.attention_plan)
+        return layer(x, context.num_valid, cache, cos_sin, layout.backend, context.attention_plan)
 
     def layers_of(self, kinds: Sequence[LayerKind]) -> Callable[..., tuple[Hidden, Caches]]:
         """The function that runs a group of consecutive layers of these kinds."""
@@ -252,8 +252,8 @@ class _PerDevice:
     ) -> tuple[Sampled, SamplerState, Array]:
         """Sample a token for each pair of an index into `hidden` and a slot."""
         slots = pairs[:, 1]
-        live = (slots != self._limits.padding_slot).sum(dtype=jnp.int32)
-        logits = self._embed_and_head(weights).logits(hidden[pairs[:, 0]], live)
+        num_valid = (slots != self._limits.padding_slot).sum(dtype=jnp.int32)
+        logits = self._embed_and_head(weights).logits(hidden[pairs[:, 0]], num_valid)
         chosen = choose(logits, state, grammar, shard_rows(slots), self._sampler_kernels)
         sampled = jax.tree.map(all_gather_rows, chosen)
         tokens = sampled.tokens

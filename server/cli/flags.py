@@ -37,20 +37,18 @@ def flag_options(declared: Setting) -> dict[str, Any]:
     return options | {"metavar": declared.metavar}
 
 
-def _add_flags(parser: Parser, settings: Mapping[str, Setting]) -> dict[str, Any]:
-    """Returns the argument groups, by their headings."""
-    groups: dict[str, Any] = {}
+def _add_flags(parser: Parser, settings: Mapping[str, Setting], **groups: Any) -> None:
+    """`groups` are the argument groups that the parser has already, by their headings."""
     for name, declared in settings.items():
         if declared.group is None:
             continue
         if declared.group not in groups:
             groups[declared.group] = parser.add_argument_group(declared.group)
         groups[declared.group].add_argument(f"--{name.replace('_', '-')}", **flag_options(declared))
-    return groups
 
 
 def add_engine_flags(parser: Parser, settings: Mapping[str, Setting] = ENGINE_SETTINGS) -> None:
-    model = _add_flags(parser, settings)["model"]
+    model = parser.add_argument_group("model")
     model.add_argument(
         "model",
         nargs="?",
@@ -62,6 +60,7 @@ def add_engine_flags(parser: Parser, settings: Mapping[str, Setting] = ENGINE_SE
         metavar="NAME_OR_FILE",
         help="a shipped config, such as v6e-8-llama-3.3-70b, or a TOML file; flags beat it",
     )
+    _add_flags(parser, settings, model=model)
 
 
 def add_chat_flags(parser: Parser) -> None:
