@@ -25,6 +25,7 @@ def test_the_doctor_finds_nothing_wrong():
     assert f"jax {jax.__version__}" in lines[1]
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_a_sampler_that_drops_an_option(monkeypatch):
     def forgetful(**options):
         return SamplingParams(**options | {"top_p": None})

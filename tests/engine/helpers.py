@@ -11,6 +11,9 @@ from tokenloom.server import cli
 
 # On a CPU, "auto" is the native kernels, which share almost no code with the XLA path.
 each_path = pytest.mark.parametrize("backend", ["auto", "xla"])
+each_path_xla_slow = pytest.mark.parametrize(
+    "backend", ["auto", pytest.param("xla", marks=pytest.mark.slow)]
+)
 needs_cpu_kernels = pytest.mark.skipif(
     jax.default_backend() != "cpu" or not find_compiler(), reason="needs a CPU and a C++ compiler"
 )

@@ -20,6 +20,7 @@ from tests.engine.helpers import (
     assert_nothing_is_held,
     greedy,
     random_prompts,
+    slow,
     tokens_of,
     wait_until,
 )
@@ -52,7 +53,7 @@ def run(llm, constraint, **options):
     return llm.generate([PROMPT], guided(constraint, **options))[0].choices[0]
 
 
-@pytest.mark.parametrize("model", ["llm", "piece_llm"])
+@pytest.mark.parametrize("model", ["llm", slow("piece_llm")])
 def test_every_finished_reply_validates_under_random_schemas(model, request):
     llm = request.getfixturevalue(model)
     tokenizer = llm._engine.tokenizer

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from tests.conftest import SMALL
-from tests.engine.helpers import each_path, greedy, random_prompts, slow, tokens_of
+from tests.engine.helpers import each_path_xla_slow, greedy, random_prompts, slow, tokens_of
 from tests.reference import Reference
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.distributed.devices import compilation_count
@@ -53,7 +53,7 @@ def test_options_give_one_devices_tokens_and_logprobs_with_no_compilation(device
     ("family", "devices"),
     [slow("gpt2", 8), slow("qwen3_moe", 8), ("mixtral", 2), slow("gemma2", 4), slow("gemma3", 2)],
 )
-@each_path
+@each_path_xla_slow
 def test_a_family_matches_transformers(backend, family, devices, family_model, one_bucket):
     """With Llama and Qwen2 in the other tests, these hold every kind of tensor and layer."""
     reference = Reference(family_model(family))
@@ -63,7 +63,7 @@ def test_a_family_matches_transformers(backend, family, devices, family_model, o
 
 
 @pytest.mark.slow
-@each_path
+@each_path_xla_slow
 def test_int8_gives_one_devices_tokens(backend, family_model, one_bucket):
     results = []
     for devices in 1, 4:

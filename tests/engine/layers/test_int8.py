@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.conftest import SMALL
-from tests.engine.helpers import each_path, greedy, random_prompts
+from tests.engine.helpers import each_path_xla_slow, greedy, random_prompts
 from tests.reference import Reference
 from tokenloom.engine import LLM
 from tokenloom.engine.config import Numerics
@@ -36,7 +36,7 @@ def test_the_accelerators_forms_are_exact_for_the_rounded_weights(
             with_rounded_weights(model).check_greedy(result)
 
 
-@each_path
+@each_path_xla_slow
 def test_weights_stay_int8_and_logprobs_stay_close(backend, family_model, one_bucket):
     model = family_model("qwen2")
     with LLM(model, **SMALL, quantization="int8", attention_backend=backend) as llm:

@@ -10,11 +10,11 @@ from safetensors.numpy import load_file, save_file
 from tests import families
 from tests.conftest import SMALL
 from tests.engine.helpers import (
+    each_path_xla_slow,
     greedy,
     needs_cpu_kernels,
     random_prompts,
     run_in_process,
-    slow,
 )
 from tests.reference import Reference, check_entry
 from tests.tiny import CORPUS
@@ -41,7 +41,7 @@ def test_every_family_has_a_checkpoint():
 
 
 @pytest.mark.parametrize("family", families.CONFIGS)
-@pytest.mark.parametrize("backend", ["auto", slow("xla")])
+@each_path_xla_slow
 def test_a_family_matches_transformers(backend, family, family_model, one_bucket, caplog):
     model = family_model(family)
     with LLM(model, **SMALL, attention_backend=backend) as llm:

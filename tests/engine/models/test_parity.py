@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.conftest import REAL_MODEL, SMALL
-from tests.engine.helpers import each_path, greedy, random_prompts
+from tests.engine.helpers import each_path_xla_slow, greedy, random_prompts
 from tests.reference import check_entry, processed_logprobs
 from tokenloom.engine import LLM
 from tokenloom.engine.attention.xla import XlaAttention
@@ -70,7 +70,7 @@ def test_the_accelerators_attention_layout(piece_model, piece_reference, monkeyp
             piece_reference.check_greedy(result)
 
 
-@each_path
+@each_path_xla_slow
 def test_bfloat16_stays_close_to_float32(backend, byte_model, byte_reference, one_bucket):
     with LLM(byte_model, **SMALL | {"dtype": "bfloat16"}, attention_backend=backend) as llm:
         results = llm.generate(random_prompts(4, LENGTHS), greedy())

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from tests.conftest import SMALL
-from tests.engine.helpers import greedy, random_prompts, run_in_process, tokens_of
+from tests.engine.helpers import greedy, random_prompts, run_in_process, slow, tokens_of
 from tests.tiny import edit_json
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.tools import convert as converting
@@ -39,7 +39,7 @@ def converted(family_model, tmp_path_factory):
 @pytest.mark.usefixtures("one_bucket")
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("gpt2", {}), ("qwen2", {"quantization": "int8"}), ("mixtral", {"dtype": "bfloat16"})],
+    [slow("gpt2", {}), ("qwen2", {"quantization": "int8"}), slow("mixtral", {"dtype": "bfloat16"})],
 )
 def test_a_checkpoint_gives_exactly_what_its_source_does(family, settings, family_model, tmp_path):
     source = shutil.copytree(family_model(family), tmp_path / "source")
