@@ -19,7 +19,7 @@ from huggingface_hub.constants import HF_HOME
 from benchmarks.rounds import MODEL, alternate, server, throughput
 from tokenloom.engine import LLM
 from tokenloom.sampling import SamplingParams
-from tokenloom.server.cli.client import Remote
+from tokenloom.server.cli.client import RemoteClient
 from tokenloom.server.cli.loadgen import Load
 
 GREEDY = Load(sampling="greedy")
@@ -60,7 +60,7 @@ def http(rounds: int) -> None:
         alternate("tokens a second", sides, rounds)
 
 
-def first_token_seconds(remote: Remote, prompt: list[int]) -> float:
+def first_token_seconds(remote: RemoteClient, prompt: list[int]) -> float:
     body, started = json.dumps({"prompt": prompt, "max_tokens": 1}), time.perf_counter()
     remote.call("/v1/completions", body.encode(), lambda line: None)
     return time.perf_counter() - started

@@ -8,19 +8,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.server.process import serving
-from tokenloom.server.cli.client import Remote
+from tokenloom.server.cli.client import RemoteClient
 from tokenloom.server.cli.loadgen import Load, run_load
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @contextmanager
-def server(*flags: str, model: str = MODEL) -> Iterator[Remote]:
+def server(*flags: str, model: str = MODEL) -> Iterator[RemoteClient]:
     with tempfile.TemporaryDirectory() as folder, serving(model, Path(folder), *flags) as running:
-        yield Remote(running.url, None)
+        yield RemoteClient(running.url, None)
 
 
-def throughput(remote: Remote, load: Load) -> float:
+def throughput(remote: RemoteClient, load: Load) -> float:
     return run_load(remote, remote.first_model(), load)["output_tokens_per_s"]
 
 

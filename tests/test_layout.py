@@ -1,7 +1,9 @@
 """The shape of the source tree. The import order is in pyproject.toml."""
 
+import ast
 import tomllib
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -24,3 +26,16 @@ def test_every_package_is_listed_for_the_wheel():
         ".".join(["tokenloom", *file.parent.parts]) for file in SOURCES if file.suffix == ".py"
     }
     assert found == set(listed) - {"tokenloom.tpu_configs"}
+
+
+def test_the_benchmarks_import_only_names_that_exist():
+    """No test runs them, and some need a peer that is not installed."""
+    imports = [
+        (node.module, alias.name)
+        for file in (ROOT / "benchmarks").glob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("tokenloom")
+        for alias in node.names
+    ]
+    assert imports
+    assert [pair for pair in imports if not hasattr(import_module(pair[0]), pair[1])] == []
