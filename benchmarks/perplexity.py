@@ -5,7 +5,10 @@ import math
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from transformers import AutoTokenizer
+
 from tokenloom.engine import LLM
+from tokenloom.engine.llm import layout_of
 from tokenloom.sampling import SamplingParams
 
 FORMATS = {
@@ -25,14 +28,15 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     flags = parser.parse_args()
     text = flags.text.read_text() if flags.text else " ".join(" ".join(topics.values()).split())
+    tokenizer = AutoTokenizer.from_pretrained(flags.model)
     size, baseline = flags.window_tokens, None
     for name in flags.formats:
         with LLM(flags.model, max_num_seqs=1, max_model_len=size + 1, **FORMATS[name]) as llm:
-            ids = llm._inputs.tokenize(text, add_special_tokens=False, most=len(text))
+            ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
             starts = range(0, len(ids) - size, len(ids) // flags.windows)
             windows = [ids[start : start + size] for start in starts][: flags.windows]
             results = llm.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0))
-            layout = llm._engine.layout
+            layout = layout_of(llm)
         logprobs = [entry.logprob for result in results for entry in result.prompt_logprobs[1:]]
         perplexity = math.exp(-sum(logprobs) / len(logprobs))
         baseline = baseline or perplexity

@@ -3,13 +3,26 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..sampling.checks import BOOLEAN, Checked, Integer, OneOf
 from ..sampling.errors import InvalidRequestError, refuse
 from ..sampling.params import OPTIONS, LogprobsMode
 from .errors import StartupError, nearest
 from .settings import TEXT, setting, settings_of
+
+
+class BatchSize(NamedTuple):
+    tokens: int
+    seqs: int
+
+
+# These defaults depend on the device, so start-up applies them to settings that are `None`.
+CPU_BATCH = BatchSize(tokens=256, seqs=32)
+ACCELERATOR_BATCH = BatchSize(tokens=2048, seqs=256)
+CPU_CACHE_BYTES = 2 * 10**9
+PAGE_SIZE = 16
+TPU_PAGE_SIZES = 64, 128, 256, 512, 1024  # the smallest whose page table fits is taken
 
 
 def _check_override(name: str, value: Any) -> Any:
@@ -61,22 +74,29 @@ class EngineConfig:
     max_num_seqs: int | None = setting(
         None,
         Integer(1),
-        "requests that run at once (default: 32 on a CPU, else 256)",
+        f"requests that run at once (default: {CPU_BATCH.seqs} on a CPU, "
+        f"else {ACCELERATOR_BATCH.seqs})",
         group="capacity",
     )
     max_num_batched_tokens: int | None = setting(
-        None, Integer(1), "tokens in one step (default: 256 on a CPU, else 2048)", group="capacity"
+        None,
+        Integer(1),
+        f"tokens in one step (default: {CPU_BATCH.tokens} on a CPU, "
+        f"else {ACCELERATOR_BATCH.tokens})",
+        group="capacity",
     )
     kv_cache_tokens: int | None = setting(
         None,
         Integer(1),
-        "the cache's size (default: up to 2 GB on a CPU, else what is free)",
+        f"the cache's size (default: up to {CPU_CACHE_BYTES / 1e9:g} GB on a CPU, "
+        "else what is free)",
         group="capacity",
     )
     block_size: int | None = setting(
         None,
         Integer(1, 1024),
-        "tokens in a page of the cache (default: 16; on a TPU, 64 or more)",
+        f"tokens in a page of the cache (default: {PAGE_SIZE}; "
+        f"on a TPU, {TPU_PAGE_SIZES[0]} or more)",
         group="capacity",
     )
     enable_prefix_caching: bool = setting(
@@ -174,7 +194,7 @@ class Numerics:
     """The number formats and kernels that start-up chose from the settings and the device."""
 
     dtype: str  # of the inputs to matrix products, and of the KV cache
-    platform: str  # chooses the form of each product
+    platform: str  # cpu, gpu or tpu; matrix products are written differently for each
     int8: bool = False
     expert_kernel: bool = False  # experts use the GPU's grouped matmul kernel
     native: bool = False  # the CPU kernels serve; their arithmetic is float32 whatever the `dtype`

@@ -14,7 +14,7 @@ class Limits:
     num_pages: int  # not counting the reserved one
     token_buckets: tuple[int, ...]
     row_buckets: tuple[int, ...]
-    score_rows: int  # prompt tokens whose logprobs are computed at a time
+    prompt_logprobs_rows: int  # how many are computed at a time
 
     @property
     def padding_slot(self) -> int:

@@ -29,7 +29,7 @@ class EngineRequest:
     max_tokens: int
     structure: ReplyStructure = field(default_factory=ReplyStructure)
     grammar: GrammarSource | None = None  # the answer to `CompileGrammar`, if it is constrained
-    shows_markers: bool = False  # the text keeps special tokens that a reply parser needs
+    keep_marker_tokens: bool = False  # the text keeps special tokens that a reply parser needs
     arrived: float = field(default_factory=time.monotonic)
 
     @property
@@ -40,9 +40,8 @@ class EngineRequest:
 @dataclass(slots=True)
 class OutputToken:
     id: int
-    text: str = (
-        ""  # what may be shown now; it lags while a character or a stop string is unfinished
-    )
+    # The text that may be shown now. It lags while a character or a stop string is unfinished.
+    text: str = ""
     piece: bytes = b""  # the token's own bytes; empty if it is hidden
     offset: int = 0  # where those start in the choice's text, in characters
     logprob: TokenLogprob | None = None

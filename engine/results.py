@@ -15,7 +15,7 @@ class TokenLogprob:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Delta:
-    """What one step added to one choice. A choice's last delta has its `finish_reason`."""
+    """What one token added to one choice. A choice's last delta has its `finish_reason`."""
 
     index: int
     text: str

@@ -15,7 +15,8 @@ MAX_DEPTH = 64  # of JSON nesting; an object's property is two levels down
 
 
 THINK_START, THINK_END = "<think>", "</think>"
-Thinking = Literal["no", "optional", "open"]  # open: the prompt has started it
+# Whether a reply starts with reasoning. "open" means that the prompt has written THINK_START.
+Thinking = Literal["no", "optional", "open"]
 
 
 class ReplyStructure(NamedTuple):

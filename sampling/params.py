@@ -243,6 +243,8 @@ class ResolvedParams(SimpleNamespace):
     """The fields of `SamplingParams`, with the built-in default for each one that is not given."""
 
     def __init__(self, **values: Any) -> None:
+        if unknown := values.keys() - _DEFAULTS.keys():
+            raise TypeError(f"no such sampling option: {min(unknown)}")
         super().__init__(**_DEFAULTS | values)
 
 

@@ -11,6 +11,7 @@ from ..sampling.checks import Checked, Integer, OneOf, check_list
 from ..sampling.errors import InvalidRequestError
 
 KEY_VARIABLE = "TOKENLOOM_API_KEY"
+_BODY_MIB = 32
 _TEXTS = Checked(list[str], check_list)
 
 
@@ -69,7 +70,10 @@ class ServerConfig:
         group="HTTP",
     )
     max_body_bytes: int = setting(
-        32 * 2**20, Integer(1), "in one request, before a 413 (default: %(default)s)", group="HTTP"
+        _BODY_MIB * 2**20,
+        Integer(1),
+        f"in one request, before a 413 (default: {_BODY_MIB} MiB)",
+        group="HTTP",
     )
     drain_seconds: int = setting(
         25,

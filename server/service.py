@@ -146,7 +146,7 @@ class Service:
                 inputs,
                 add_special_tokens=False,  # the template writes its own
                 structure=chat.structure,
-                shows_markers=expected.calls is not None or expected.thinking != "no",
+                keep_marker_tokens=expected.calls is not None or expected.thinking != "no",
             )
             if chat.tool_constraint:
                 options["structured_outputs"] = chat.tool_constraint

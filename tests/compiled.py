@@ -51,7 +51,7 @@ def check_two_layers(name, target=None):
     vocab, limits = layout.arch.vocab_size, layout.limits
     for program, rows in (
         (step.sample, limits.row_buckets[-1]),
-        (step.score_prompt, limits.score_rows),
+        (step.score_prompt, limits.prompt_logprobs_rows),
     ):
         assert max(sizes_of("sort", program), default=0) < vocab * rows // devices / 32
         assert max(sizes_of(MOVES, program), default=0) < 1.1 * vocab * rows / devices  # logits

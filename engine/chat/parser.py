@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...sampling.constraints import THINK_END, THINK_START, Thinking
 from .formats.base import CallFormat
-from .reader import Part, ReplyReader, Waiting
+from .reader import ParseStep, Part, ReplyReader
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,10 @@ class ReplyFormat:
 
 
 class ReplyParser:
-    def __init__(self, expected: ReplyFormat, hold: float = math.inf) -> None:
-        """A call is kept back until it is whole, or its arguments are longer than `hold`."""
+    def __init__(self, expected: ReplyFormat, max_held_chars: float = math.inf) -> None:
+        """A call is kept back until it is whole, or its arguments pass `max_held_chars`."""
         self._expected = expected
-        self._reader = ReplyReader(expected.names, hold, expected.enforced)
+        self._reader = ReplyReader(expected.names, max_held_chars, expected.enforced)
         self.is_reasoning = expected.thinking == "open"
         self._coroutine = self._read_reply()
 
@@ -35,7 +35,7 @@ class ReplyParser:
         self._reader.ended, self._reader.cut_off = True, cut_off
         return self.feed(text)
 
-    def _read_reply(self) -> Waiting[None]:
+    def _read_reply(self) -> ParseStep[None]:
         yield from self._read_reasoning()
         reader, form, at_start = self._reader, self._expected.calls, True
         while (yield from reader.peek()):
@@ -47,7 +47,7 @@ class ReplyParser:
             reader.position, at_start = start, False
             yield from reader.copy("text", past_space=bool(form and form.opener))
 
-    def _read_reasoning(self) -> Waiting[None]:
+    def _read_reasoning(self) -> ParseStep[None]:
         reader = self._reader
         if self._expected.thinking == "optional":
             yield from reader.skip_space()
@@ -67,7 +67,7 @@ class ReplyParser:
                 reader.position = start
                 yield from reader.copy("reasoning", past_space=True)
 
-    def _read_calls(self, form: CallFormat) -> Waiting[bool]:
+    def _read_calls(self, form: CallFormat) -> ParseStep[bool]:
         """Reads all the calls that follow one opener. Returns False if there are none."""
         reader = self._reader
         yield from reader.skip_one_of("[" if form.closer == "]" else "")

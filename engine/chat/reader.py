@@ -11,7 +11,7 @@ from collections.abc import Generator
 from typing import Any, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
-Waiting = Generator[None, None, T]
+ParseStep = Generator[None, None, T]
 Ending = Literal["end", "cut"] | None  # a call is whole, was cut off by a limit, or is malformed
 
 _UNFINISHED = re.compile(r"\s*|-|[.eE][+-]?|t(ru?)?|f(a(ls?)?)?|n(ul?)?|\\?u[0-9a-fA-F]{0,4}")
@@ -30,8 +30,8 @@ class Part(NamedTuple):
 
 
 class ReplyReader:
-    def __init__(self, tool_names: frozenset[str], hold: float, enforced: bool) -> None:
-        """A call is kept back until it is whole, or its arguments are longer than `hold`.
+    def __init__(self, tool_names: frozenset[str], max_held_chars: float, enforced: bool) -> None:
+        """A call is kept back until it is whole, or its arguments pass `max_held_chars`.
 
         `enforced` means that a grammar keeps the calls well formed.
         """
@@ -40,7 +40,7 @@ class ReplyReader:
         self.chars: list[str] = []
         self.ended = False  # no more text will come
         self.cut_off = False  # a limit ended the reply, and not the model
-        self._hold, self._enforced = hold, enforced
+        self._max_held_chars, self._enforced = max_held_chars, enforced
         self._out: list[Part] = []
         self._held: list[Part] | None = None  # the parts of a call that is not announced yet
         self._unsent: list[str] = []  # arguments read since the last chunk
@@ -53,7 +53,7 @@ class ReplyReader:
         parts, self._out = self._out, []
         return parts
 
-    def peek(self, offset: int = 0) -> Waiting[str]:
+    def peek(self, offset: int = 0) -> ParseStep[str]:
         """Returns a character without moving the cursor, or "" past the end of the reply."""
         while self.position + offset >= len(self.chars):
             if self.ended:
@@ -64,7 +64,7 @@ class ReplyReader:
     def since(self, start: int) -> str:
         return "".join(self.chars[start : self.position])
 
-    def skip(self, word: str) -> Waiting[bool]:
+    def skip(self, word: str) -> ParseStep[bool]:
         """Moves past `word` if it comes next."""
         for offset, char in enumerate(word):
             if (yield from self.peek(offset)) != char:
@@ -72,11 +72,11 @@ class ReplyReader:
         self.position += len(word)
         return True
 
-    def skip_space(self) -> Waiting[None]:
+    def skip_space(self) -> ParseStep[None]:
         while (yield from self.peek()).isspace():
             self.position += 1
 
-    def skip_one_of(self, *words: str) -> Waiting[bool]:
+    def skip_one_of(self, *words: str) -> ParseStep[bool]:
         """Moves past whitespace, then past one of `words` and the whitespace after it, if any."""
         yield from self.skip_space()
         for word in filter(None, words):
@@ -85,7 +85,7 @@ class ReplyReader:
                 return True
         return False
 
-    def copy(self, kind: Literal["text", "reasoning"], past_space: bool) -> Waiting[None]:
+    def copy(self, kind: Literal["text", "reasoning"], past_space: bool) -> ParseStep[None]:
         """Emits one character, or a run of whitespace that is known to lead to no marker."""
         start = self.position
         if past_space:
@@ -98,7 +98,7 @@ class ReplyReader:
 
     def scan_object(
         self, into: list[str] | None = None, stop_at_inner_object: bool = False
-    ) -> Waiting[bool | None]:
+    ) -> ParseStep[bool | None]:
         """Moves past the brace that closes the JSON object which the cursor is in.
 
         Returns False if the reply ends first, and None if it stopped at an inner object.
@@ -116,7 +116,7 @@ class ReplyReader:
                 into.append(char)
         return not depth
 
-    def read_json_arguments(self, name: str) -> Waiting[Ending]:
+    def read_json_arguments(self, name: str) -> ParseStep[Ending]:
         """Streams the JSON object at the cursor as the arguments of a call to `name`."""
         self._held, self._unsent, start = [Part("call", name)], ["{"], self.position
         self.position += 1
@@ -130,7 +130,7 @@ class ReplyReader:
         self._held = [Part("call", name), Part("arguments", text)]
         return None if strict_json(text) is None else "end"  # 1e999 comes back as Infinity
 
-    def try_call(self, read: Waiting[Ending]) -> Waiting[bool]:
+    def try_call(self, read: ParseStep[Ending]) -> ParseStep[bool]:
         """Runs a format's `read_call`, and emits the call or withdraws it. True if it was one."""
         self._held, self._arguments, self._valid_so_far = [], "", True
         ending = yield from read
@@ -150,11 +150,16 @@ class ReplyReader:
             self._arguments += new
             # Long arguments are mostly the insides of strings, which need not be parsed again.
             plain = self._in_string and not _NOT_PLAIN.search(self._arguments[-len(new) - 12 :])
-            if not (plain or self._enforced or self._hold == math.inf):
+            if not (plain or self._enforced or self._max_held_chars == math.inf):
                 self._valid_so_far = self._valid_so_far and _is_json_prefix(self._arguments)
             if self._valid_so_far:
                 (self._out if self._held is None else self._held).append(Part("arguments", new))
-        if self._held and may_release and self._valid_so_far and len(self._arguments) > self._hold:
+        if (
+            self._held
+            and may_release
+            and self._valid_so_far
+            and len(self._arguments) > self._max_held_chars
+        ):
             self._out += self._held
             self._held = None
 

@@ -95,7 +95,7 @@ class Renderer:
                 tool_constraint = {"structural_tag": {"format": form.reply_grammar(use)}}
         return ChatPrompt(text, expected, structure, tool_constraint)
 
-    def unread_effort(self, field: str, effort: str | None) -> list[str]:
+    def ignored_effort_field(self, field: str, effort: str | None) -> list[str]:
         """Returns `[field]` if the template cannot act on this reasoning effort.
 
         Agents always send one, so it is reported as ignored and not refused.

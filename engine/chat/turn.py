@@ -18,12 +18,12 @@ HELD_CHARACTERS = 200
 @dataclass(eq=False)
 class ContentBlock:
     kind: Literal["reasoning", "text", "call"]
-    index: int  # among the blocks that were opened
+    index: int  # its position among the turn's blocks
     name: str = ""
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
     whole: bool = True  # false if it was cut off, or is a call that proved malformed
-    events: list[Event] = field(default_factory=list)  # of the tokens that spell a text
+    events: list[Event] = field(default_factory=list)  # a text block's tokens, for their logprobs
 
     @property
     def text(self) -> str:
@@ -43,8 +43,8 @@ class Turn:
     """An assistant's turn, as it is being generated. Every chat protocol writes from one."""
 
     def __init__(self, expected: ReplyFormat, *, stream: bool) -> None:
-        hold = math.inf if not stream else 0 if expected.enforced else HELD_CHARACTERS
-        self._parser = ReplyParser(expected, hold)
+        max_held_chars = math.inf if not stream else 0 if expected.enforced else HELD_CHARACTERS
+        self._parser = ReplyParser(expected, max_held_chars)
         self._open: ContentBlock | None = None
         self._pending_events: list[Event] = []
         self.blocks: list[ContentBlock] = []

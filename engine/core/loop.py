@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, assert_never
 
 from ...sampling.constraints import GrammarError, GrammarSource
 from ...sampling.grammar.compiler import Grammar, GrammarCompiler
@@ -81,6 +81,8 @@ class EngineLoop:
             case Stop(reason):
                 self._stop(reason)
                 (answer := Future[Any]()).set_result(None)
+            case _:
+                assert_never(message)
         return answer
 
     def info(self) -> EngineInfo:

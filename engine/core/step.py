@@ -105,7 +105,7 @@ class EngineCore:
             end += size
             if sequence.slot is None:  # it ended in the step just read, so this chunk is surplus
                 continue
-            if sequence.unscored:
+            if sequence.pending_prompt_logprobs:
                 flight.prompts += self._score_prompt(chunk, end - size)
             if not samples:
                 continue
@@ -136,10 +136,10 @@ class EngineCore:
 
         `first_index` is where the chunk starts among the step's tokens.
         """
-        sequence, size = chunk.sequence, self.runner.limits.score_rows
-        request, unscored = sequence.request, sequence.unscored
-        due = range(unscored.start, min(unscored.stop, chunk.start + chunk.size + 1))
-        sequence.unscored = unscored[len(due) :]
+        sequence, size = chunk.sequence, self.runner.limits.prompt_logprobs_rows
+        request, pending = sequence.request, sequence.pending_prompt_logprobs
+        due = range(pending.start, min(pending.stop, chunk.start + chunk.size + 1))
+        sequence.pending_prompt_logprobs = pending[len(due) :]
         scored = []
         try:
             for start in range(0, len(due), size):

@@ -44,7 +44,9 @@ def append_token(sequence: Sequence, token: int, tokenizer: Tokenizer | None) ->
     shows_stop_token = params.include_stop_str_in_output and matcher is None
     if tokenizer is not None and (shows_stop_token or not is_stop_token):
         piece, may_stop = tokenizer.piece(token), may_stop and not is_stop_token
-        needed = matcher is not None or (request.shows_markers and token in tokenizer.marker_ids)
+        needed = matcher is not None or (
+            request.keep_marker_tokens and token in tokenizer.marker_ids
+        )
         if needed or not (params.skip_special_tokens and token in tokenizer.special_ids):
             new.piece = piece
             new.text, output.stop_reason = text.add(piece, may_stop=may_stop)

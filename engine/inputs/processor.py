@@ -27,7 +27,7 @@ class InputOptions:
     default_max_tokens: int | None = None  # `None` is the rest of the context
     clamp_max_tokens: bool = False  # a max_tokens that does not fit is cut, and not refused
     structure: ReplyStructure = field(default_factory=ReplyStructure)
-    shows_markers: bool = False
+    keep_marker_tokens: bool = False
 
 
 _PLAIN = InputOptions()
@@ -74,15 +74,17 @@ class InputProcessor:
                 for request, future in zip(requests, futures, strict=True)
             ]
 
-    def tokenize(self, prompt: Any, add_special_tokens: bool, most: int) -> list[int]:
-        """A text far longer than `most` tokens is refused before all of it is tokenised."""
+    def tokenize(self, prompt: Any, add_special_tokens: bool, max_tokens: int) -> list[int]:
+        """A text far longer than `max_tokens` tokens is refused before all of it is tokenised."""
         if isinstance(prompt, str):
             if self.tokenizer is None:
                 parts = "this model has no tokenizer; send ", _PROMPT, " as ids"
                 raise InvalidRequestError("prompt", parts)
             text = check_text("prompt", prompt)
-            if self.tokenizer.surely_exceeds(text, most):
-                reason = f" ({len(text):,} characters) is more than {most:,} tokens; shorten it"
+            if self.tokenizer.surely_exceeds(text, max_tokens):
+                reason = (
+                    f" ({len(text):,} characters) is more than {max_tokens:,} tokens; shorten it"
+                )
                 raise invalid("prompt", reason)
             prompt = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return list(check_token_ids("prompt", prompt, self._info.vocabulary.usable))
@@ -108,7 +110,7 @@ class InputProcessor:
             prepared=prepared,
             max_tokens=max_tokens,
             structure=options.structure,
-            shows_markers=options.shows_markers,
+            keep_marker_tokens=options.keep_marker_tokens,
         )
 
     def _resolve(self, params: Any) -> ResolvedParams:

@@ -3,16 +3,21 @@
 import logging
 
 from ..architecture import Architecture
-from ..config import EngineConfig
+from ..config import (
+    ACCELERATOR_BATCH,
+    CPU_BATCH,
+    CPU_CACHE_BYTES,
+    PAGE_SIZE,
+    TPU_PAGE_SIZES,
+    EngineConfig,
+)
 from ..errors import StartupError
 from ..limits import Limits
 
 logger = logging.getLogger(__name__)
 
-CPU_CACHE_BYTES = 2 * 10**9  # the KV cache's default size on a CPU
 WORKSPACE_BYTES = 10**9  # activations, logits and compiled programs
 ACCELERATOR_SHARE = 0.9  # the fraction of free memory to use, like vLLM's gpu_memory_utilization
-TPU_PAGE_SIZES = 64, 128, 256, 512, 1024
 TPU_PAGE_TABLE_ENTRIES = 2**17  # the kernel keeps the page table in 1 MiB of scalar memory
 
 
@@ -31,7 +36,7 @@ def float32_fits(weight_bytes: int, free: int, devices: int) -> bool:
 
 def _batch_limits(config: EngineConfig, platform: str) -> tuple[int, int]:
     """`max_num_batched_tokens` and `max_num_seqs`, from the flags or the platform's defaults."""
-    default_tokens, default_slots = (256, 32) if platform == "cpu" else (2048, 256)
+    default_tokens, default_slots = CPU_BATCH if platform == "cpu" else ACCELERATOR_BATCH
     max_num_batched_tokens = config.max_num_batched_tokens or max(
         default_tokens, config.max_num_seqs or 0
     )
@@ -49,7 +54,7 @@ def _max_model_len(config: EngineConfig, arch: Architecture) -> int:
 
 def choose_page_size(config: EngineConfig, arch: Architecture, platform: str) -> int:
     if platform != "tpu" or config.attention_backend == "xla":
-        return config.block_size or 16
+        return config.block_size or PAGE_SIZE
     slots, context = _batch_limits(config, platform)[1], _max_model_len(config, arch)
     for size in [config.block_size] if config.block_size else TPU_PAGE_SIZES:
         # Each row of the page table is padded to a multiple of 128 entries.
@@ -113,7 +118,7 @@ def choose_limits(
         token_buckets=_buckets((1, 4, 16, 64) if native else first_buckets, max_num_batched_tokens),
         # Row buckets round up to the device count, since sampling is sharded by row.
         row_buckets=tuple(sorted({_round_up(rows, devices) for rows in row_buckets})),
-        score_rows=_round_up(min(64 if on_cpu else 256, max_num_batched_tokens), devices),
+        prompt_logprobs_rows=_round_up(min(64 if on_cpu else 256, max_num_batched_tokens), devices),
     )
 
 

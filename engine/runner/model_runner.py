@@ -69,8 +69,10 @@ class ModelRunner:
         return self._sample(pairs, masks, bucket_for(len(pairs), self.limits.row_buckets))
 
     def score(self, pairs: Pairs) -> TokenLogprobs:
-        """Takes logprobs for up to `score_rows` pairs of (index in the step, next token)."""
-        return self._run(Command.SCORE, pack_pairs(pairs, self.limits.score_rows, padding=0))
+        """Takes prompt logprobs for pairs of (token's index in the step, next token)."""
+        return self._run(
+            Command.SCORE, pack_pairs(pairs, self.limits.prompt_logprobs_rows, padding=0)
+        )
 
     def _run(self, command: Command, *arrays: np.ndarray) -> Any:
         self._broadcast(command, arrays)

@@ -71,7 +71,7 @@ class Tracer:
         )
 
     def score_prompt(self) -> Traced:
-        pairs = pack_pairs([], self._limits.score_rows, 0)
+        pairs = pack_pairs([], self._limits.prompt_logprobs_rows, 0)
         return self._programs.score_prompt.trace(self._embed_and_head, self._hidden, pairs)
 
     def every_bucket(self) -> Iterator[Traced]:

@@ -27,7 +27,8 @@ class KVCacheManager:
         """
         length = len(sequence.tokens)
         # The token before one that is sampled or scored must be computed, for its hidden state.
-        first_needed = (sequence.unscored.start if sequence.unscored else length) - 1
+        pending = sequence.pending_prompt_logprobs
+        first_needed = (pending.start if pending else length) - 1
         reusable = first_needed // self._page_size if self.prefix_caching else 0
         cached = self.pool.match(self._page_hashes(sequence, reusable)[:reusable])
         fresh = self._limits.pages_for(length) - len(cached)

@@ -14,7 +14,7 @@ class Request:
     def __init__(self, message: EngineRequest, grammar: Grammar | None = None) -> None:
         self.id, self.prompt, self.arrived = message.id, message.prompt, message.arrived
         self.prepared, self.params = message.prepared, message.params
-        self.max_tokens, self.shows_markers = message.max_tokens, message.shows_markers
+        self.max_tokens, self.keep_marker_tokens = message.max_tokens, message.keep_marker_tokens
         assert (grammar is not None) == bool(self.params.structured_outputs)
         self.grammar = grammar
         # These two are complete before the request's first token is sent, and go out with it.
@@ -52,7 +52,7 @@ class Sequence:
         # Positions that await prompt logprobs. Only choice 0 has any: it is admitted first and
         # preempted last.
         scores_prompt = choice == 0 and params.prompt_logprobs is not None
-        self.unscored = range(1, len(request.prompt) if scores_prompt else 1)
+        self.pending_prompt_logprobs = range(1, len(request.prompt) if scores_prompt else 1)
         self.slot: int | None = None
         self.pages: list[int] = []
         self.page_hashes: list[bytes] = []  # for the full pages of `tokens`, computed on demand

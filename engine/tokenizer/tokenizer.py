@@ -12,7 +12,7 @@ from ..errors import StartupError, first_line
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _PROCESSOR_TEMPLATE = "chat_template.json"  # of multimodal models; AutoTokenizer does not read it
 _SLICE = 2**16
-_CUT_TOKENS = 64  # more than cutting a text in two can add
+_CUT_TOKENS = 64  # a bound on the extra tokens that come from tokenising a text in two slices
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 

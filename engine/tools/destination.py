@@ -130,7 +130,7 @@ def _replacing(target: Path) -> Iterator[Path]:
         target.rename(old)
         new.rename(target)
     finally:
-        if old.exists() and new.exists():  # it stopped between the renames
+        if old.exists() and new.exists():  # only the first rename happened, so it is undone
             try:
                 old.rename(target)
             except OSError as error:

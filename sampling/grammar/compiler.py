@@ -34,9 +34,8 @@ _VALIDATED = ("json", "json_object", "regex")
 # UTF-8 has no surrogates, but xgrammar lets their three bytes, ED A0 80 and on, through.
 _SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 
-Key = tuple[
-    str, Any, ReplyStructure
-]  # the one item of `structured_outputs`, and the reply's structure
+# A grammar is cached by the one item of `structured_outputs`, and the reply's structure.
+Key = tuple[str, Any, ReplyStructure]
 
 
 @dataclass(frozen=True)
@@ -179,7 +178,7 @@ class GrammarCompiler:
         if worker is None or not worker.alive:
             try:
                 worker = self._per_thread.worker = sandbox.fork()
-            except (OSError, EOFError) as error:  # its text may hold a path, and clients see ours
+            except (OSError, EOFError) as error:  # clients must not see a path in its text
                 raise GrammarError(f"no checker could start ({type(error).__name__})") from error
         worker.run(VALIDATE_SECONDS, "validate", *key, text)
 

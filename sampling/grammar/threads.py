@@ -14,8 +14,8 @@ T = TypeVar("T")
 
 
 class DaemonThreadPool:
-    def __init__(self, most: int, name: str) -> None:
-        self._most, self._name = most, name
+    def __init__(self, max_workers: int, name: str) -> None:
+        self._max_workers, self._name = max_workers, name
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._started = self._unfinished = 0
@@ -25,7 +25,7 @@ class DaemonThreadPool:
         with self._lock:
             self._jobs.put((future, job))
             self._unfinished += 1
-            if self._started < min(self._unfinished, self._most):
+            if self._started < min(self._unfinished, self._max_workers):
                 self._started += 1
                 threading.Thread(target=self._work, name=self._name, daemon=True).start()
         return future

@@ -55,7 +55,7 @@ class Jobs:
         try:
             source = _with_structure(to_source(kind, constraint), structure)
             compiled = self._compiler.compile(source)
-        except RecursionError:  # which is a RuntimeError too
+        except RecursionError:  # it is a RuntimeError, but must reach the sandbox's handler
             raise
         except RuntimeError as error:  # xgrammar's errors start with a time and a source line
             raise GrammarError(

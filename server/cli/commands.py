@@ -44,9 +44,9 @@ def chat(settings: Settings) -> None:
             config = pick(EngineConfig, {"model": CHAT_MODEL, "max_num_seqs": 1} | settings)
             logging.getLogger(__name__).info("Loading %s; a first run compiles it", config.model)
             stack.callback(engine.logger.setLevel, engine.logger.level)
-            engine.logger.setLevel(logging.WARNING)  # its defaults and sizes are for operators
+            engine.logger.setLevel(logging.WARNING)  # hides the start-up lines meant for operators
             server = stack.enter_context(closing(LocalRoutes(config, flags)))
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # so that it can stop one reply
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # Ctrl-C now stops one reply
         converse(server.call, options, settings.get("system"))
 
 
@@ -66,7 +66,7 @@ def batch(settings: Settings) -> None:
 def convert(settings: Settings) -> None:
     from ...engine.tools.convert import convert
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # so that it can tidy up
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Ctrl-C now lets it clean up
     convert(pick(EngineConfig, settings), settings["out"], overwrite=settings["overwrite"])
 
 

@@ -13,6 +13,8 @@ from tests.released.surface import describe
 from tests.server.hosted import hosting
 from tests.server.scripted import ScriptedEngine
 from tokenloom.engine.config import EngineConfig
+from tokenloom.sampling import InvalidRequestError
+from tokenloom.server.config import ServerConfig
 
 RELEASES = sorted(Path(__file__).parent.glob("*.json"))
 # The keywords of `LLM` in the first release, which its signature does not show.
@@ -43,6 +45,7 @@ LLM_SETTINGS = {
 def today(byte_model, tmp_path_factory):
     engine = ScriptedEngine(byte_model)
     with hosting("m", tmp_path_factory.mktemp("surface"), scripted=engine) as server:
+        assert "<html" in server.http.get("/").text  # the playground, which OpenAPI leaves out
         return describe(server.url)
 
 
@@ -57,3 +60,20 @@ def test_nothing_that_was_released_is_gone(today, release, kind):
 def test_llm_takes_its_released_settings():
     assert RELEASES
     assert vars(EngineConfig.from_settings("m", LLM_SETTINGS)).items() >= LLM_SETTINGS.items()
+
+
+def test_the_flags_have_their_released_defaults(monkeypatch):
+    monkeypatch.delenv("TOKENLOOM_API_KEY", raising=False)
+    automatic = "dtype", "load_format", "attention_backend", "generation_config"
+    engine = dict.fromkeys(LLM_SETTINGS) | dict.fromkeys(automatic, "auto")
+    engine |= {"enable_prefix_caching": True, "step_timeout": 300}
+    assert vars(EngineConfig(model="m")).items() >= engine.items()
+    server = {"host": "127.0.0.1", "port": 8000, "served_model_name": (), "api_key": []}
+    server |= {"tool_call_parser": "auto", "reasoning_parser": "auto", "allowed_origins": ()}
+    server |= {"max_waiting_requests": 16_384, "max_body_bytes": 2**25, "drain_seconds": 25}
+    assert vars(ServerConfig()).items() >= server.items()
+
+
+def test_an_invalid_request_error_has_its_released_attributes():
+    error = InvalidRequestError(field="a", message="b")
+    assert (error.field, error.message, str(error), error.args) == ("a", "b", "b", ("a", "b"))

@@ -5,7 +5,7 @@ import re
 from typing import Any, ClassVar
 
 from ....sampling.errors import invalid
-from ..reader import Ending, ReplyReader, Waiting, strict_json
+from ..reader import Ending, ParseStep, ReplyReader, strict_json
 from ..tools import Tool, ToolUse
 
 _OBJECT_HEAD = re.compile(
@@ -43,7 +43,7 @@ class CallFormat:
         """The id under which a template that `matches` is shown an earlier call."""
         return call_id
 
-    def read_call(self, reader: ReplyReader, first: bool) -> Waiting[Ending]:
+    def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
         """Reads one call at the cursor. `first` is true for the one that follows the opener.
 
         This reads `{"name": ..., "arguments": {...}}`, which can stream only with its keys in that

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from ..reader import Ending, ReplyReader, Waiting
+from ..reader import Ending, ParseStep, ReplyReader
 from .base import CallFormat
 
 
@@ -28,7 +28,7 @@ class MistralBareNames(Mistral):
     def matches(self, template: str) -> bool:
         return super().matches(template) and "[ARGS]" in template
 
-    def read_call(self, reader: ReplyReader, first: bool) -> Waiting[Ending]:
+    def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
         """Reads `name[ARGS]{...}` or `name[CALL_ID]id[ARGS]{...}`, or the older JSON form."""
         if not first or (yield from reader.peek()) == "{":
             return (yield from super().read_call(reader, first))

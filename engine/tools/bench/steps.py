@@ -35,7 +35,7 @@ def bench_engine(
 ) -> Iterator[dict[str, Any]]:
     """Yields a record for the device, for prefill, and for each batch size and `sampling`."""
     device = find_devices()[0]
-    bandwidth = read_bandwidth()  # first, while the memory is free
+    bandwidth = read_bandwidth()  # measured before the engine takes the device's memory
     rates = {dtype: matmul_rate(dtype) for dtype in ("float32", "bfloat16")}
     with closing(start_engine(config)) as engine:
         layout = engine.layout

@@ -27,7 +27,10 @@ MODELS = {"dense": (_DENSE, None), "experts in int8": (_SPARSE, "int8")}
 
 
 def _compare(architecture: dict[str, Any], quantization: str | None) -> Finding:
-    """The plain engine scores what the other drew, so a near tie cannot part their ways."""
+    """Samples on all devices, and takes the logprobs of those same tokens on one.
+
+    If both engines sampled, a near tie could send them down different texts.
+    """
     start = functools.partial(
         LLM,
         "doctor",

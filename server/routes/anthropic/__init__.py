@@ -20,9 +20,9 @@ async def create_message(
 ) -> Response:
     """Anthropic's Messages."""
     writer = MessagesWriter(body, await service.accept(body.to_job(), client), service)
-    unread = service.renderer.unread_effort("output_config.effort", body.effort)
+    unread = service.renderer.ignored_effort_field("output_config.effort", body.effort)
     if body.thinking and body.thinking.type == "disabled":
-        unread += service.renderer.unread_effort("thinking", "none")
+        unread += service.renderer.ignored_effort_field("thinking", "none")
     return writer.reply(body, unread)
 
 

@@ -30,7 +30,7 @@ class OpenAIBody(SamplingFields, StructuredFields):
     def sampling_options(self) -> dict[str, Any]:
         return super().sampling_options() | {"prompt_logprobs": self.prompt_logprobs}
 
-    def refuse_what_we_lack(self) -> None:
+    def refuse_unsupported_fields(self) -> None:
         refuse_unsupported(self)
         if self.best_of is not None and not 1 <= self.best_of <= (
             self.sampling_options()["n"] or 1

@@ -31,7 +31,7 @@ class ChatBody(OpenAIBody, ConversationFields):
     top_logprobs: int | None = option_field("top_logprobs")
 
     def to_job(self) -> Job:
-        self.refuse_what_we_lack()
+        self.refuse_unsupported_fields()
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         if (max_tokens := getattr(self, limit)) is not None:
             check_integer(limit, max_tokens, 1)
@@ -125,4 +125,6 @@ async def create_chat_completion(
 ) -> Response:
     """OpenAI's chat completions."""
     writer = ChatWriter(body, await service.accept(body.to_job(), client), service)
-    return writer.reply(service.renderer.unread_effort("reasoning_effort", body.reasoning_effort))
+    return writer.reply(
+        service.renderer.ignored_effort_field("reasoning_effort", body.reasoning_effort)
+    )

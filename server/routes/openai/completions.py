@@ -41,7 +41,7 @@ class CompletionBody(OpenAIBody):
         return cast(Any, [self.prompt] if is_one else self.prompt)
 
     def to_job(self) -> Job:
-        self.refuse_what_we_lack()
+        self.refuse_unsupported_fields()
         if (self.model_extra or {}).get("top_logprobs") is not None:
             raise InvalidRequestError("top_logprobs", "top_logprobs is chat's; here it is logprobs")
         options = self.sampling_options() | {"top_logprobs": self.logprobs}

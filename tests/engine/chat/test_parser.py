@@ -18,9 +18,9 @@ MISTRAL, MISTRAL_BARE_NAMES = FORMATS["Mistral"], FORMATS["MistralBareNames"]
 NAMES = frozenset(["f", "g"])
 
 
-def parse(chunks, form, thinking="no", hold=math.inf, cut_off=False):
+def parse(chunks, form, thinking="no", max_held_chars=math.inf, cut_off=False):
     """(reasoning, text, calls), with the calls that a stream took back left out."""
-    parser = ReplyParser(ReplyFormat(thinking, form, NAMES), hold)
+    parser = ReplyParser(ReplyFormat(thinking, form, NAMES), max_held_chars)
     parts = [part for chunk in chunks for part in parser.feed(chunk)] + parser.finish(
         "", cut_off=cut_off
     )
@@ -90,8 +90,8 @@ def test_the_result_does_not_depend_on_the_chunks(form, data):
     }
     whole = parse([text], form, **options)
     for chunks in text, [text[a:b] for a, b in pairwise(cuts)]:
-        for hold in 0, 10, math.inf:
-            assert parse(chunks, form, hold=hold, **options) == whole
+        for max_held_chars in 0, 10, math.inf:
+            assert parse(chunks, form, max_held_chars=max_held_chars, **options) == whole
     if not whole[2] and options["thinking"] == "no":
         assert whole[1] == text
     if not options["cut_off"]:
@@ -101,7 +101,11 @@ def test_the_result_does_not_depend_on_the_chunks(form, data):
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 @given(made=calls)
 def test_calls_that_are_written_are_read_back(form, made):
-    assert parse(form.write(made), form, hold=0) == ("", "", [list(call) for call in made])
+    assert parse(form.write(made), form, max_held_chars=0) == (
+        "",
+        "",
+        [list(call) for call in made],
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,14 +155,14 @@ def test_a_malformed_call_is_text(form, text):
 )
 def test_arguments_stream_whole_wherever_they_are_cut(value):
     text = HERMES.write([("f", arguments := json.dumps(value))])
-    assert parse(text, HERMES, hold=0)[2] == [["f", arguments]]
+    assert parse(text, HERMES, max_held_chars=0)[2] == [["f", arguments]]
     head = text.index(arguments, len(HERMES.prefix))
     for end in range(1, len(arguments)):
         assert parse([text[: head + end]], HERMES, cut_off=True)[2] == [["f", arguments[:end]]]
 
 
 def test_long_arguments_are_sent_before_the_call_ends():
-    parser = ReplyParser(ReplyFormat("no", HERMES, NAMES), hold=10)
+    parser = ReplyParser(ReplyFormat("no", HERMES, NAMES), max_held_chars=10)
     assert parser.feed('<tool_call>{"name": "f", "arguments": {"a": "') == []
     assert [part.kind for part in parser.feed("long enough")] == ["call", "arguments", "arguments"]
     assert parser.feed("more") == [("arguments", "more")]

@@ -29,7 +29,7 @@ SIZES = {
     "page_size": PAGE,
     "num_pages": 12,
 }
-LIMITS = Limits(**SIZES, token_buckets=(), row_buckets=(), score_rows=1)
+LIMITS = Limits(**SIZES, token_buckets=(), row_buckets=(), prompt_logprobs_rows=1)
 SEEN = Counter()
 
 

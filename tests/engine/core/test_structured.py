@@ -7,7 +7,7 @@ import re
 import select
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
@@ -213,14 +213,27 @@ def test_a_grammar_that_left_the_cache_before_its_request_ran_still_holds(llm, m
         llm._inputs.compile_grammars(llm._prepare([PROMPT], guided({"choice": [word]})))[0]
         for word in words
     ]
-    monkeypatch.setattr(Sandbox, "fork", lambda _: pytest.fail("it was checked already"))
-    outputs = []
+    forks, outputs = [], []
+    monkeypatch.setattr(Sandbox, "fork", forks.append)
     llm._client.submit(requests, outputs.extend)
     wait_until(lambda: sum(output.request_finished for output in outputs) == 4)
     assert [
         "".join(t.text for output in outputs if output.request_id == r.id for t in output.tokens)
         for r in requests
     ] == words
+    assert forks == []
+
+
+def test_a_request_can_be_aborted_while_its_evicted_grammar_is_rebuilt(llm, monkeypatch):
+    (request,) = llm._inputs.compile_grammars(llm._prepare([PROMPT], guided({"regex": "ab"}, n=2)))
+    never, outputs, before = Future(), [], llm._client.stats().finished["abort"]
+    monkeypatch.setattr(compiler.GrammarCompiler, "compile", lambda *_: never)
+    llm._client.submit([request], outputs.extend)
+    assert llm.generate([PROMPT], greedy())[0].choices[0].finish_reason == "length"
+    llm._client.abort([request.id])
+    assert_nothing_is_held(llm)
+    assert (never.cancelled(), outputs) == (True, [])
+    assert llm._client.stats().finished["abort"] == before + 2
 
 
 def test_a_compile_past_its_time_is_refused(llm, monkeypatch):

@@ -61,4 +61,6 @@ def test_each_command_donates_what_it_updates_and_nothing_else(backend, byte_mod
     pairs = pack_pairs([], limits.row_buckets[0], limits.padding_slot)
     no_masks = np.zeros((0, 1 + executor.mask_words), np.int32)
     assert donated_by(executor, Command.SAMPLE, pairs, no_masks) == {"sampler state"}
-    assert donated_by(executor, Command.SCORE, pack_pairs([], limits.score_rows, 0)) == set()
+    assert (
+        donated_by(executor, Command.SCORE, pack_pairs([], limits.prompt_logprobs_rows, 0)) == set()
+    )

@@ -21,7 +21,7 @@ LIMITS = Limits(
     num_pages=12,
     token_buckets=(),
     row_buckets=(),
-    score_rows=1,
+    prompt_logprobs_rows=1,
 )
 
 

@@ -35,7 +35,9 @@ async def create_response(
     history = (*earlier, *body.new_messages())
     accepted = await service.accept(body.to_job(history), client)
     writer = ResponsesWriter(body, accepted, service, store, history)
-    return writer.reply(body, service.renderer.unread_effort("reasoning.effort", body.effort))
+    return writer.reply(
+        body, service.renderer.ignored_effort_field("reasoning.effort", body.effort)
+    )
 
 
 @router.get("/responses/{response_id}")
