@@ -93,6 +93,6 @@ class ServerConfig:
             if isinstance(kind, Integer) and value < kind.low:
                 raise StartupError(f"{flag} must be at least {kind.low}")
             try:
-                kind.check(flag, value)
+                object.__setattr__(self, name, kind.check(flag, value))
             except InvalidRequestError as error:
                 raise StartupError(error.message) from None

@@ -12,7 +12,8 @@ from tests.conftest import REAL_MODEL, SMALL
 from tests.engine.helpers import run_in_process
 from tests.server.hosted import hosting
 from tests.server.process import SMALL_FLAGS
-from tokenloom.engine.models.registry import identify
+from tokenloom.engine.chat.formats import PARSER_NAMES
+from tokenloom.engine.models.registry import FAMILIES, identify
 from tokenloom.sampling.params import OPTIONS
 from tokenloom.server.cli import build_parser
 from tokenloom.server.cli.config_file import apply_config, read_config
@@ -98,9 +99,18 @@ def test_every_flag_of_serve_is_in_its_table():
     assert [flag for flag in flags if f"-{flag.replace('_', '-')}`" not in table] == []
 
 
-def test_every_sampling_option_is_in_its_table():
-    table = (ROOT / "docs/sampling.md").read_text()
-    assert [name for name in OPTIONS if f"`{name}`" not in table] == []
+LISTED = {
+    "sampling": OPTIONS,
+    "defaults": [name for name, declared in OPTIONS.items() if declared.configurable],
+    "tools": PARSER_NAMES,
+    "models": FAMILIES,
+}
+
+
+@pytest.mark.parametrize("page", LISTED)
+def test_every_option_format_and_family_is_on_its_page(page):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert [name for name in LISTED[page] if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -9,11 +9,13 @@ from contextlib import suppress
 from types import FrameType
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from ...engine.client import EngineClient
 from ...engine.messages import Stop
 from ..app.middleware import SHUTTING_DOWN, AdmissionMiddleware
+from ..config import ServerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -37,15 +39,11 @@ class Server(uvicorn.Server):
     """The port stays open while it drains, so that /health can fail and say why."""
 
     def __init__(
-        self,
-        app: ASGIApp,
-        middleware: AdmissionMiddleware,
-        engine: EngineClient,
-        drain_seconds: int,
+        self, middleware: AdmissionMiddleware, engine: EngineClient, flags: ServerConfig
     ) -> None:
         super().__init__(
             uvicorn.Config(
-                app,
+                _with_cors(middleware, flags),
                 log_config=None,
                 access_log=False,
                 lifespan="off",
@@ -54,7 +52,8 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=FLUSH_SECONDS,
             )
         )
-        self._middleware, self._engine, self._drain_seconds = middleware, engine, drain_seconds
+        self._middleware, self._engine = middleware, engine
+        self._drain_seconds = flags.drain_seconds
         self._deadline: float | None = None
         self._reported = time.monotonic(), 0, 0
         self._terminated = False
@@ -110,3 +109,12 @@ class Server(uvicorn.Server):
                 (stats.generation_tokens - output) / (now - then),
                 *(stats.running, stats.waiting, 100 * stats.cache_usage),
             )
+
+
+def _with_cors(app: ASGIApp, flags: ServerConfig) -> ASGIApp:
+    if not flags.allowed_origins:
+        return app
+    exposed = "x-request-id", "x-ignored-fields", "retry-after"
+    return CORSMiddleware(
+        app, flags.allowed_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
+    )

@@ -9,9 +9,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
-
 from ...engine.config import EngineConfig, SliceConfig
 from ...engine.distributed.multihost import Hosts, exit_now
 from ...engine.distributed.rendezvous import join
@@ -60,9 +57,7 @@ def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
             logger.info("Starting the grammar compiler")
             engine.client.call(CompileGrammar({"json_object": True})).result()
         middleware = create_app(engine.client, engine.tokenizer, config.model, flags)
-        server = Server(
-            _with_cors(middleware, flags), middleware, engine.client, flags.drain_seconds
-        )
+        server = Server(middleware, engine.client, flags)
         gc.collect()
         gc.freeze()  # start-up's objects stay for good, so later collections need not walk them
         for each in signal.SIGINT, signal.SIGTERM:  # uvicorn takes them over only once it runs
@@ -78,15 +73,6 @@ def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
         exit_now(failure)
     if server.interrupted:
         raise KeyboardInterrupt
-
-
-def _with_cors(app: ASGIApp, flags: ServerConfig) -> ASGIApp:
-    if not flags.allowed_origins:
-        return app
-    exposed = "x-request-id", "x-ignored-fields", "retry-after"
-    return CORSMiddleware(
-        app, flags.allowed_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
-    )
 
 
 def _bind(flags: ServerConfig) -> socket.socket:

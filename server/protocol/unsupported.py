@@ -7,7 +7,7 @@ from ...sampling.errors import InvalidRequestError
 from .base import WireModel
 
 # Each name maps to the values that change nothing, and so are accepted. A name that a route
-# declares as a field is never looked up here.
+# declares as a field is never looked up here, and must go on accepting those values.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "add_special_tokens": (False,),
     "audio": (),

@@ -68,7 +68,7 @@ def test_the_flags_have_their_released_defaults(monkeypatch):
     engine = dict.fromkeys(LLM_SETTINGS) | dict.fromkeys(automatic, "auto")
     engine |= {"enable_prefix_caching": True, "step_timeout": 300}
     assert vars(EngineConfig(model="m")).items() >= engine.items()
-    server = {"host": "127.0.0.1", "port": 8000, "served_model_name": (), "api_key": []}
+    server = {"host": "127.0.0.1", "port": 8000, "served_model_name": (), "api_key": ()}
     server |= {"tool_call_parser": "auto", "reasoning_parser": "auto", "allowed_origins": ()}
     server |= {"max_waiting_requests": 16_384, "max_body_bytes": 2**25, "drain_seconds": 25}
     assert vars(ServerConfig()).items() >= server.items()

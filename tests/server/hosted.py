@@ -48,8 +48,10 @@ def hosting(model, folder, *flags, scripted=None):
             client, tokenizer = engine.client, engine.tokenizer
         else:
             client, tokenizer = scripted, scripted.tokenizer
-        app = create_app(client, tokenizer, str(model), pick(ServerConfig, settings))
-        server = http_server.Server(app, app, client, drain_seconds=0)
+        config = pick(ServerConfig, {"drain_seconds": 0} | settings)
+        server = http_server.Server(
+            create_app(client, tokenizer, str(model), config), client, config
+        )
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=[[listener]])

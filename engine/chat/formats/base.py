@@ -31,7 +31,8 @@ class CallFormat:
     tail: ClassVar[str] = ""
     separator: ClassVar[str]
     end: ClassVar[str] = ""
-    # The parser accepts one of `commas` between the calls of one opener, and `closer` after them.
+    # Models vary their spacing, so the parser reads these two and never `tail`, `separator` or
+    # `end`. It accepts one of `commas` between the calls of one opener, and `closer` after them.
     commas: ClassVar[str] = ","
     closer: ClassVar[str] = ""
 

@@ -193,16 +193,20 @@ def test_every_text_of_a_formats_grammar_parses_as_valid_calls(form):
             assert all(list(json.loads(arguments)) == [name] for name, arguments in found)
 
 
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        ("within <tool_call></tool_call> tags", HERMES),
-        ('Respond in the format {"name": function name, "parameters": dictionary', LLAMA),
-        ("[TOOL_CALLS] [", MISTRAL),
-        ("[TOOL_CALLS]{{ name }}[ARGS]", MISTRAL_BARE_NAMES),
-        ("<tool_call><function=", None),
-    ],
-)
+TEMPLATES = [
+    ("within <tool_call></tool_call> tags", HERMES),
+    ('Respond in the format {"name": function name, "parameters": dictionary', LLAMA),
+    ("[TOOL_CALLS] [", MISTRAL),
+    ("[TOOL_CALLS]{{ name }}[ARGS]", MISTRAL_BARE_NAMES),
+    ("<tool_call><function=", None),  # Qwen3-Coder's XML, which is not Hermes
+]
+
+
+def test_every_format_has_a_template_that_selects_it():
+    assert {expected for _, expected in TEMPLATES} - {None} == set(FORMATS.values())
+
+
+@pytest.mark.parametrize(("template", "expected"), TEMPLATES)
 def test_the_format_comes_from_the_template_unless_it_is_named(template, expected):
     assert choose_format("auto", template) is expected
     assert choose_format("hermes", template) is HERMES

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 from scipy.stats import chisquare
@@ -11,6 +11,7 @@ from tests.reference import processed_logprobs
 from tokenloom.sampling import Failure, InvalidRequestError, SamplingParams, make_state, sample
 from tokenloom.sampling.ops.blocks import largest, pad_vocab
 from tokenloom.sampling.ops.filters import find_cutoff
+from tokenloom.sampling.params import OPTIONS
 
 VOCAB = 9001  # no multiple of 32, and past the size at which searches go by blocks
 ROWS = 4
@@ -27,8 +28,7 @@ filters = {
     "top_p": maybe(st.floats(0.01, 1)),
     "min_p": maybe(st.floats(0, 1) | st.floats(0, 1e-3)),
 }
-every_option = st.builds(
-    SamplingParams,
+OPTION_VALUES = dict(
     temperature=maybe(st.just(0) | st.floats(0.1, 3)),
     repetition_penalty=maybe(st.floats(0.5, 2)),
     frequency_penalty=maybe(st.floats(-2, 2)),
@@ -39,6 +39,11 @@ every_option = st.builds(
     **filters,
     **{name: st.just(value) for name, value in PROCESSED.items()},
 )
+every_option = st.builds(SamplingParams, **OPTION_VALUES)
+# These depend on earlier steps or on the engine, and have tests of their own.
+TESTED_APART = {"n", "bad_words", "min_tokens", "stop_token_ids", "ignore_eos"}
+# Each example runs the sampler, so shrinking a failure would take minutes.
+unshrunk = settings(phases=[Phase.explicit, Phase.generate])
 
 
 def batch_of(strategy):
@@ -70,6 +75,12 @@ def bitmask_of(*allowed_in_row):
     return words
 
 
+def test_every_option_of_the_sampler_is_tested():
+    applied = {name for name, declared in OPTIONS.items() if declared.in_sampler}
+    assert applied == OPTION_VALUES.keys() | TESTED_APART
+
+
+@unshrunk
 @given(st.integers(0, 2**32), batch_of(st.builds(SamplingParams, **filters)))
 def test_the_kept_set_is_that_of_transformers(seed, params):
     logits = random_logits(seed)
@@ -85,6 +96,7 @@ def test_the_kept_set_is_that_of_transformers(seed, params):
             assert (kept == expected).all()
 
 
+@unshrunk
 @given(st.integers(0, 2**32), batch_of(every_option))
 def test_each_row_draws_from_its_own_processed_distribution(seed, params):
     logits = random_logits(seed)
@@ -100,6 +112,7 @@ def test_each_row_draws_from_its_own_processed_distribution(seed, params):
             outputs[row].append(token)
 
 
+@unshrunk
 @given(st.integers(0, 2**32), batch_of(every_option))
 def test_a_seeded_row_is_the_same_alone_and_among_others(seed, params):
     logits = random_logits(seed)

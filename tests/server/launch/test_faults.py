@@ -32,6 +32,7 @@ from tokenloom.engine.stream import EventStream
 from tokenloom.sampling.constraints import GrammarError
 from tokenloom.sampling.grammar.compiler import GrammarCompiler
 from tokenloom.server.app import middleware
+from tokenloom.server.config import ServerConfig
 from tokenloom.server.launch import http_server
 
 FAULTY = [sys.executable, "-P", faulty.__file__]  # or tests/server/http would hide `http`
@@ -260,7 +261,7 @@ def without_a_model(drain_seconds=0):
 
     door = middleware.AdmissionMiddleware(routes, refuse, api_keys=(), max_body_bytes=2**18)
     engine = Mock(stats=EngineStats)
-    server = http_server.Server(door, door, engine, drain_seconds)
+    server = http_server.Server(door, engine, ServerConfig(drain_seconds=drain_seconds))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=[[listener]])

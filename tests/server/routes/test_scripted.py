@@ -89,8 +89,12 @@ def test_a_hang_up_aborts_every_unfinished_request_by_its_id(engine, site):
 @each_protocol
 def test_every_option_that_may_have_a_server_default_reaches_the_engine(engine, site, protocol):
     loops = {"max_pattern_size": 2, "min_pattern_size": 1, "min_count": 3}
-    values = {"top_k": 7, "repetition_detection": loops}
-    options = {name: values.get(name, 0.5) for name, each in OPTIONS.items() if each.configurable}
+    by_type = {float: 0.5, int: 7, bool: True}
+    options = {
+        name: by_type.get(declared.type.json_type, loops)
+        for name, declared in OPTIONS.items()
+        if declared.configurable
+    }
     engine.script(TEXT)
     protocol.ask(site, user("a"), schema=CITY, **options)
     (request,) = engine.submitted
