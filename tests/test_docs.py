@@ -40,6 +40,7 @@ def url(byte_model, tmp_path_factory):
         yield server.url
 
 
+@pytest.mark.slow
 @each("python")
 def test_python_runs(code, byte_model, url, capsys):
     tiny = f"{str(byte_model)!r}, **{SMALL})"

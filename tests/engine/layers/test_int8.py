@@ -24,6 +24,7 @@ def with_rounded_weights(model):
     return reference
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["tpu", "gpu"])
 def test_the_accelerators_forms_are_exact_for_the_rounded_weights(
     platform, family_model, monkeypatch, one_bucket

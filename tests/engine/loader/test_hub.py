@@ -69,6 +69,7 @@ def hub(byte_model, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_revisions_tokens_gates_and_offline_mode(hub, tmp_path):
     def load(*names, **variables):
         environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}

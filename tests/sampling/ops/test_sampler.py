@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 from scipy.stats import chisquare
 
+from tests.engine.helpers import slow
 from tests.reference import processed_logprobs
 from tokenloom.sampling import Failure, InvalidRequestError, SamplingParams, make_state, sample
 from tokenloom.sampling.ops.blocks import largest, pad_vocab
@@ -121,7 +122,12 @@ def test_a_seeded_row_is_the_same_alone_and_among_others(seed, params):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"temperature": 0.6, "top_k": 30}, {"temperature": 1.5, "top_p": 0.9}, {"min_p": 0.02}],
+    [
+        slow({}),
+        slow({"temperature": 0.6, "top_k": 30}),
+        {"temperature": 1.5, "top_p": 0.9},
+        slow({"min_p": 0.02}),
+    ],
 )
 def test_draws_follow_the_processed_distribution(options):
     logits = np.random.default_rng(0).normal(0, 1.5, 700).astype(np.float32)

@@ -7,7 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from tests.engine.helpers import run_in_process
+from tests.engine.helpers import run_in_process, slow
+from tests.server.hosted import hosting
 from tests.server.process import SMALL_FLAGS, serving
 from tokenloom.engine.scheduler.page_pool import page_hash, root_hash
 from tokenloom.server.config import ServerConfig
@@ -19,12 +20,12 @@ TEMPLATE = "{{ raise_exception(messages[0].content) if messages[0].name }}{{ mes
 ASK = {"model": "m", "max_tokens": 2, "messages": [{"role": "user", "content": PRIVATE}]}
 
 
-@pytest.fixture(scope="module")
-def locked(piece_model, tmp_path_factory):
+@pytest.fixture(scope="module", params=[hosting, slow(serving)], ids=["thread", "process"])
+def locked(request, piece_model, tmp_path_factory):
     flags = *SMALL_FLAGS, "--allowed-origins", ORIGIN, "--chat-template", TEMPLATE
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKENLOOM_API_KEY", KEY)
-        with serving(piece_model, tmp_path_factory.mktemp("locked"), *flags) as running:
+        with request.param(piece_model, tmp_path_factory.mktemp("locked"), *flags) as running:
             patch.undo()
             yield running
             assert not re.search(f"{KEY}|{PRIVATE}", running.log.read_text())

@@ -79,12 +79,14 @@ def test_bench_engine_needs_no_server_or_grammar_library(byte_model):
     assert all(20 < step["mean_context"] < 40 for step in steps)
 
 
+@pytest.mark.slow
 def test_bench_sampler_times_each_option(bench):
     records = bench("sampler", "--rows=2", "--vocab=1000", "--repeats=1")
     assert {"greedy", "top_p", "penalties", "logprobs"} < {record["options"] for record in records}
     assert records[-1].keys() == {"options", "ms", "sorting_ms", "times_faster"}
 
 
+@pytest.mark.slow
 def test_the_sorting_sampler_does_the_same_work():
     rows, vocab = 2000, 1000
     logits = np.tile(np.random.default_rng(0).normal(0, 3, vocab).astype(np.float32), (rows, 1))

@@ -33,12 +33,14 @@ def test_a_wrong_model_name_gets_one_line():
     assert "nobody/nothing" in last_words("nobody/nothing", HF_HUB_OFFLINE="1")
 
 
+@pytest.mark.slow
 def test_an_unsupported_architecture_gets_one_line(byte_model, tmp_path):
     shutil.copy(byte_model / "config.json", tmp_path)
     edit_json(tmp_path / "config.json", architectures=["MambaForCausalLM"])
     assert "MambaForCausalLM" in last_words(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_taken_port_gets_one_line(byte_model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port" in last_words(byte_model, f"--port={taken.getsockname()[1]}")

@@ -1,9 +1,11 @@
 from collections import Counter
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 
 
+@pytest.mark.slow
 def test_no_request_made_from_the_openapi_schema_is_a_server_error(server):
     schema, statuses = schemathesis.openapi.from_url(f"{server.url}/openapi.json"), Counter()
     for operation in schema.get_all_operations():
