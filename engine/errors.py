@@ -1,7 +1,10 @@
 """What the engine raises, besides `InvalidRequestError` for bad input."""
 
 import difflib
+import logging
 from collections.abc import Iterable
+
+logger = logging.getLogger(__name__)
 
 
 class StartupError(RuntimeError):
@@ -35,3 +38,7 @@ def nearest(name: object, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def warn_of_lost_logprobs(error: Exception) -> None:
+    logger.warning("Logprobs failed, so a reply goes without them: %s", first_line(error))

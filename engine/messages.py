@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..sampling.constraints import GrammarSource, ReplyStructure
-from ..sampling.params import OPTIONS, ResolvedParams, SamplingParams, resolve
+from ..sampling.params import CONFIGURABLE, ResolvedParams, SamplingParams, resolve
 from ..sampling.rows import PreparedParams, Vocabulary
 from .results import FinishReason, TokenLogprob
 
@@ -96,10 +96,9 @@ class SamplingDefaults:
 
     def describe(self) -> dict[str, dict[str, Any]]:
         values = vars(resolve(self.params)) | {"max_new_tokens": self.max_new_tokens}
-        keys = [name for name, declared in OPTIONS.items() if declared.configurable]
         return {
             key: {"value": values[key], "source": self.sources.get(key, "built-in")}
-            for key in (*keys, "max_new_tokens", "logprobs_mode")
+            for key in (*CONFIGURABLE, "max_new_tokens", "logprobs_mode")
         }
 
 

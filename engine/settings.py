@@ -32,6 +32,10 @@ def setting(
     return field(default=default, metadata=metadata, **field_options)
 
 
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def settings_of(config_class: Any) -> dict[str, Setting]:
     return {each.name: each.metadata["setting"] for each in fields(config_class) if each.metadata}
 

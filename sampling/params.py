@@ -236,6 +236,7 @@ class SamplingParams:
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(SamplingParams)}
+CONFIGURABLE = tuple(name for name, declared in OPTIONS.items() if declared.configurable)
 _DEFAULTS = {name: declared.default for name, declared in OPTIONS.items()}
 
 

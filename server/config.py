@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..engine.chat.formats import PARSER_NAMES
 from ..engine.errors import StartupError
-from ..engine.settings import TEXT, setting, settings_of
+from ..engine.settings import TEXT, flag_of, setting, settings_of
 from ..sampling.checks import Checked, Integer, OneOf, check_list
 from ..sampling.errors import InvalidRequestError
 
@@ -89,7 +89,7 @@ class ServerConfig:
         for name, declared in settings_of(self).items():
             if (value := getattr(self, name)) is None:
                 continue
-            flag, kind = f"--{name.replace('_', '-')}", declared.type
+            flag, kind = flag_of(name), declared.type
             if isinstance(kind, Integer) and value < kind.low:
                 raise StartupError(f"{flag} must be at least {kind.low}")
             try:

@@ -1,7 +1,6 @@
 """The one path from any protocol to the engine."""
 
 import asyncio
-import logging
 import reprlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from ..engine.chat.conversation import Conversation
 from ..engine.chat.parser import ReplyFormat
 from ..engine.chat.renderer import Renderer
 from ..engine.client import EngineClient
-from ..engine.errors import first_line
+from ..engine.errors import warn_of_lost_logprobs
 from ..engine.inputs.processor import InputOptions, InputProcessor
 from ..engine.messages import EngineRequest
 from ..engine.stats import EngineStats
@@ -29,8 +28,6 @@ from .config import ServerConfig
 from .http.errors import ApiError
 from .http.limits import LARGE_BODY_BYTES, MAX_COUNTED_TOKENS, MAX_PROMPTS, check_prompts_size
 from .http.responses import while_connected
-
-logger = logging.getLogger(__name__)
 
 Prompt = str | list[int] | Conversation
 T = TypeVar("T")
@@ -133,7 +130,7 @@ class Service:
             return format_logprobs()
         except Exception as error:
             self._logprob_failures += 1
-            logger.warning("Logprobs failed, so a reply goes without them: %s", first_line(error))
+            warn_of_lost_logprobs(error)
             return None
 
     def _prepare(self, job: Job, names: dict[str, str]) -> tuple[list[EngineRequest], ReplyFormat]:

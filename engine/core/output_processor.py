@@ -11,7 +11,7 @@ from ...sampling.errors import InvalidRequestError
 from ...sampling.grammar.compiler import Grammar
 from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import Failure, Sampled
-from ..errors import GenerationError, ReplyValidationError, first_line
+from ..errors import GenerationError, ReplyValidationError, warn_of_lost_logprobs
 from ..messages import EngineOutput, EngineRequest, PrefillOutput, RequestId
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.sequence import Request, Sequence
@@ -136,7 +136,7 @@ class OutputProcessor:
 
     def _count_logprobs_failure(self, error: Exception) -> None:
         self._stats.logprob_failures += 1
-        logger.warning("Logprobs failed, so a reply goes without them: %s", first_line(error))
+        warn_of_lost_logprobs(error)
 
     def _finish(self, sequence: Sequence, output: EngineOutput) -> None:
         matcher = sequence.matcher

@@ -7,13 +7,12 @@ from typing import Any
 
 from ...sampling.checks import check_integer
 from ...sampling.errors import InvalidRequestError
-from ...sampling.params import OPTIONS, SamplingParams
+from ...sampling.params import CONFIGURABLE, SamplingParams
 from ..config import EngineConfig
 from ..errors import StartupError, nearest
 from ..loader.config_files import GENERATION_CONFIG, parse_json, read_end_tokens, read_json
 from ..messages import SamplingDefaults
 
-KEYS = tuple(name for name, declared in OPTIONS.items() if declared.configurable)
 CAP = "max_new_tokens"
 OVERRIDE = "--override-generation-config"
 PRESETS: dict[str, dict[str, Any]] = {
@@ -40,8 +39,10 @@ def read_defaults(config: EngineConfig, model_folder: Path) -> SamplingDefaults:
     if isinstance(override, str):
         override = parse_json(override.removeprefix("\ufeff"), OVERRIDE)
     for key in override or ():
-        if key not in (*KEYS, CAP):
-            raise StartupError(f"{OVERRIDE}: unknown key {key!r}; {nearest(key, (*KEYS, CAP))}")
+        if key not in (*CONFIGURABLE, CAP):
+            raise StartupError(
+                f"{OVERRIDE}: unknown key {key!r}; {nearest(key, (*CONFIGURABLE, CAP))}"
+            )
     override = _checked(override or {}, OVERRIDE, with_cap=True)
 
     sources = dict.fromkeys(base, source) | dict.fromkeys(override, "override")
@@ -53,7 +54,7 @@ def read_defaults(config: EngineConfig, model_folder: Path) -> SamplingDefaults:
 
 
 def _checked(content: Mapping[str, Any], origin: str, *, with_cap: bool = False) -> dict[str, Any]:
-    values = {key: content[key] for key in KEYS if content.get(key) is not None}
+    values = {key: content[key] for key in CONFIGURABLE if content.get(key) is not None}
     try:
         SamplingParams(**values)
         if with_cap and content.get(CAP) is not None:

@@ -9,6 +9,7 @@ from dataclasses import fields
 
 from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
+from ...engine.settings import flag_of
 from .bench import run_bench
 from .flags import Settings, pick
 
@@ -34,7 +35,7 @@ def chat(settings: Settings) -> None:
         if "url" in settings:
             local = {field.name for field in fields(EngineConfig)} - {"model"}
             if given := local & settings.keys():
-                raise StartupError(f"--{min(given).replace('_', '-')} does not apply with --url")
+                raise StartupError(f"{flag_of(min(given))} does not apply with --url")
             server = RemoteClient(settings["url"], next(iter(flags.api_key), None))
             options["model"] = settings.get("model") or server.first_model()
         else:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ...engine.config import EngineConfig, SliceConfig
 from ...engine.errors import StartupError
-from ...engine.settings import Setting, settings_of
+from ...engine.settings import Setting, flag_of, settings_of
 from ...sampling.checks import OneOf
 from ..config import ServerConfig
 
@@ -44,7 +44,7 @@ def _add_flags(parser: Parser, settings: Mapping[str, Setting], **groups: Any) -
             continue
         if declared.group not in groups:
             groups[declared.group] = parser.add_argument_group(declared.group)
-        groups[declared.group].add_argument(f"--{name.replace('_', '-')}", **flag_options(declared))
+        groups[declared.group].add_argument(flag_of(name), **flag_options(declared))
 
 
 def add_engine_flags(parser: Parser, settings: Mapping[str, Setting] = ENGINE_SETTINGS) -> None:
