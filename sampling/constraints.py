@@ -15,7 +15,7 @@ MAX_DEPTH = 64  # of JSON nesting; an object's property is two levels down
 
 
 THINK_START, THINK_END = "<think>", "</think>"
-# Whether a reply starts with reasoning. "open" means that the prompt has written THINK_START.
+# Whether a reply starts with reasoning. "open" means that the prompt has opened it.
 Thinking = Literal["no", "optional", "open"]
 
 
@@ -25,6 +25,7 @@ class ReplyStructure(NamedTuple):
     thinking: Thinking = "no"  # reasoning may come before the text
     calls: str = ""  # tool calls may replace the text; this is their structural-tag format, as JSON
     calls_prefix: str = ""  # a reply that starts with this holds calls
+    think_tags: tuple[str, str] = (THINK_START, THINK_END)  # what opens and closes reasoning
 
 
 class GrammarSource(NamedTuple):
@@ -33,6 +34,7 @@ class GrammarSource(NamedTuple):
     text: str
     is_tags: bool = False  # structural tags, and not EBNF
     has_users_ebnf: bool = False
+    unenforced: tuple[str, ...] = ()  # the keywords of best-effort schemas that it passes over
 
 
 class GrammarError(Exception):

@@ -12,7 +12,8 @@ _COMPOSITE |= {"triggered_tags", "tags_with_separator"}
 _PASSED_THROUGH = {"const_string", "any_text", "grammar"}
 
 
-def rewrite_tags(tags: Any) -> dict[str, Any]:
+def rewrite_tags(tags: Any) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Return the new tags, and the keywords of best-effort schemas that they do not enforce."""
     if (
         isinstance(tags, dict) and "structures" in tags
     ):  # the legacy form, of structures and triggers
@@ -34,36 +35,52 @@ def rewrite_tags(tags: Any) -> dict[str, Any]:
             ) from None
     if not isinstance(tags, dict) or "format" not in tags:
         raise GrammarError("a structural tag needs format, or structures and triggers")
-    return {"type": "structural_tag", "format": _rewrite(tags["format"], "format")}
+    unenforced: list[str] = []
+    rewritten = _rewrite(tags["format"], "format", unenforced)
+    return {"type": "structural_tag", "format": rewritten}, tuple(dict.fromkeys(unenforced))
 
 
-def _rewrite(part: Any, path: str) -> Any:
+def _rewrite(part: Any, path: str, unenforced: list[str]) -> Any:
     if isinstance(part, list):
-        return [_rewrite(inner, path + pointer([index])) for index, inner in enumerate(part)]
+        return [
+            _rewrite(inner, path + pointer([index]), unenforced) for index, inner in enumerate(part)
+        ]
     if not isinstance(part, dict):
         return part
     kind = str(part.get("type", "tag" if "begin" in part else None))
     if kind == "tag":
         path = f"the tag {str(part.get('begin')).strip()[:100]!r}"
-        return {key: _rewrite(inner, path) for key, inner in part.items()}
+        return {key: _rewrite(inner, path, unenforced) for key, inner in part.items()}
     if kind in _COMPOSITE:
-        return {key: _rewrite(inner, path + pointer([key])) for key, inner in part.items()}
+        return {
+            key: _rewrite(inner, path + pointer([key]), unenforced) for key, inner in part.items()
+        }
     try:
         return (
             part
             if kind in _PASSED_THROUGH
-            else {"type": "grammar", "grammar": _to_ebnf(kind, part)}
+            else {"type": "grammar", "grammar": _to_ebnf(kind, part, unenforced)}
         )
     except GrammarError as error:
         raise GrammarError(f"in {path}, {error}") from None
 
 
-def _to_ebnf(kind: str, part: dict[str, Any]) -> str:
+def _to_ebnf(kind: str, part: dict[str, Any], unenforced: list[str]) -> str:
     if kind == "regex" and isinstance(part.get("pattern"), str):
         return regex_to_ebnf(part["pattern"])
     if kind != "json_schema":
         raise GrammarError(f"the format {kind[:40]!r} is malformed or not supported")
     for key, value in part.items():
-        if value and key not in ("type", "json_schema") and (key, value) != ("style", "json"):
+        if (
+            value
+            and key not in ("type", "json_schema", "best_effort")
+            and (key, value) != ("style", "json")
+        ):
             raise GrammarError(f"{key[:40]} is not supported")
-    return schema_to_ebnf(part.get("json_schema"))
+    try:
+        return schema_to_ebnf(part.get("json_schema"))
+    except GrammarError:
+        if not part.get("best_effort"):
+            raise
+        unenforced.append(str(part["best_effort"]))
+        return schema_to_ebnf({"type": "object"})

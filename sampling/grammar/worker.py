@@ -8,14 +8,7 @@ import numpy as np
 import xgrammar
 from jsonschema.exceptions import best_match
 
-from ..constraints import (
-    THINK_END,
-    THINK_START,
-    GrammarError,
-    GrammarSource,
-    ReplyStructure,
-    ToolGrammarError,
-)
+from ..constraints import GrammarError, GrammarSource, ReplyStructure, ToolGrammarError
 from .ebnf import quoted
 from .json_schema.converter import schema_to_ebnf
 from .json_schema.document import pointer, validator_for
@@ -71,10 +64,11 @@ class Jobs:
 
     def validate(self, kind: str, constraint: Any, structure: ReplyStructure, text: str) -> None:
         """Checks a finished reply with `re` or jsonschema, which share no code with its grammar."""
+        think_start, think_end = structure.think_tags
         if structure.thinking == "open" or (
-            structure.thinking == "optional" and text.startswith(THINK_START)
+            structure.thinking == "optional" and text.startswith(think_start)
         ):
-            text = re.sub(r"^\n{1,2}", "", text.partition(THINK_END)[2])
+            text = re.sub(r"^\n{1,2}", "", text.partition(think_end)[2])
         if structure.calls and text.startswith(structure.calls_prefix):
             return
         if kind == "regex":
@@ -94,7 +88,7 @@ def _schema(kind: str, constraint: Any) -> Any:
 
 
 def _with_structure(source: GrammarSource, structure: ReplyStructure) -> GrammarSource:
-    if structure == ReplyStructure():
+    if structure.thinking == "no" and not structure.calls:
         return source
     body = (
         json.loads(source.text)["format"]
@@ -103,13 +97,15 @@ def _with_structure(source: GrammarSource, structure: ReplyStructure) -> Grammar
     )
     if structure.calls:
         try:
-            calls = rewrite_tags({"format": json.loads(structure.calls)})["format"]
+            calls, unenforced = rewrite_tags({"format": json.loads(structure.calls)})
         except GrammarError as error:
             raise ToolGrammarError(str(error)) from None
-        body = {"type": "or", "elements": [calls, body]}
+        body = {"type": "or", "elements": [calls["format"], body]}
+        source = source._replace(unenforced=source.unenforced + unenforced)
     if structure.thinking != "no":
-        begin = "" if structure.thinking == "open" else THINK_START
-        thought = {"type": "tag", "begin": begin, "content": {"type": "any_text"}, "end": THINK_END}
+        begin, end = structure.think_tags
+        begin = "" if structure.thinking == "open" else begin
+        thought = {"type": "tag", "begin": begin, "content": {"type": "any_text"}, "end": end}
         lead = {"type": "sequence", "elements": [thought, {"type": "regex", "pattern": "\\n{0,2}"}]}
         lead = {"type": "optional", "content": lead} if begin else lead
         body = {"type": "sequence", "elements": [lead, body]}
@@ -126,9 +122,8 @@ def to_source(kind: str, constraint: Any) -> GrammarSource:
         case "choice":
             return GrammarSource("root ::= " + " | ".join(map(quoted, constraint)))
         case "structural_tag":
-            text = json.dumps(rewrite_tags(json.loads(constraint)))
-            return GrammarSource(
-                text, is_tags=True, has_users_ebnf='"type":"grammar"' in constraint
-            )
+            tags, unenforced = rewrite_tags(json.loads(constraint))
+            has_users_ebnf = '"type":"grammar"' in constraint
+            return GrammarSource(json.dumps(tags), True, has_users_ebnf, unenforced)
         case _:
             return GrammarSource(constraint, has_users_ebnf=True)
