@@ -1,8 +1,8 @@
-"""The one error for bad input."""
+"""The errors for bad input."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 
 class FieldPath(str):
@@ -21,6 +21,22 @@ class InvalidRequestError(ValueError):
 
     def __str__(self) -> str:
         return self.message
+
+
+class ContextLengthError(InvalidRequestError):
+    """A prompt, with the `wanted` tokens of its reply, is longer than `limit`.
+
+    Clients react to this one, so each protocol gives it the code and words that they look for.
+    For a text that was too long to tokenise whole, `prompt_tokens` is a lower bound.
+    """
+
+    prompt_tokens: int
+    wanted: int
+    limit: int
+
+    def sized(self, prompt_tokens: int, wanted: int, limit: int) -> Self:
+        self.prompt_tokens, self.wanted, self.limit = prompt_tokens, wanted, limit
+        return self
 
 
 def invalid(field: str, predicate: str) -> InvalidRequestError:
@@ -42,4 +58,7 @@ def rename_fields(error: InvalidRequestError, names: Mapping[str, str]) -> Inval
         return (field if path == error.field else path) + f"[{error.prompt_index}]" * indexed
 
     parts = [spell(part) if isinstance(part, FieldPath) else part for part in error.parts]
-    return InvalidRequestError(field, parts)
+    renamed = type(error)(field, parts)
+    if isinstance(renamed, ContextLengthError) and isinstance(error, ContextLengthError):
+        renamed.sized(error.prompt_tokens, error.wanted, error.limit)
+    return renamed

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..engine.chat.formats import PARSER_NAMES
 from ..engine.errors import StartupError
 from ..engine.settings import TEXT, flag_of, setting, settings_of
-from ..sampling.checks import Checked, Integer, OneOf, check_list
+from ..sampling.checks import BOOLEAN, Checked, Integer, OneOf, check_list
 from ..sampling.errors import InvalidRequestError
 
 KEY_VARIABLE = "TOKENLOOM_API_KEY"
@@ -33,6 +33,12 @@ class ServerConfig:
         "auto",
         OneOf(("auto", "none", "deepseek_r1", "qwen3")),
         "either name splits <think> text off (default: only if the template has that tag)",
+        group="chat",
+    )
+    allow_special_tokens: bool = setting(
+        False,
+        BOOLEAN,
+        "read control tokens typed in user and tool text as tokens (default: as text)",
         group="chat",
     )
     served_model_name: Sequence[str] = setting(

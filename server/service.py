@@ -48,6 +48,7 @@ class Job:
 class Accepted(NamedTuple):
     events: EventStream  # not yet submitted
     expected: ReplyFormat
+    unenforced: tuple[str, ...] = ()  # keywords of tools that are not strict, for x-ignored-fields
 
 
 class Service:

@@ -31,6 +31,8 @@ class Conversation:
     template_variables: dict[str, Any] = field(default_factory=dict)
     open_new_turn: bool = True
     continue_last_turn: bool = False
+    allow_special_tokens: bool | None = None  # in user and tool text; `None` is the server's choice
+    drop_oldest_turns: bool = False  # if the context cannot hold them all
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class Renderer:
         except Exception as error:  # a template is a program, and may raise anything
             reason = f": refused by the chat template: {first_line(error)}"
             raise invalid("messages", reason) from None
-        names = frozenset(tool.name for tool in use.tools)
+        names = frozenset(tool.name for tool in use.callable)
         return prompt, ReplyFormat(self._thinking(conversation, prompt), form, names, use.enforced)
 
     def prepare(self, conversation: Conversation, structured_outputs: Any) -> ChatPrompt:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...sampling.checks import check_text, check_token_ids
 from ...sampling.constraints import GrammarSource, ReplyStructure
-from ...sampling.errors import FieldPath, InvalidRequestError, invalid, refuse
+from ...sampling.errors import ContextLengthError, FieldPath, InvalidRequestError, invalid, refuse
 from ...sampling.params import ResolvedParams, SamplingParams, resolve
 from ...sampling.rows import PreparedParams
 from ..client import EngineClient
@@ -26,6 +26,7 @@ class InputOptions:
     add_special_tokens: bool = True
     default_max_tokens: int | None = None  # `None` is the rest of the context
     clamp_max_tokens: bool = False  # a max_tokens that does not fit is cut, and not refused
+    truncate_prompt_tokens: int | None = None  # keeps the last so many; -1 keeps what fits
     structure: ReplyStructure = field(default_factory=ReplyStructure)
     keep_marker_tokens: bool = False
 
@@ -85,7 +86,9 @@ class InputProcessor:
                 reason = (
                     f" ({len(text):,} characters) is more than {max_tokens:,} tokens; shorten it"
                 )
-                raise invalid("prompt", reason)
+                raise ContextLengthError("prompt", (_PROMPT, reason)).sized(
+                    max_tokens + 1, 0, max_tokens
+                )
             prompt = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return list(check_token_ids("prompt", prompt, self._info.vocabulary.usable))
 
@@ -144,7 +147,8 @@ class InputProcessor:
             fault = "plus ", FieldPath(field), f" ({wanted:,}) exceeds"
         remedy = "ask for less, or raise --max-model-len and --kv-cache-tokens"
         limit = f" the context of {context:,}; {remedy}"
-        raise InvalidRequestError(field, (_PROMPT, f" ({prompt_tokens:,} tokens) ", *fault, limit))
+        parts = _PROMPT, f" ({prompt_tokens:,} tokens) ", *fault, limit
+        raise ContextLengthError(field, parts).sized(prompt_tokens, wanted, context)
 
     @contextmanager
     def _compiling(

@@ -92,8 +92,7 @@ class CallFormat:
                 "content": {"type": "json_schema", "json_schema": _enforced_schema(tool, use)},
                 "end": self.tail,
             }
-            for tool in use.tools
-            if use.only in (None, tool.name)
+            for tool in use.callable
         ]
         calls = {"type": "tags_with_separator", "tags": tags, "separator": self.separator}
         calls |= {"at_least_one": True, "stop_after_first": not use.parallel or bool(use.only)}
