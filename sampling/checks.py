@@ -10,7 +10,9 @@ from .errors import invalid, refuse
 
 
 def check_integer(field: str, value: Any, low: float, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+    """A whole number may be written as a float."""
+    is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not is_whole or not low <= int(value) <= high:
         raise refuse(field, _integer_range(low, high), value)
     return int(value)
 

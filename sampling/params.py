@@ -33,6 +33,7 @@ MAX_BIAS_ENTRIES = 1024
 MAX_BAD_WORD_TOKENS = 1024
 MAX_STOP_STRINGS = 64
 MAX_STRING_LENGTH = 1024
+NO_LIMIT = -1  # as max_tokens
 BAN = -100.0  # the logit bias that rules a token out
 
 
@@ -80,7 +81,7 @@ def _check_bias(field: str, value: Any) -> dict[int, float]:
     bias, amounts = {}, Number(BAN, -BAN)
     for key, amount in check_list(field, value.items(), MAX_BIAS_ENTRIES):
         try:
-            token = int(str(key))  # JSON keys are strings
+            token = int(str(key).removesuffix(".0"))  # JSON keys are strings
         except ValueError:
             raise refuse(field, "keyed by token ids", key) from None
         bias[token] = amounts.check(field, amount)
@@ -106,8 +107,8 @@ class SamplingParams:
     )
     top_p: float | None = option(
         1.0,
-        Number(0, 1, above=True),
-        "Keep the best tokens up to this probability.",
+        Number(0, 1),
+        "Keep the best tokens up to this probability; 0 keeps the best one.",
         configurable=True,
     )
     min_p: float | None = option(
@@ -152,7 +153,11 @@ class SamplingParams:
     )
 
     max_tokens: int | None = option(
-        None, Integer(0), "The most tokens to generate.", group=_ENDING, in_sampler=False
+        None,
+        Integer(NO_LIMIT),
+        "The most tokens to generate; -1 is no limit.",
+        group=_ENDING,
+        in_sampler=False,
     )
     min_tokens: int | None = option(
         0, Integer(0), "Tokens to generate before any stop applies.", group=_ENDING
@@ -231,6 +236,8 @@ class SamplingParams:
         for name, declared in OPTIONS.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, declared.type.check(name, value))
+        if self.max_tokens == NO_LIMIT:
+            object.__setattr__(self, "max_tokens", None)
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
 

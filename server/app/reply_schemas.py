@@ -53,6 +53,7 @@ _PROMPT_FIELDS = _PROMPT_IDS | {
 }
 _EXTRAS = _PROMPT_IDS | _OUTPUT_IDS | {"finish_reason": _text("Only there if it is repetition.")}
 _ARGUMENTS, _TOOL = _text("As JSON text."), _text("The tool's name.")
+_INPUT = _text("A custom tool's text.")
 
 
 def _choices(description: str, extra: dict[str, Schema], **choice: Schema) -> Schema:
@@ -81,6 +82,7 @@ _CHAT_CALL = _object(
     id=_text("For its result."),
     type=_KIND,
     function=_object("What is called.", name=_TOOL, arguments=_ARGUMENTS),
+    custom=_object("In place of function, for a custom tool.", name=_TOOL, input=_INPUT),
 )
 _CHAT_MESSAGE = _object(
     "The reply.",
@@ -92,7 +94,7 @@ _CHAT_MESSAGE = _object(
     tool_calls=_list("The calls that it makes.", _CHAT_CALL),
 )
 _ITEM = _object(
-    "A message, reasoning or a function call.",
+    "A message, reasoning or a call.",
     id=_text("Unique to this item."),
     type=_KIND,
     status=_text("completed or incomplete."),
@@ -101,6 +103,8 @@ _ITEM = _object(
     summary=_of("array", "Always empty."),
     call_id=_text("For the call's output."),
     name=_TOOL,
+    namespace=_text("The tool's namespace, if it has one."),
+    input=_INPUT,
     arguments=_ARGUMENTS,
 )
 _ECHOED = {

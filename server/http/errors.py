@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ...engine.errors import EngineStoppedError, GenerationError
-from ...sampling.errors import InvalidRequestError
+from ...sampling.errors import ContextLengthError, InvalidRequestError
 
 
 class ApiError(Exception):
@@ -27,6 +27,21 @@ class HungUpError(ApiError):
         super().__init__(499, "the client hung up")
 
 
+class ContextFullError(ApiError):
+    """Clients shorten their history on this error. Some know it by its code, others by OpenAI's
+    sentence, from which they also read the numbers.
+    """
+
+    def __init__(self, cause: ContextLengthError) -> None:
+        message = (
+            f"{cause.message}. This model's maximum context length is {cause.limit} tokens. "
+            f"However, you requested {cause.prompt_tokens + cause.wanted} tokens "
+            f"({cause.prompt_tokens} in the messages, {cause.wanted} in the completion)."
+        )
+        super().__init__(400, message, cause.field, "context_length_exceeded")
+        self.cause = cause
+
+
 def error_body(error: ApiError) -> dict[str, Any]:
     """An error in OpenAI's shape, which every route but Anthropic's uses."""
     kind = "invalid_request_error" if error.status < 500 else "server_error"
@@ -38,6 +53,8 @@ def to_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case ContextLengthError():
+            return ContextFullError(error)
         case InvalidRequestError():
             return ApiError(400, error.message, error.field)
         case RequestValidationError():

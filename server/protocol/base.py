@@ -1,5 +1,6 @@
 """The base of every request body: strict types, and a report of the fields that we do not take."""
 
+import json
 import logging
 import re
 import time
@@ -7,23 +8,48 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler
+from pydantic_core import core_schema
 
 from ...sampling.errors import InvalidRequestError
+from .files import text_of_file
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MOST_NAMES = 32
 LOG_INTERVAL_SECONDS = 10.0
+TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
-def _stopping_at_first_error(schema: Any) -> Any:
-    """Makes lists and dicts fail fast, or a million wrong items would give a million errors."""
-    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
-        schema["fail_fast"] = True
+def _whole_number(integer: Any) -> Any:
+    """Takes 2.0 as 2, since many languages have one type of number, but not 2.5, true or "2".
+
+    It calls no Python, so a million token ids stay quick. OpenAPI still shows the plain integer.
+    """
+    number = core_schema.union_schema(
+        [core_schema.int_schema(strict=True), core_schema.float_schema(strict=True)],
+        mode="left_to_right",
+        custom_error_type="int_type",
+    )
+    lenient = core_schema.chain_schema([number, integer | {"strict": False}])
+    return core_schema.json_or_python_schema(integer, lenient)
+
+
+def _for_the_wire(schema: Any) -> Any:
+    """Edits a Pydantic schema in place. Models that were edited already may be part of it."""
+    match schema:
+        case {"type": "json-or-python"}:
+            return schema
+        case {"type": "int"}:
+            lenient = _whole_number(dict(schema))
+            schema.clear()
+            schema.update(lenient)
+            return schema
+        case {"type": "list" | "dict"}:  # or a million wrong items would give a million errors
+            schema["fail_fast"] = True
     if isinstance(schema, dict | list | tuple):
         for inner in schema.values() if isinstance(schema, dict) else schema:
-            _stopping_at_first_error(inner)
+            _for_the_wire(inner)
     return schema
 
 
@@ -34,7 +60,7 @@ class WireModel(BaseModel):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        return _stopping_at_first_error(handler(source))
+        return _for_the_wire(handler(source))
 
 
 def required(value: T | None, path: str) -> T:
@@ -44,8 +70,11 @@ def required(value: T | None, path: str) -> T:
 
 
 class TextPart(WireModel):
-    type: str = Field(description="Only text is supported.")
+    type: str = Field("text", description="Only parts that hold text are supported.")
     text: str | None = Field(None, description="The part's text.")
+    refusal: str | None = Field(None, description="A refusal's text.")
+    filename: str | None = Field(None, description="A file's name, which the model sees.")
+    file_data: str | None = Field(None, description="A text file, as a data URL or in base64.")
 
 
 def join_text(content: str | Sequence[TextPart] | None, path: str) -> str:
@@ -56,9 +85,25 @@ def join_text(content: str | Sequence[TextPart] | None, path: str) -> str:
 
 
 def text_of(part: TextPart, path: str) -> str:
-    if part.type not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
-        raise InvalidRequestError(path, f"{path}: only text is supported, not {part.type[:40]!r}")
-    return required(part.text, f"{path}.text")
+    if part.type in TEXT_TYPES:
+        return required(part.text, f"{path}.text")
+    if part.type == "refusal":
+        return required(part.refusal, f"{path}.refusal")
+    if part.type in ("file", "input_file"):
+        if part.file_data is None:
+            message = f"{path}: files are neither stored nor fetched here; send text as file_data"
+            raise InvalidRequestError(path, message)
+        return join_lines(part.filename, text_of_file(part.file_data, path))
+    raise InvalidRequestError(path, f"{path}: only text is supported, not {part.type[:40]!r}")
+
+
+def join_lines(*texts: str | None) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def json_text(value: Any) -> str:
+    """Reads a field that should hold JSON as text, where some clients send the value itself."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _undeclared(value: Any, prefix: str = "") -> Iterator[str]:
@@ -66,7 +111,7 @@ def _undeclared(value: Any, prefix: str = "") -> Iterator[str]:
         yield from (prefix + name for name, v in (value.model_extra or {}).items() if v is not None)
         for name, inner in vars(value).items():
             yield from _undeclared(inner, f"{prefix}{name}.")
-    elif isinstance(value, list) and value and isinstance(value[0], WireModel):
+    elif isinstance(value, list) and value and isinstance(value[0], WireModel | str):
         for item in value:
             yield from _undeclared(item, prefix)
 

@@ -21,6 +21,7 @@ class BlockWriter(ABC):
         (self.request,) = accepted.events.requests
         self.service = service
         self.turn = Turn(accepted.expected, stream=stream)
+        self._unenforced = accepted.unenforced
         self._events, self._stream, self._with_ids = accepted.events, stream, with_ids
 
     @abstractmethod
@@ -39,7 +40,7 @@ class BlockWriter(ABC):
     def error_frames(self, error: ApiError) -> Iterable[str]: ...
 
     def reply(self, wire: WireModel, also_ignored: Iterable[str] = ()) -> Reply:
-        headers = report_ignored(wire, also_ignored)
+        headers = report_ignored(wire, [*also_ignored, *self._unenforced])
         return Reply(self._events, self, stream=self._stream, headers=headers)
 
     def body(self, events: list[Event]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import Field, create_model
 
 from ...sampling.checks import Integer, Number
-from ...sampling.params import OPTIONS
+from ...sampling.errors import refuse
+from ...sampling.params import NO_LIMIT, OPTIONS
 from .base import WireModel
 
 # Each route has its own spelling of these.
@@ -28,6 +29,13 @@ def option_field(name: str) -> Any:
     declared = OPTIONS[name]
     ranged = isinstance(declared.type, Integer | Number)
     return Field(None, description=declared.help + f" It must be {declared.type}." * ranged)
+
+
+def token_limit(field: str, value: int | None) -> int | None:
+    """Checks a limit of a route whose reply must have a token. Returns `None` for no limit."""
+    if value is not None and value < 1 and value != NO_LIMIT:
+        raise refuse(field, "an integer from 1, or -1 for no limit", value)
+    return None if value == NO_LIMIT else value
 
 
 def _model_of(names: Iterable[str]) -> type[WireModel]:

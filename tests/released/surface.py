@@ -12,6 +12,7 @@ import json
 import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -75,20 +76,23 @@ def flag_facts():
             yield f"{command} {flag} VALUE..."
 
 
-def _schema_facts(path, schema, schemas):
-    schema = schemas[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+def _schema_facts(path, schema, schemas, within=()):
+    if "$ref" in schema:
+        if within.count(schema["$ref"]) == 2:  # a schema may hold itself
+            return
+        within, schema = (*within, schema["$ref"]), schemas[schema["$ref"].rpartition("/")[2]]
     for form in schema.get("anyOf", ()):
-        yield from _schema_facts(path, form, schemas)
+        yield from _schema_facts(path, form, schemas, within)
     kinds = schema.get("type", [])
     for kind in [kinds] if isinstance(kinds, str) else kinds:
         values = schema.get("enum") or ([schema["const"]] if "const" in schema else ["any"])
         yield from (f"{path}: {kind} {value}".removesuffix(" any") for value in values)
     for name, inner in schema.get("properties", {}).items():
         optional = "?" * (name not in schema.get("required", ()))
-        yield from _schema_facts(f"{path}.{name}{optional}", inner, schemas)
+        yield from _schema_facts(f"{path}.{name}{optional}", inner, schemas, within)
     for key, mark in ("items", "[]"), ("additionalProperties", "{}"):
         if isinstance(schema.get(key), dict):
-            yield from _schema_facts(path + mark, schema[key], schemas)
+            yield from _schema_facts(path + mark, schema[key], schemas, within)
 
 
 def route_facts(url):
@@ -112,6 +116,25 @@ def metric_facts(url):
         for sample in family.samples if ":" in family.name else ():
             labels = {k: "" if k in ("model_name", "le") else v for k, v in sample.labels.items()}
             yield f"{family.type} {sample.name} {sorted(labels.items())}"
+
+
+def _covers(fact, released):
+    """Whether a fact about a request's body takes all that a released one took."""
+    pattern = re.escape(fact).replace(r"\?", r"\??")  # a required field may become optional
+    return re.fullmatch(pattern + r"( \S+)?" * fact.endswith(": string"), released)
+
+
+def lost(released, today):
+    """The released facts that no longer hold. A body may take more than it did."""
+    bodies = defaultdict(list)
+    for fact in today:
+        if " body" in fact:
+            bodies[fact.partition(":")[0].replace("?", "")].append(fact)
+    return [
+        old
+        for old in sorted(set(released) - set(today))
+        if not any(_covers(fact, old) for fact in bodies[old.partition(":")[0].replace("?", "")])
+    ]
 
 
 def describe(url):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.released.surface import describe
+from tests.released.surface import describe, lost
 from tests.server.hosted import hosting
 from tests.server.scripted import ScriptedEngine
 from tokenloom.engine.config import EngineConfig
@@ -54,7 +54,15 @@ def today(byte_model, tmp_path_factory):
 def test_nothing_that_was_released_is_gone(today, release, kind):
     released = json.loads(release.read_text())[kind]
     assert released
-    assert sorted(set(released) - set(today[kind])) == []
+    assert lost(released, today[kind]) == []
+
+
+def test_a_body_may_take_more_but_never_less():
+    narrow, wide = "POST /a body.b.c: string d", "POST /a body.b?.c?: string"
+    assert lost([narrow], [wide]) == []
+    for less in narrow, "POST /a body.b.c?: string", "POST /a body.b?.c?: string d":
+        assert lost([wide], [less]) == [wide]
+    assert lost(["POST /a reply.b: string"], ["POST /a reply.b?: string"]) != []
 
 
 def test_llm_takes_its_released_settings():

@@ -9,8 +9,8 @@ from tokenloom.sampling.params import resolve
 BAD_VALUES = {
     "n": [0, 10_000_000, 1.5, True],
     "temperature": [-0.1, 100.1, math.nan, math.inf, "1", 10**400],
-    "top_k": [-2, 1.0],
-    "top_p": [0, 1.01, math.nan],
+    "top_k": [-2, 1.5, math.inf, math.nan],
+    "top_p": [-0.1, 1.01, math.nan],
     "min_p": [-0.1, 1.1],
     "seed": [2**63, -(2**63) - 1, 0.5],
     "repetition_penalty": [0, -1, math.inf],
@@ -19,7 +19,7 @@ BAD_VALUES = {
     "logit_bias": [{1: 101}, {"one": 1}, [1], {1: math.nan}, dict.fromkeys(range(1025), 1)],
     "allowed_token_ids": [[], [-1], "12", [1.5]],
     "bad_words": ["word", [""], [1], ["\ud83d"]],
-    "max_tokens": [-1],
+    "max_tokens": [-2],
     "min_tokens": [-1],
     "stop": ["", [""], [None], ["a"] * 65, "a" * 1025],
     "stop_token_ids": [[-1], 3],
@@ -46,6 +46,15 @@ def test_min_tokens_may_not_exceed_max_tokens():
 def test_numpy_values_are_accepted():
     params = SamplingParams(seed=np.int64(3), top_p=np.float32(0.5), stop_token_ids=np.arange(2))
     assert params == SamplingParams(seed=3, top_p=0.5, stop_token_ids=[0, 1])
+
+
+def test_whole_floats_become_integers():
+    params = SamplingParams(top_k=2.0, stop_token_ids=[3.0], logit_bias={4.0: 1})
+    assert repr(params) == repr(SamplingParams(top_k=2, stop_token_ids=[3], logit_bias={4: 1}))
+
+
+def test_max_tokens_of_minus_one_is_no_limit():
+    assert SamplingParams(max_tokens=-1, min_tokens=5) == SamplingParams(min_tokens=5)
 
 
 def test_later_edits_to_a_callers_list_change_nothing():

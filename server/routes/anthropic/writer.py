@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from ....engine.chat.turn import Change, ContentBlock
 from ....engine.errors import GenerationError
-from ...http.errors import ApiError
+from ...http.errors import ApiError, ContextFullError
 from ...protocol.block_writer import BlockWriter, Frames
 from ...service import Accepted, Service
 from .body import MessagesBody
@@ -26,9 +26,19 @@ _DELTAS = {
 }
 
 
+def _message_of(error: ApiError) -> str:
+    """Anthropic's errors have no code, so clients know a full context by these opening words."""
+    if not isinstance(error, ContextFullError):
+        return error.message
+    tokens, most = error.cause.prompt_tokens, error.cause.limit
+    if tokens <= most:  # the prompt fits, but the reply does not
+        most = max(0, most - error.cause.wanted)
+    return f"prompt is too long: {tokens} tokens > {most} maximum; {error.cause.message}"
+
+
 def error_body(error: ApiError) -> dict[str, Any]:
     kind = "api_error" if error.status >= 500 else "invalid_request_error"
-    content = {"type": _ERROR_TYPES.get(error.status, kind), "message": error.message}
+    content = {"type": _ERROR_TYPES.get(error.status, kind), "message": _message_of(error)}
     return {"type": "error", "error": content}
 
 

@@ -161,9 +161,10 @@ def test_the_blockwise_search_equals_a_sort(k):
     assert (np.asarray(values) == -np.sort(-logits)[:, :k]).all()
 
 
-def test_extreme_options_give_the_greedy_token():
+@pytest.mark.parametrize("top_p", [1e-40, 0])
+def test_extreme_options_give_the_greedy_token(top_p):
     logits = random_logits(2)
-    extremes = [{"temperature": 1e-40}, {"top_p": 1e-40}, {"min_p": 1}, {"top_k": 1}]
+    extremes = [{"temperature": 1e-40}, {"top_p": top_p}, {"min_p": 1}, {"top_k": 1}]
     tokens = run(logits, [SamplingParams(**options) for options in extremes])
     assert tokens == logits.argmax(axis=-1)[:, None].tolist()
 

@@ -135,7 +135,7 @@ BAD_EVERYWHERE = [
     {"temperature": -1},
     {"temperature": "hot"},
     {"temperature": float("nan")},
-    {"top_p": 0},
+    {"top_p": -0.1},
     {"top_k": 1.5},
     {"n": 10_000_000},
     {"seed": 2**63},
