@@ -22,6 +22,7 @@ from ..service import Service
 from .metrics import create_registry
 from .middleware import AdmissionMiddleware
 from .openapi import describe_replies
+from .refusals import Refusals
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +30,6 @@ logger = logging.getLogger(__name__)
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         return describe_replies(super().openapi(), anthropic.PREFIX)
-
-
-def _error_response(
-    path: str, error: ApiError, headers: Mapping[str, str] | None = None
-) -> Response:
-    shape = anthropic.error_body if path.startswith(anthropic.PREFIX) else error_body
-    return json_response(shape(error), error.status, headers or error.headers)
 
 
 def create_app(
@@ -46,7 +40,13 @@ def create_app(
     app.state.service = service
     for protocol in openai, anthropic, generate, playground:
         app.include_router(protocol.router)
-    registry = create_registry(service.stats, service.names[0])
+    refusals = app.state.refusals = Refusals(lambda: app.openapi()["paths"])
+    registry = create_registry(service.stats, refusals.counts, service.names[0])
+
+    def refuse(path: str, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
+        refusals.record(path, error)
+        shape = anthropic.error_body if path.startswith(anthropic.PREFIX) else error_body
+        return json_response(shape(error), error.status, headers or error.headers)
 
     @app.get("/v1/defaults")
     async def defaults() -> Response:
@@ -68,12 +68,12 @@ def create_app(
         if isinstance(error, GenerationError):
             logger.warning("A request failed: %s", error.summary)
         headers = error.headers if isinstance(error, HTTPException) else None
-        return _error_response(request.scope["path"], to_api_error(error), headers)
+        return refuse(request.scope["path"], to_api_error(error), headers)
 
     # Starlette logs only what reaches the handler for `Exception`, so expected kinds are listed.
     expected = ApiError, GenerationError, HTTPException, InvalidRequestError, RequestValidationError
     for kind in (*expected, Exception):
         app.add_exception_handler(kind, on_error)
     return AdmissionMiddleware(
-        app, _error_response, api_keys=flags.api_key, max_body_bytes=flags.max_body_bytes
+        app, refuse, api_keys=flags.api_key, max_body_bytes=flags.max_body_bytes
     )

@@ -1,6 +1,6 @@
-"""The engine's counters as Prometheus metrics, under the names that vLLM's dashboards read."""
+"""The server's counters as Prometheus metrics, under the names that vLLM's dashboards read."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -33,8 +33,9 @@ _HISTOGRAMS = {
 
 
 @dataclass(eq=False)
-class _EngineCollector(Collector):
+class _ServerCollector(Collector):
     read_stats: Callable[[], EngineStats]
+    refusals: Mapping[tuple[str, int], int]
     model_name: str
 
     def collect(self) -> Iterator[Metric]:
@@ -66,9 +67,18 @@ class _EngineCollector(Collector):
         metric.add_metric(values, stats.compilations)
         yield metric
 
+        metric = CounterMetricFamily(
+            "tokenloom:refusals", "Requests given an error.", labels=[*labels, "route", "status"]
+        )
+        for (route, status), count in self.refusals.items():
+            metric.add_metric([*values, route, str(status)], count)
+        yield metric
 
-def create_registry(read_stats: Callable[[], EngineStats], model_name: str) -> CollectorRegistry:
+
+def create_registry(
+    read_stats: Callable[[], EngineStats], refusals: Mapping[tuple[str, int], int], model_name: str
+) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_EngineCollector(read_stats, model_name))
+    registry.register(_ServerCollector(read_stats, refusals, model_name))
     ProcessCollector(registry=registry)
     return registry
