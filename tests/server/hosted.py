@@ -37,8 +37,11 @@ def logging_to(file):
 
 
 @contextmanager
-def hosting(model, folder, *flags, scripted=None):
-    """As `serving`. With `scripted`, a `ScriptedEngine`, no model is loaded."""
+def hosting(model, folder, *flags, scripted=None, port=0, wrap=lambda app: app):
+    """As `serving`. With `scripted`, a `ScriptedEngine`, no model is loaded.
+
+    `wrap` may put middleware round the application.
+    """
     arguments = ["serve", str(model), "--served-model-name", "m", *flags]
     settings = apply_config(vars(build_parser().parse_args(arguments)))
     with ExitStack() as stack:
@@ -52,7 +55,8 @@ def hosting(model, folder, *flags, scripted=None):
         server = http_server.Server(
             create_app(client, tokenizer, str(model), config), client, config
         )
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        server.config.app = wrap(server.config.app)
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", port)))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

@@ -31,23 +31,34 @@ class ScriptedEngine:
     """Every choice recites `text`, `tokens_per_output` at a time. Token i has the logprob -i.
 
     With `ending` set to None it never finishes. With an exception, it fails with that.
+    `text` may also be a function, which is given each request's prompt.
     """
 
-    def __init__(self, model, chat_template=None):
+    def __init__(self, model, chat_template=None, max_model_len=2048):
+        self.max_model_len = max_model_len
         self.tokenizer = Tokenizer.load(model, chat_template, MARKERS)
         self._stats = EngineStats()
         self.script("hello")
 
     def script(self, text, tokens_per_output=1, ending="stop"):
-        self.token_ids = self.tokenizer.encode(text)
+        self._answer = text if callable(text) else None
+        self.token_ids = [] if callable(text) else self.tokenizer.encode(text)
         self._size, self._ending = tokens_per_output, ending
         self.submitted, self.aborted = [], []
+
+    @property
+    def prompts(self):
+        """The text of each prompt since the last `script`, with its special tokens."""
+        return [self.tokenizer.backend.decode(request.prompt) for request in self.submitted]
 
     def submit(self, requests, sink):
         if self._stats.stop_reason:
             raise EngineStoppedError(self._stats.stop_reason)
         for request in sent(requests):
             self.submitted.append(request)
+            if self._answer:
+                prompt = self.tokenizer.backend.decode(request.prompt)
+                self.token_ids = self.tokenizer.encode(self._answer(prompt))
             outputs = [
                 o for choice in range(request.params.n) for o in self._reply(request, choice)
             ]
@@ -68,7 +79,7 @@ class ScriptedEngine:
 
     def info(self):
         vocabulary = Vocabulary(self.tokenizer.size, self.tokenizer.size)
-        sizes = {"max_model_len": 2048, "max_num_seqs": 4}
+        sizes = {"max_model_len": self.max_model_len, "max_num_seqs": 4}
         return sent(EngineInfo(vocabulary=vocabulary, defaults=SamplingDefaults(), **sizes))
 
     def stats(self):
