@@ -16,7 +16,7 @@ TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRA)
 
-.PHONY: serve test test-all lint install test-device compile-tpu compile-h100 bench-gpu
+.PHONY: serve test test-all test-clients lint install test-device compile-tpu compile-h100 bench-gpu
 
 serve: $(INSTALLED)
 	$(BIN)/tokenloom serve $(MODEL) $(ARGS)
@@ -31,6 +31,21 @@ test-all: test
 	@$(MAKE) --no-print-directory $(VENV)/tpu-compiler || \
 		echo 'WARNING: libtpu could not be installed, so NOTHING IS COMPILED FOR A TPU in this run' >&2
 	$(PYTEST) -m '$(SLOW)' $(ARGS)
+
+# Real clients call home, so they and the server run in a network namespace with only loopback.
+# Needs Linux's unshare and ip, and Node 22 or later.
+CLIENTS ?= $(VENV)-clients
+test-clients: $(INSTALLED)-dev $(CLIENTS)/installed
+	$(BIN)/python -m tests.clients.download
+	TOKENLOOM_CLIENTS=$(CLIENTS) HF_HUB_OFFLINE=1 unshare --net --map-root-user \
+		sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest tests/clients $(ARGS)
+
+$(CLIENTS)/installed: tests/clients/requirements.txt tests/clients/package.json
+	$(PYTHON) -m venv $(CLIENTS)
+	cp tests/clients/package.json $(CLIENTS)
+	npm install --prefix $(CLIENTS) --engine-strict --ignore-scripts --no-audit --no-fund
+	$(CLIENTS)/bin/pip install --requirement tests/clients/requirements.txt
+	touch $@
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
@@ -86,6 +101,8 @@ $(VENV)/tpu-compiler: $(INSTALLED)-dev
 	$(BIN)/pip install --quiet -e '.[tpu]'
 	touch $@
 
-$(INSTALLED)-dev: pyproject.toml | $(VENV)/created
+$(INSTALLED)-dev: pyproject.toml Makefile | $(VENV)/created
 	$(BIN)/pip install -e '.[dev,$(EXTRA)]'
+	@# The tests read trl's chat templates, and need none of its dependencies.
+	$(BIN)/pip install --no-deps trl==1.20.0
 	touch $@ $(INSTALLED)

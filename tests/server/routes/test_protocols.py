@@ -140,7 +140,6 @@ def test_responses_logprobs_equal_chats(server):
 @pytest.mark.parametrize(
     ("route", "fields", "named"),
     [
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools[0]"),
         (
             "responses",
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},

@@ -5,12 +5,13 @@ from typing import Annotated
 import fastapi
 from fastapi import APIRouter, Depends, Response
 
-from .....sampling.errors import InvalidRequestError
+from .....sampling.errors import ContextLengthError, InvalidRequestError
+from ....http.errors import to_api_error
 from ....http.responses import json_response
 from ....service import CurrentService
 from .body import ResponsesBody
 from .store import ResponseStore
-from .writer import ResponsesWriter
+from .writer import ResponsesWriter, refusal_stream
 
 router = APIRouter()
 
@@ -30,14 +31,25 @@ async def create_response(
     body: ResponsesBody, client: fastapi.Request, service: CurrentService, store: CurrentStore
 ) -> Response:
     """OpenAI's Responses."""
-    previous = body.previous_response_id
-    earlier = store.get(previous, "previous_response_id").history if previous is not None else ()
-    history = (*earlier, *body.new_messages())
-    accepted = await service.accept(body.to_job(history), client)
-    writer = ResponsesWriter(body, accepted, service, store, history)
-    return writer.reply(
-        body, service.renderer.ignored_effort_field("reasoning.effort", body.effort)
-    )
+    history = body.history(store)
+    body = body.updated_by(history)
+    try:
+        accepted = await service.accept(body.to_job(history), client)
+    except ContextLengthError as cause:
+        if not (body.stream and _is_codex(client)):
+            raise
+        error = to_api_error(cause)
+        client.app.state.refusals.record(client.scope["path"], error)
+        return refusal_stream(error)
+    effort = service.renderer.ignored_effort_field("reasoning.effort", body.effort)
+    ignored = [*history.ignored, *effort, *body.ignored_includes]
+    return ResponsesWriter(body, accepted, service, history).reply(body, ignored)
+
+
+def _is_codex(client: fastapi.Request) -> bool:
+    """Codex knows a full context only as a stream that fails. Every other client wants a 400."""
+    named = client.headers.get("originator", "").lower().startswith("codex")
+    return named or any(name.startswith("x-codex-") for name in client.headers)
 
 
 @router.get("/responses/{response_id}")

@@ -6,19 +6,38 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .....engine.chat.conversation import Call, Message, join_assistant_turns
+from fastapi import Response
+
+from .....engine.chat.conversation import Call, Message
 from .....engine.chat.turn import Change, ContentBlock
 from .....engine.events import Event
 from ....http.errors import ApiError, error_body
 from ....http.responses import to_json
 from ....protocol.block_writer import BlockWriter, Frames
+from ....protocol.custom_tools import InputReader, input_of
+from ....protocol.sampling_fields import token_limit
 from ....service import Accepted, Service
 from ..logprobs import TokenNames, chat_logprobs
-from .body import FunctionTool, ResponsesBody
-from .store import ResponseStore
+from .body import ResponsesBody
+from .history import History
+from .tools import ToolChoice
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc", "custom": "ctc"}
+_STREAMS = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "call": "function_call_arguments",
+    "custom": "custom_tool_call_input",
+}
+
+
+def refusal_stream(error: ApiError) -> Response:
+    """A stream that only says why there is no response."""
+    cause = {"code": error.code, "message": error.message}
+    response = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "status": "failed"}
+    frame = {"type": "response.failed", "response": response | {"output": [], "error": cause}}
+    text = f"event: response.failed\ndata: {to_json(frame | {'sequence_number': 0})}\n\n"
+    return Response(text, media_type="text/event-stream")
 
 
 def _as_message(block: ContentBlock) -> Message:
@@ -33,17 +52,13 @@ def _as_message(block: ContentBlock) -> Message:
 
 class ResponsesWriter(BlockWriter):
     def __init__(
-        self,
-        wire: ResponsesBody,
-        accepted: Accepted,
-        service: Service,
-        store: ResponseStore,
-        history: tuple[Message, ...],
+        self, wire: ResponsesBody, accepted: Accepted, service: Service, history: History
     ) -> None:
         super().__init__(
             accepted, service, stream=bool(wire.stream), with_ids=bool(wire.return_token_ids)
         )
-        self._wire, self._store, self._history = wire, store, history
+        self._wire, self._history = wire, history
+        self._input = InputReader()  # of the custom call that is open
         self._id, self._created = f"resp_{uuid.uuid4().hex}", int(time.time())
         self._sequence = itertools.count()
 
@@ -59,7 +74,7 @@ class ResponsesWriter(BlockWriter):
         place = {"output_index": block.index}
         inside = place | {"item_id": self._item_id(block)}
         inside |= {} if block.kind == "call" else {"content_index": 0}
-        stream = f"response.{_STREAMS[block.kind]}"
+        stream = f"response.{_STREAMS[self._kind(block)]}"
         if change.action == "open":
             yield {
                 "type": "response.output_item.added",
@@ -69,6 +84,14 @@ class ResponsesWriter(BlockWriter):
             if block.kind != "call":
                 part = self._part(block, "", ())
                 yield {"type": "response.content_part.added", **inside, "part": part}
+        elif self._kind(block) == "custom":
+            is_done = change.action == "close"
+            if delta := self._input.finish() if is_done else self._input.feed(change.text):
+                yield {"type": f"{stream}.delta", **inside, "delta": delta}
+            if is_done:
+                self._input, item = InputReader(), self._item(block, done=True)
+                yield {"type": f"{stream}.done", **inside, "input": item["input"]}
+                yield {"type": "response.output_item.done", **place, "item": item}
         elif change.action == "add":
             scores = (
                 {"logprobs": self._logprobs(change.events) or []} if block.kind == "text" else {}
@@ -80,7 +103,7 @@ class ResponsesWriter(BlockWriter):
                 yield {
                     "type": f"{stream}.done",
                     **inside,
-                    "name": block.name,
+                    "name": item["name"],
                     "arguments": block.text,
                 }
             else:
@@ -121,8 +144,8 @@ class ResponsesWriter(BlockWriter):
             "total_tokens": prompt_tokens + len(turn.token_ids),
         }
         if self._wire.store is not False:
-            reply = join_assistant_turns([*map(_as_message, turn.blocks)]) or [Message("assistant")]
-            self._store.put(self._id, to_json(response), (*self._history, *reply))
+            output = {self._item_id(block): _as_message(block) for block in turn.blocks}
+            self._history.store(self._id, to_json(response), output)
         return response
 
     def _response(self, status: str) -> dict[str, Any]:
@@ -150,36 +173,34 @@ class ResponsesWriter(BlockWriter):
             "previous_response_id": wire.previous_response_id,
             "store": wire.store is not False,
             "metadata": wire.metadata or {},
-            "max_output_tokens": wire.max_output_tokens,
+            "max_output_tokens": token_limit("max_output_tokens", wire.max_output_tokens),
             "temperature": params.temperature,
             "top_p": params.top_p,
             "top_logprobs": params.top_logprobs,
             "text": {"format": text or {"type": "text"}},
-            "tools": [
-                tool.model_dump(include=set(FunctionTool.model_fields)) for tool in wire.tools or ()
-            ],
-            "tool_choice": (
-                {"type": "function", "name": choice.name}
-                if isinstance(choice, FunctionTool)
-                else choice or "auto"
-            ),
+            "tools": [tool.echo() for tool in wire.tools or () if not tool.is_hosted],
+            "tool_choice": choice.echo() if isinstance(choice, ToolChoice) else choice or "auto",
             "parallel_tool_calls": wire.parallel_tool_calls is not False,
-            "truncation": "disabled",
+            "truncation": wire.truncation or "disabled",
         }
 
+    def _kind(self, block: ContentBlock) -> str:
+        is_custom = block.kind == "call" and self._history.toolbox.is_custom(block.name)
+        return "custom" if is_custom else block.kind
+
     def _item_id(self, block: ContentBlock) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{block.id}"
+        return f"{_ID_PREFIXES[self._kind(block)]}_{block.id}"
 
     def _item(self, block: ContentBlock, *, done: bool) -> dict[str, Any]:
         status = "in_progress" if not done else "completed" if block.whole else "incomplete"
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            call = {
-                "call_id": f"call_{block.id}",
-                "name": block.name,
-                "arguments": block.text * done,
-            }
-            return item | {"type": "function_call", **call}
+            namespace, name = self._history.toolbox.address(block.name)
+            item |= {"call_id": f"call_{block.id}", "name": name}
+            item |= {"namespace": namespace} if namespace else {}
+            if self._kind(block) == "custom":
+                return item | {"type": "custom_tool_call", "input": input_of(block.text * done)}
+            return item | {"type": "function_call", "arguments": block.text * done}
         content = [self._part(block, block.text, block.events)] if done else []
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": content}
