@@ -327,12 +327,12 @@ def test_only_codex_gets_a_full_context_as_a_failed_stream(engine, site):
     body = {"input": "z" * 3000, "stream": True}
     post(site, 400, **body)
     labels = {"route": "/v1/responses", "status": "400"}
-    before = site.metric("tokenloom:requests_refused_total", **labels)
+    before = site.metric("tokenloom:refusals_total", **labels)
     reply = site.http.post("/v1/responses", json=body, headers={"originator": "codex_exec"})
     event = json.loads(reply.text.partition("data: ")[2])
     assert (reply.status_code, event["type"]) == (200, "response.failed")
     assert event["response"]["error"]["code"] == "context_length_exceeded"
-    assert site.metric("tokenloom:requests_refused_total", **labels) == before + 1
+    assert site.metric("tokenloom:refusals_total", **labels) == before + 1
 
 
 @pytest.mark.parametrize(
