@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..engine.chat.formats import PARSER_NAMES
+from ..engine.chat.reasoning import REASONING_FORMATS
 from ..engine.errors import StartupError
 from ..engine.settings import TEXT, flag_of, setting, settings_of
 from ..sampling.checks import BOOLEAN, Checked, Integer, OneOf, check_list
@@ -31,8 +32,8 @@ class ServerConfig:
     )
     reasoning_parser: str = setting(
         "auto",
-        OneOf(("auto", "none", "deepseek_r1", "qwen3")),
-        "either name splits <think> text off (default: only if the template has that tag)",
+        OneOf(("auto", "none", *REASONING_FORMATS)),
+        "how the model marks its reasoning (default: as its template suggests)",
         group="chat",
     )
     allow_special_tokens: bool = setting(

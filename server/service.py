@@ -1,6 +1,7 @@
 """The one path from any protocol to the engine."""
 
 import asyncio
+import logging
 import reprlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ import fastapi
 from ..engine.chat.conversation import Conversation
 from ..engine.chat.parser import ReplyFormat
 from ..engine.chat.renderer import Renderer
+from ..engine.chat.truncation import drop_oldest_turns
 from ..engine.client import EngineClient
 from ..engine.errors import warn_of_lost_logprobs
 from ..engine.inputs.processor import InputOptions, InputProcessor
@@ -28,6 +30,8 @@ from .config import ServerConfig
 from .http.errors import ApiError
 from .http.limits import LARGE_BODY_BYTES, MAX_COUNTED_TOKENS, MAX_PROMPTS, check_prompts_size
 from .http.responses import while_connected
+
+logger = logging.getLogger(__name__)
 
 Prompt = str | list[int] | Conversation
 T = TypeVar("T")
@@ -57,7 +61,10 @@ class Service:
     ) -> None:
         self.engine, self.info, self.tokenizer = engine, engine.info(), tokenizer
         self.names = list(dict.fromkeys(flags.served_model_name or [model]))
-        self.renderer = Renderer(tokenizer, flags.tool_call_parser, flags.reasoning_parser)
+        self.renderer = Renderer(
+            tokenizer, flags.tool_call_parser, flags.reasoning_parser, flags.allow_special_tokens
+        )
+        logger.info("%s", self.renderer.describe())
         self.started = int(time.time())
         self._inputs = InputProcessor(engine, tokenizer)
         self._capacity = self.info.max_num_seqs + flags.max_waiting_requests  # in choices
@@ -79,17 +86,19 @@ class Service:
             if requests[0].params.structured_outputs:
                 compiling = self._inputs.compile_grammars_async(requests)
                 requests = await while_connected(compiling, client.receive)
-        return Accepted(EventStream(self.engine, requests), expected)
+        unenforced = grammar.unenforced if (grammar := requests[0].grammar) else ()
+        return Accepted(EventStream(self.engine, requests), expected, unenforced)
 
     async def tokenize(self, job: Job, client: fastapi.Request) -> list[int]:
         """The ids that the job's one prompt would have, whether or not they fit the context."""
 
         def run() -> list[int]:
-            (prompt,), special = job.prompts, job.inputs.add_special_tokens
+            (prompt,), inputs = job.prompts, job.inputs
             if isinstance(prompt, Conversation):
-                prompt, special = self.renderer.render(prompt)[0], False
+                conversation, inputs = self._fitted(prompt, job)
+                prompt = self.renderer.render(conversation)[0]
             most = max(MAX_COUNTED_TOKENS, self.info.max_model_len)
-            return self._inputs.tokenize(prompt, special, most)
+            return self._inputs.tokenize(prompt, inputs, most)
 
         self.model_name(job.model)
         with _renaming_fields(job):
@@ -134,15 +143,30 @@ class Service:
             warn_of_lost_logprobs(error)
             return None
 
+    def _fitted(self, conversation: Conversation, job: Job) -> tuple[Conversation, InputOptions]:
+        """Drops old turns if the job asks. If that is not enough, the prompt loses its start."""
+        inputs = replace(job.inputs, add_special_tokens=False)  # the template writes its own
+        if not conversation.drop_oldest_turns:
+            return conversation, inputs
+
+        def count(each: Conversation) -> int:
+            return self._inputs.count_up_to_context(self.renderer.render(each)[0])
+
+        wanted, tokens = SamplingParams(**job.options).max_tokens, count(conversation)
+        if tokens > (room := self._inputs.room_for_prompt(tokens, wanted, inputs)):
+            conversation = drop_oldest_turns(conversation, lambda each: count(each) <= room)
+        keep = inputs.truncate_prompt_tokens or -1
+        return conversation, replace(inputs, truncate_prompt_tokens=keep)
+
     def _prepare(self, job: Job, names: dict[str, str]) -> tuple[list[EngineRequest], ReplyFormat]:
         prompts, options, inputs = job.prompts, dict(job.options), job.inputs
         expected = ReplyFormat()
         if is_chat := isinstance(conversation := prompts[0], Conversation):
+            conversation, inputs = self._fitted(conversation, job)
             chat = self.renderer.prepare(conversation, options.get("structured_outputs"))
             prompts, expected = [chat.text], chat.expected
             inputs = replace(
                 inputs,
-                add_special_tokens=False,  # the template writes its own
                 structure=chat.structure,
                 keep_marker_tokens=expected.calls is not None or expected.thinking != "no",
             )

@@ -1,5 +1,6 @@
 """A conversation in no protocol's form."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -33,6 +34,16 @@ class Conversation:
     continue_last_turn: bool = False
     allow_special_tokens: bool | None = None  # in user and tool text; `None` is the server's choice
     drop_oldest_turns: bool = False  # if the context cannot hold them all
+    effort: str | None = None  # of reasoning; `template_variables` outrank it
+
+
+def parse_arguments(arguments: str) -> dict[str, Any] | str:
+    """Templates expect an object. Other arguments, such as those that were cut off, stay text."""
+    try:
+        parsed = json.loads(arguments.strip() or "null")
+    except (ValueError, RecursionError):
+        return arguments
+    return {} if parsed is None else parsed if isinstance(parsed, dict) else arguments
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from .conversation import Conversation
 MAX_MESSAGES = 10_000
 MAX_TEMPLATE_VALUES = 250_000  # for each of tools, past calls and template variables
 MAX_TEMPLATE_LEVELS = 4_000_000  # the sum of those values' nesting depths
+MAX_TYPED_TOKENS = 250_000  # control tokens that are spelt out in texts, and must be escaped
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 

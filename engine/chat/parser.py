@@ -1,11 +1,14 @@
 """Splits a reply into reasoning, text and tool calls as it arrives."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from ...sampling.constraints import THINK_END, THINK_START, Thinking
+from ...sampling.constraints import Thinking
 from .formats.base import CallFormat
 from .reader import ParseStep, Part, ReplyReader
+from .reasoning import THINK, ThinkTags
 
 
 @dataclass(frozen=True)
@@ -16,13 +19,17 @@ class ReplyFormat:
     calls: CallFormat | None = None
     names: frozenset[str] = frozenset()  # of the tools that may be called
     enforced: bool = False  # a grammar keeps the calls well formed
+    schemas: Mapping[str, Any] = field(default_factory=dict)  # of each tool's arguments
+    think_tags: ThinkTags = THINK
 
 
 class ReplyParser:
     def __init__(self, expected: ReplyFormat, max_held_chars: float = math.inf) -> None:
         """A call is kept back until it is whole, or its arguments pass `max_held_chars`."""
         self._expected = expected
-        self._reader = ReplyReader(expected.names, max_held_chars, expected.enforced)
+        self._reader = ReplyReader(
+            expected.names, expected.schemas, max_held_chars, expected.enforced
+        )
         self.is_reasoning = expected.thinking == "open"
         self._coroutine = self._read_reply()
 
@@ -42,16 +49,23 @@ class ReplyParser:
             start = reader.position
             if form and (form.opener or at_start):
                 yield from reader.skip_space()
-                if (yield from reader.skip(form.opener)) and (yield from self._read_calls(form)):
+                if (yield from self._skip_opener(form)) and (yield from self._read_calls(form)):
                     continue
             reader.position, at_start = start, False
             yield from reader.copy("text", past_space=bool(form and form.opener))
 
+    def _skip_opener(self, form: CallFormat) -> ParseStep[bool]:
+        """A grammar guards only what follows the real opener, so under one nothing else counts."""
+        if (yield from self._reader.skip(form.opener)):
+            return True
+        lenient = bool(form.implied_opener) and not self._expected.enforced
+        return lenient and (yield from self._reader.comes_next(form.implied_opener))
+
     def _read_reasoning(self) -> ParseStep[None]:
-        reader = self._reader
+        reader, (start_tag, end_tag) = self._reader, self._expected.think_tags
         if self._expected.thinking == "optional":
             yield from reader.skip_space()
-            self.is_reasoning = yield from reader.skip(THINK_START)
+            self.is_reasoning = yield from reader.skip(start_tag)
             if not self.is_reasoning:
                 reader.position = 0
         if self.is_reasoning:
@@ -59,7 +73,7 @@ class ReplyParser:
         while self.is_reasoning and (yield from reader.peek()):
             start = reader.position
             yield from reader.skip_space()
-            if (yield from reader.skip(THINK_END)):
+            if (yield from reader.skip(end_tag)):
                 self.is_reasoning = False
                 if (yield from reader.skip("\n")):
                     yield from reader.skip("\n")
@@ -70,11 +84,16 @@ class ReplyParser:
     def _read_calls(self, form: CallFormat) -> ParseStep[bool]:
         """Reads all the calls that follow one opener. Returns False if there are none."""
         reader = self._reader
-        yield from reader.skip_one_of("[" if form.closer == "]" else "")
+        # Mistral lists its calls, and so does many a model that is taught the generic format.
+        listed = yield from reader.skip_one_of("[" if form.opener else "")
         found, end = False, reader.position
         while (yield from reader.try_call(form.read_call(reader, first=not found))):
             found = True
-            if (yield from reader.skip_one_of(form.closer)):
+            closed = listed and form.closer != "]" and (yield from reader.skip_one_of("]"))
+            if (yield from reader.skip_one_of(form.closer)) or closed:
+                return True
+            if reader.cut_within(form.closer):
+                reader.position = len(reader.chars)
                 return True
             yield from reader.skip_one_of(*form.commas)
             end = reader.position

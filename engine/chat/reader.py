@@ -7,7 +7,7 @@ depend on how the text was cut into chunks.
 import json
 import math
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -30,23 +30,30 @@ class Part(NamedTuple):
 
 
 class ReplyReader:
-    def __init__(self, tool_names: frozenset[str], max_held_chars: float, enforced: bool) -> None:
+    def __init__(
+        self,
+        tool_names: frozenset[str],
+        schemas: Mapping[str, Any],
+        max_held_chars: float,
+        enforced: bool,
+    ) -> None:
         """A call is kept back until it is whole, or its arguments pass `max_held_chars`.
 
         `enforced` means that a grammar keeps the calls well formed.
         """
-        self.tool_names = tool_names
+        self.tool_names, self.schemas, self.enforced = tool_names, schemas, enforced
         self.position = 0
         self.chars: list[str] = []
         self.ended = False  # no more text will come
         self.cut_off = False  # a limit ended the reply, and not the model
-        self._max_held_chars, self._enforced = max_held_chars, enforced
+        self._max_held_chars = max_held_chars
         self._out: list[Part] = []
         self._held: list[Part] | None = None  # the parts of a call that is not announced yet
         self._unsent: list[str] = []  # arguments read since the last chunk
         self._arguments = ""
         self._valid_so_far = True  # the arguments can still grow into JSON
         self._in_string = False
+        self._well_formed = enforced  # the arguments need no check
 
     def take_parts(self) -> list[Part]:
         self._send_arguments()
@@ -71,6 +78,17 @@ class ReplyReader:
                 return False
         self.position += len(word)
         return True
+
+    def comes_next(self, word: str) -> ParseStep[bool]:
+        start = self.position
+        found = yield from self.skip(word)
+        self.position = start
+        return found
+
+    def cut_within(self, *words: str) -> bool:
+        """Whether a limit ended the reply before or in one of `words`, which would come next."""
+        rest = "".join(self.chars[self.position : self.position + max(map(len, words)) + 1])
+        return self.cut_off and any(word.startswith(rest) for word in words)
 
     def skip_space(self) -> ParseStep[None]:
         while (yield from self.peek()).isspace():
@@ -124,6 +142,13 @@ class ReplyReader:
             return None if strict_json(self.since(start)) is None else "end"
         return "cut" if self.cut_off and _is_json_prefix(self.since(start)) else None
 
+    def open_call(self, name: str) -> None:
+        """Starts a call whose arguments the format itself turns into JSON, piece by piece."""
+        self._held, self._well_formed = [Part("call", name)], True
+
+    def add_arguments(self, text: str) -> None:
+        self._unsent.append(text)
+
     def whole_call(self, name: str, arguments: dict[str, Any]) -> Ending:
         """Emits a call whose arguments could not be streamed."""
         text = json.dumps(arguments, ensure_ascii=False)
@@ -135,6 +160,8 @@ class ReplyReader:
         self._held, self._arguments, self._valid_so_far = [], "", True
         ending = yield from read
         self._send_arguments(may_release=False)
+        if ending == "cut":  # all that is left belongs to the call
+            self.position = len(self.chars)
         if ending is not None:
             self._out += [*(self._held or ()), Part(ending)]
         elif self._held is None:
@@ -150,7 +177,7 @@ class ReplyReader:
             self._arguments += new
             # Long arguments are mostly the insides of strings, which need not be parsed again.
             plain = self._in_string and not _NOT_PLAIN.search(self._arguments[-len(new) - 12 :])
-            if not (plain or self._enforced or self._max_held_chars == math.inf):
+            if not (plain or self._well_formed or self._max_held_chars == math.inf):
                 self._valid_so_far = self._valid_so_far and _is_json_prefix(self._arguments)
             if self._valid_so_far:
                 (self._out if self._held is None else self._held).append(Part("arguments", new))

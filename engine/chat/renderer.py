@@ -1,27 +1,21 @@
 """Renders a conversation as a prompt, and says what its reply may hold."""
 
-import inspect
 import json
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...sampling.constraints import (
-    THINK_END,
-    THINK_START,
-    ReplyStructure,
-    Thinking,
-    check_structured_outputs,
-)
+from ...sampling.constraints import ReplyStructure, Thinking, check_structured_outputs
 from ...sampling.errors import invalid
-from ..errors import first_line
 from ..tokenizer.tokenizer import Tokenizer
-from .conversation import Conversation, Message
-from .formats import FALLBACK, choose_format
-from .formats.base import CallFormat
+from .cleaning import Cleaner
+from .conversation import Conversation, effort_variables
+from .formats import GENERIC, choose_format
 from .limits import check_conversation_size
 from .parser import ReplyFormat
-from .template_adapter import PROBE, TemplateAdapter, parse_arguments
-from .tools import Tool, ToolUse
+from .reasoning import THINK, choose_think_tags
+from .template import repairs
+from .template.template import ChatTemplate
+from .tools import ToolUse
 
 
 class ChatPrompt(NamedTuple):
@@ -33,49 +27,59 @@ class ChatPrompt(NamedTuple):
 
 class Renderer:
     def __init__(
-        self, tokenizer: Tokenizer | None, tool_call_parser: str, reasoning_parser: str
+        self,
+        tokenizer: Tokenizer | None,
+        tool_call_parser: str,
+        reasoning_parser: str,
+        allow_special_tokens: bool = False,
     ) -> None:
-        self._tokenizer = tokenizer
-        self.template = str(tokenizer and tokenizer.backend.chat_template)
-        # As template variables, these names would steer transformers or swap the template.
-        self._reserved = {"messages"}
-        if tokenizer is not None:
-            self._reserved |= {*inspect.signature(tokenizer.backend.apply_chat_template).parameters}
-        self._template_format = choose_format("auto", self.template)
-        knows_developer = any(q in self.template for q in ('"developer"', "'developer'"))
-        self._adapter = TemplateAdapter(self._shows_probe, knows_developer=knows_developer)
-        self._format = choose_format(tool_call_parser, self.template)
-        self._reasons = THINK_END in self.template or THINK_START in self.template
-        if reasoning_parser != "auto":
-            self._reasons = reasoning_parser != "none"
+        self._tokenizer, self._allow_special_tokens = tokenizer, allow_special_tokens
+        template = ChatTemplate(tokenizer) if tokenizer and tokenizer.has_chat_template else None
+        self._template, self._source = template, template.source if template else ""
+        self._think_tags = choose_think_tags(reasoning_parser, self._source)
+        self._generic_only = tool_call_parser == "generic"
+        self._own_format = template.call_format if template else None
+        if tool_call_parser != "auto":
+            self._own_format = choose_format(tool_call_parser, self._source)
+
+    def describe(self) -> str:
+        """The formats in use, for the log."""
+        if self._template is None:
+            return "The model has no chat template, so only raw prompts are served"
+        calls = self._own_format.name if self._own_format else "generic (JSON in <tool_call> tags)"
+        if not (self._own_format or self._generic_only):
+            lack = "its own format is unknown" if self._template.shows_tools else "it has none"
+            calls += f", since {lack}"
+        reasoning = "...".join(self._think_tags or ["none"])
+        return f"Tool call format: {calls}; reasoning format: {reasoning}"
 
     def render(self, conversation: Conversation) -> tuple[str, ReplyFormat]:
-        """Returns the prompt, with any BOS that the template writes, and the reply's format."""
-        tokenizer = self._tokenizer
-        if tokenizer is None or not tokenizer.has_chat_template:
+        """Returns the prompt, with any BOS that the template writes, and the reply's format.
+
+        Typed control tokens are escaped in it, so only this model's `Tokenizer` can read it.
+        """
+        if (template := self._template) is None:
             reason = ": this model has no chat template; serve it with --chat-template"
             raise invalid("messages", reason)
-        if clash := sorted(self._reserved & conversation.template_variables.keys()):
-            reason = f" may not set {clash[0]}"
-            raise invalid("chat_template_kwargs", reason)
+        if clash := sorted(template.reserved_variables & conversation.template_variables.keys()):
+            raise invalid("chat_template_kwargs", f" may not set {clash[0]}")
         check_conversation_size(conversation)
-        use = conversation.tools
-        form = self._call_format(use)
-        tools = list(use.tools) if use.active else []
-        try:
-            prompt = self._apply(
-                tokenizer,
-                self._adapter.fit(conversation.messages, tools, self._format or FALLBACK),
-                tools if self._adapter.shows_tools else [],
-                add_generation_prompt=conversation.open_new_turn,
-                continue_final_message=conversation.continue_last_turn,
-                **conversation.template_variables,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            reason = f": refused by the chat template: {first_line(error)}"
-            raise invalid("messages", reason) from None
-        names = frozenset(tool.name for tool in use.callable)
-        return prompt, ReplyFormat(self._thinking(conversation, prompt), form, names, use.enforced)
+        use, effort = conversation.tools, effort_variables(conversation.effort)
+        if effort and not template.accepts(effort):
+            del effort["reasoning_effort"]
+        variables = effort | conversation.template_variables
+        variables["add_generation_prompt"] = conversation.open_new_turn
+        variables["continue_final_message"] = conversation.continue_last_turn
+        draft = self._draft(conversation)
+        prompt = template.render(draft, self._given_repairs(template, use), variables)
+        return prompt, ReplyFormat(
+            self._thinking(conversation, prompt),
+            draft.form if use.active else None,
+            frozenset(tool.name for tool in use.callable),
+            use.enforced,
+            {tool.name: tool.schema for tool in use.callable},
+            self._think_tags or THINK,
+        )
 
     def prepare(self, conversation: Conversation, structured_outputs: Any) -> ChatPrompt:
         """Renders a conversation, and fits its tools and the request's own constraint together.
@@ -85,12 +89,14 @@ class Renderer:
         """
         text, expected = self.render(conversation)
         structure, tool_constraint = ReplyStructure(expected.thinking), None
+        if expected.thinking != "no":
+            structure = structure._replace(think_tags=expected.think_tags)
         if (form := expected.calls) is not None:
             use = self._limit_calls(conversation.tools)
             own = check_structured_outputs("structured_outputs", structured_outputs or {})
             if own and use.mode == "auto":
                 calls = json.dumps(form.calls_grammar(use))
-                structure = ReplyStructure(expected.thinking, calls, form.prefix)
+                structure = structure._replace(calls=calls, calls_prefix=form.prefix)
             elif use.enforced:
                 tool_constraint = {"structural_tag": {"format": form.reply_grammar(use)}}
         return ChatPrompt(text, expected, structure, tool_constraint)
@@ -100,68 +106,53 @@ class Renderer:
 
         Agents always send one, so it is reported as ignored and not refused.
         """
+        if effort is None or self._template is None:
+            return []
+        taken = "reasoning_effort" in self._source and self._template.accepts(
+            effort_variables(effort)
+        )
         if effort == "none":
-            return [field] * (self._reasons and "enable_thinking" not in self.template)
-        return [field] * (effort is not None and "reasoning_effort" not in self.template)
+            taken = taken or not self._think_tags or "enable_thinking" in self._source
+        return [] if taken else [field]
+
+    def _draft(self, conversation: Conversation) -> repairs.Draft:
+        assert self._tokenizer is not None
+        allow, use = conversation.allow_special_tokens, conversation.tools
+        allow = self._allow_special_tokens if allow is None else allow
+        cleaner = Cleaner(None if allow else self._tokenizer.control_tokens)
+        try:
+            messages = [*map(cleaner.message, conversation.messages)]
+            tools = [*map(cleaner.tool, use.tools if use.active else ())]
+        except RecursionError:
+            raise invalid("messages", " or tools hold JSON that is nested too deeply") from None
+        form = self._own_format or GENERIC
+        return repairs.Draft(
+            messages, tools, form, use.mode == "auto", conversation.continue_last_turn
+        )
+
+    def _given_repairs(self, template: ChatTemplate, use: ToolUse) -> list[repairs.Repair]:
+        """Those that a check for lost text would not call for."""
+        given = [] if template.knows_developer else [repairs.developer_as_system]
+        if use.active:
+            # Templates write tools into the first system turn or the turn after it.
+            given.append(repairs.join_leading_systems)
+            # Left to itself, the model must not be shown a format that nothing here can read.
+            unreadable = self._own_format is None and (use.mode == "auto" or self._generic_only)
+            if unreadable or not template.shows_tools:
+                given += [repairs.tools_as_text, repairs.history_as_text]
+        return given
 
     def _limit_calls(self, use: ToolUse) -> ToolUse:
         """A model with no call format of its own would never stop calling, so it gets one call."""
-        return replace(use, parallel=False) if use.mode == "required" and not self._format else use
-
-    def _call_format(self, use: ToolUse) -> CallFormat | None:
-        if not use.active:
-            return None
-        if use.mode == "auto" and not (self._adapter.shows_tools and self._format):
-            remedy = (
-                "its way of writing calls is unknown; serve it with --tool-call-parser"
-                if self._adapter.shows_tools
-                else "its chat template cannot show tools; serve it with a --chat-template that can"
-            )
-            reason = f" auto does not work on this model: {remedy}, or require a tool"
-            raise invalid("tool_choice", reason)
-        return self._format or FALLBACK
+        alone = use.mode == "required" and not self._own_format
+        return replace(use, parallel=False) if alone else use
 
     def _thinking(self, conversation: Conversation, prompt: str) -> Thinking:
         ending = prompt[-100:].rstrip()
-        if not self._reasons or ending.endswith(THINK_END):
+        if self._think_tags is None or ending.endswith(self._think_tags[1]):
             return "no"
+        start, end = self._think_tags
         if conversation.continue_last_turn:
             text = conversation.messages[-1].text
-            return "open" if text.rfind(THINK_START) > text.rfind(THINK_END) else "no"
-        return "open" if ending.endswith(THINK_START) else "optional"
-
-    def _as_dict(self, message: Message) -> dict[str, Any]:
-        calls = [
-            {
-                "id": self._call_id(id),
-                "type": "function",
-                "function": {"name": name, "arguments": parse_arguments(text)},
-            }
-            for id, name, text in message.calls
-        ]
-        optional = {
-            "name": message.name,
-            "reasoning_content": message.reasoning,
-            "tool_calls": calls,
-        }
-        optional["tool_call_id"] = message.call_id and self._call_id(message.call_id)
-        return {"role": message.role, "content": message.text} | {
-            k: v for k, v in optional.items() if v
-        }
-
-    def _call_id(self, given: str) -> str:
-        return self._template_format.history_call_id(given) if self._template_format else given
-
-    def _apply(
-        self, tokenizer: Tokenizer, messages: list[Message], tools: list[Tool], **variables: Any
-    ) -> str:
-        shown = [tool.for_template() for tool in tools] or None
-        return tokenizer.render([*map(self._as_dict, messages)], tools=shown, **variables)
-
-    def _shows_probe(self, messages: list[Message], tools: list[Tool]) -> bool:
-        try:
-            return self._tokenizer is not None and PROBE in self._apply(
-                self._tokenizer, messages, tools
-            )
-        except Exception:
-            return False
+            return "open" if text.rfind(start) > text.rfind(end) else "no"
+        return "open" if ending.endswith(start) else "optional"

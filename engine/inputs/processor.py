@@ -75,8 +75,48 @@ class InputProcessor:
                 for request, future in zip(requests, futures, strict=True)
             ]
 
-    def tokenize(self, prompt: Any, add_special_tokens: bool, max_tokens: int) -> list[int]:
-        """A text far longer than `max_tokens` tokens is refused before all of it is tokenised."""
+    def tokenize(
+        self, prompt: Any, options: InputOptions, max_tokens: int, wanted: int | None = None
+    ) -> list[int]:
+        """Makes a prompt's ids, cut as `options` say for a reply of `wanted` tokens.
+
+        Uncut, a text far longer than `max_tokens` is refused before all of it is tokenised.
+        """
+        keep = options.truncate_prompt_tokens
+        if keep is not None:
+            most = self._info.max_model_len if keep < 0 else min(keep, max_tokens + 1)
+            ids = self._ending(prompt, options.add_special_tokens, most)
+            return ids if keep > 0 else ids[-self.room_for_prompt(len(ids), wanted, options) :]
+        return self._whole(prompt, options.add_special_tokens, max_tokens)
+
+    def count_up_to_context(self, text: str) -> int:
+        """A chat prompt's tokens, but at most the context's."""
+        return len(self._ending(text, False, self._info.max_model_len))
+
+    def room_for_prompt(self, prompt_tokens: int, wanted: int | None, options: InputOptions) -> int:
+        """How many tokens a prompt may keep, if it is to be cut to fit.
+
+        A reply with no limit of its own takes what room there is, so a prompt that leaves any stays
+        whole. Any other makes room for an eighth of the context.
+        """
+        context = self._info.max_model_len
+        if wanted is not None and (cap := self._info.defaults.max_new_tokens) is not None:
+            wanted = min(wanted, cap)
+        if wanted is not None and 0 <= wanted < context and not options.clamp_max_tokens:
+            return context - wanted
+        if prompt_tokens < context:
+            return context - 1
+        return context - max(1, min(options.default_max_tokens or context, context // 8))
+
+    def _ending(self, prompt: Any, add_special_tokens: bool, tokens: int) -> list[int]:
+        if isinstance(prompt, str) and self.tokenizer is not None:
+            text = check_text("prompt", prompt)
+            prompt = self.tokenizer.encode_ending(
+                text, tokens, add_special_tokens=add_special_tokens
+            )
+        return self._whole(prompt, add_special_tokens, tokens)[-tokens:]
+
+    def _whole(self, prompt: Any, add_special_tokens: bool, max_tokens: int) -> list[int]:
         if isinstance(prompt, str):
             if self.tokenizer is None:
                 parts = "this model has no tokenizer; send ", _PROMPT, " as ids"
@@ -98,8 +138,8 @@ class InputProcessor:
         """`checked` holds these same params, if an earlier prompt had them."""
         resolved = checked.params if checked else self._resolve(params)
         is_empty_text = isinstance(prompt, str) and not prompt  # BOS alone is no prompt
-        special = options.add_special_tokens and not is_empty_text
-        if not (ids := self.tokenize(prompt, special, self._info.max_model_len)):
+        ids = self.tokenize(prompt, options, self._info.max_model_len, resolved.max_tokens)
+        if is_empty_text or not ids:
             raise invalid("prompt", " is empty")
         max_tokens = self._max_tokens(len(ids), resolved, options)
         if checked:

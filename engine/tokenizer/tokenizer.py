@@ -4,10 +4,12 @@ import json
 import os
 import re
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..errors import StartupError, first_line
+from .control_tokens import ControlTokens
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _PROCESSOR_TEMPLATE = "chat_template.json"  # of multimodal models; AutoTokenizer does not read it
@@ -31,7 +33,7 @@ class Tokenizer:
 
     def __init__(self, backend: Any, markers: Collection[str] = ()) -> None:
         """`markers` are the tokens that reply parsers must see, even if they are special."""
-        self.backend = backend
+        self.backend, self._markers = backend, markers
         self.size = max(backend.get_vocab().values()) + 1
         added = backend.added_tokens_decoder
         self.special_ids = frozenset(
@@ -43,7 +45,7 @@ class Tokenizer:
         self._added = {i: token.content for i, token in added.items()}
         steps = _decoder_steps(backend.backend_tokenizer.decoder)
         self._byte_level, self._byte_fallback = "ByteLevel" in steps, "ByteFallback" in steps
-        self._anchor = self.encode("a")[-1:]
+        self._anchor = backend.encode("a", add_special_tokens=False)[-1:]
 
     @classmethod
     def load(
@@ -75,7 +77,12 @@ class Tokenizer:
                 pass
         elif not tokenizer.has_chat_template and (folder / _PROCESSOR_TEMPLATE).is_file():
             tokenizer.backend.chat_template = _read_processor_template(folder / _PROCESSOR_TEMPLATE)
+        _ = tokenizer.control_tokens  # its secrets must be drawn once, before threads share it
         return tokenizer
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        return ControlTokens(self.backend, self._markers)
 
     @property
     def end_token_id(self) -> int | None:
@@ -86,7 +93,18 @@ class Tokenizer:
         return bool(self.backend.chat_template)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        if self.control_tokens.has_escapes(text):  # only a chat's prompt has them
+            return self.control_tokens.encode(text)
         return self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def encode_ending(self, text: str, tokens: int, *, add_special_tokens: bool) -> list[int]:
+        """The last `tokens` ids of `encode(text)`, without tokenising all of a long text."""
+        chars = _SLICE
+        while True:
+            ids = self.encode(text[-chars:], add_special_tokens=add_special_tokens)
+            if chars >= len(text) or len(ids) >= tokens + _CUT_TOKENS:
+                return ids[-tokens:]
+            chars *= 2
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Counts a slice at a time, since tokenising takes about 100 bytes for each character."""

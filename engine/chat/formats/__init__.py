@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 from importlib import import_module
 
-from ....sampling.constraints import THINK_END, THINK_START
+from ..reasoning import REASONING_FORMATS
 from .base import CallFormat
 from .hermes import Hermes
 
@@ -16,14 +16,16 @@ _CLASSES = dict.fromkeys(
     if issubclass(found, CallFormat) and found is not CallFormat
 )
 FORMATS = sorted((each() for each in _CLASSES), key=lambda each: -each.priority)
-PARSER_NAMES = tuple(sorted({each.name for each in FORMATS}))
-FALLBACK = Hermes()  # for forced calls on a model that has no format of its own
+PARSER_NAMES = tuple(
+    sorted({"generic", *(n for each in FORMATS for n in (each.name, *each.aliases))})
+)
+GENERIC = Hermes()  # for a model that has no format of its own, or one that is unknown
 # These tokens structure a reply, so parsers must see them even if the tokenizer calls them special.
-MARKERS = frozenset({THINK_START, THINK_END, *(text for each in FORMATS for text in each.markers)})
+MARKERS = frozenset().union(*REASONING_FORMATS.values(), *(each.markers for each in FORMATS))
 
 
 def choose_format(parser: str, template: str) -> CallFormat | None:
     """`parser` is the value of --tool-call-parser. The template chooses among its variants."""
-    named = [each for each in FORMATS if parser in ("auto", each.name)]
+    named = [each for each in FORMATS if parser in ("auto", each.name, *each.aliases)]
     matching = next((each for each in named if each.matches(template)), None)
-    return matching if parser == "auto" else matching or named[-1]
+    return matching if parser in ("auto", "generic") else matching or named[-1]

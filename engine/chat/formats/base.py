@@ -22,6 +22,7 @@ class CallFormat:
     """
 
     name: ClassVar[str]  # the value of --tool-call-parser; variants of one format share it
+    aliases: ClassVar[tuple[str, ...]] = ()  # other servers' names for it
     priority: ClassVar[int] = 0  # when several formats match a template, the highest wins
     markers: ClassVar[tuple[str, ...]] = ()  # the parser must see these even if they are special
 
@@ -35,6 +36,8 @@ class CallFormat:
     # `end`. It accepts one of `commas` between the calls of one opener, and `closer` after them.
     commas: ClassVar[str] = ","
     closer: ClassVar[str] = ""
+    implied_opener: ClassVar[str] = ""  # a call that starts so is read even without its opener
+    arguments_style: ClassVar[str] = "json"  # the grammar's name for the way they are written
 
     def matches(self, template: str) -> bool:
         """Whether a model with this chat template writes its calls in this format."""
@@ -75,8 +78,17 @@ class CallFormat:
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         """Spells out calls, each given as a name and JSON arguments."""
-        written = (self._head(name) + arguments + self.tail for name, arguments in calls)
+        written = (
+            self._head(name) + self.spell_arguments(arguments) + self.tail
+            for name, arguments in calls
+        )
         return self.opener + self.start + self.separator.join(written) + self.end
+
+    def spell_name(self, name: str) -> str:
+        return json.dumps(name, ensure_ascii=False)[1:-1]
+
+    def spell_arguments(self, arguments: str) -> str:
+        return arguments
 
     @property
     def prefix(self) -> str:
@@ -89,7 +101,7 @@ class CallFormat:
             {
                 "type": "tag",
                 "begin": self._head(tool.name),
-                "content": {"type": "json_schema", "json_schema": _enforced_schema(tool, use)},
+                "content": self._arguments_grammar(tool, use),
                 "end": self.tail,
             }
             for tool in use.callable
@@ -114,14 +126,20 @@ class CallFormat:
         return {"type": "sequence", "elements": [text, calls]}
 
     def _head(self, name: str) -> str:
-        return self.head.replace("NAME", json.dumps(name, ensure_ascii=False)[1:-1])
+        return self.head.replace("NAME", self.spell_name(name))
+
+    def _arguments_grammar(self, tool: Tool, use: ToolUse) -> dict[str, Any]:
+        """One odd tool must not fail a request, so only a strict one's schema can be refused."""
+        grammar = {"type": "json_schema", "style": self.arguments_style}
+        grammar |= {"json_schema": _enforced_schema(tool, use)}
+        return grammar if tool.strict else grammar | {"best_effort": f"tools.{tool.name}"}
 
 
 def _enforced_schema(tool: Tool, use: ToolUse) -> dict[str, Any]:
     if not (tool.strict or use.mode == "required"):
         return {"type": "object"}
-    kinds = tool.schema.get("type", "object")
-    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+    kinds = tool.schema.get("type") or "object"
+    if tool.strict and "object" not in (kinds if isinstance(kinds, list) else [kinds]):
         raise invalid("tools", f": the parameters of {tool.name!r} must be an object")
     closed = {"additionalProperties": False} if tool.schema.get("properties") == {} else {}
     return closed | tool.schema | {"type": "object"}

@@ -1,7 +1,9 @@
 import json
 import math
 from itertools import pairwise
+from typing import Literal
 
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,12 +17,14 @@ from tokenloom.engine.chat.tools import Tool, ToolUse
 FORMATS = {type(each).__name__: each for each in formats.FORMATS}
 HERMES, LLAMA = FORMATS["Hermes"], FORMATS["Llama3Json"]
 MISTRAL, MISTRAL_BARE_NAMES = FORMATS["Mistral"], FORMATS["MistralBareNames"]
+XML = FORMATS["Qwen3Coder"]
+JSON_FORMATS = {name: form for name, form in FORMATS.items() if form is not XML}
 NAMES = frozenset(["f", "g"])
 
 
-def parse(chunks, form, thinking="no", max_held_chars=math.inf, cut_off=False):
+def parse(chunks, form, thinking="no", max_held_chars=math.inf, cut_off=False, schema=None):
     """(reasoning, text, calls), with the calls that a stream took back left out."""
-    parser = ReplyParser(ReplyFormat(thinking, form, NAMES), max_held_chars)
+    parser = ReplyParser(ReplyFormat(thinking, form, NAMES, schemas={"f": schema}), max_held_chars)
     parts = [part for chunk in chunks for part in parser.feed(chunk)] + parser.finish(
         "", cut_off=cut_off
     )
@@ -53,6 +57,10 @@ FRAGMENTS += [
     '{"a": "}\\""}',
     "{}",
     "hi",
+    "<function=f>",
+    "<parameter=a>",
+    "</parameter>",
+    "</function>",
 ]
 FRAGMENTS += [
     *'{}[],;"\\',
@@ -98,7 +106,7 @@ def test_the_result_does_not_depend_on_the_chunks(form, data):
         assert all(isinstance(json.loads(arguments), dict) for _, arguments in whole[2])
 
 
-@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("form", JSON_FORMATS.values(), ids=JSON_FORMATS)
 @given(made=calls)
 def test_calls_that_are_written_are_read_back(form, made):
     assert parse(form.write(made), form, max_held_chars=0) == (
@@ -118,6 +126,14 @@ def test_calls_that_are_written_are_read_back(form, made):
         ),
         (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call> Done.', "Done."),
         (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', ""),
+        (HERMES, '<tool_call>[{"name": "f", "arguments": {"a": 1}}]</tool_call>', ""),
+        (
+            XML,
+            "So:\n<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>",
+            "So:",
+        ),
+        (XML, "<function=f><parameter=a>1</parameter></function></tool_call>", ""),
+        (XML, "<tool_call>\n<function=f>\n<parameter=a>\n1\n</function>\n</tool_call>", ""),
         (LLAMA, ' {"type": "function", "name": "f", "parameters": {"a": 1}}', ""),
         (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}]', ""),
         (MISTRAL, '[TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}] [1] see', "[1] see"),
@@ -140,6 +156,9 @@ def test_calls_as_models_write_them(form, text, rest):
         (LLAMA, '{"name": "Paris", "population": 2}'),
         (LLAMA, 'Call it as {"name": "f", "parameters": {}}'),
         (MISTRAL, "[TOOL_CALLS][]"),
+        (XML, "<tool_call><function=other></function></tool_call>"),
+        (XML, "<tool_call><function=f><parameter=a>1</parameter>"),
+        (XML, "<tool_call><function=f>so</function></tool_call>"),
         (LLAMA, '{"parameters": {"a": 1e999}, "name": "f"}'),
     ],
 )
@@ -159,6 +178,56 @@ def test_arguments_stream_whole_wherever_they_are_cut(value):
     head = text.index(arguments, len(HERMES.prefix))
     for end in range(1, len(arguments)):
         assert parse([text[: head + end]], HERMES, cut_off=True)[2] == [["f", arguments[:end]]]
+
+
+class Place(pydantic.BaseModel):
+    city: str
+
+
+class Typed(pydantic.BaseModel):
+    text: str
+    maybe: str | None
+    count: int
+    price: float
+    flag: bool
+    either: int | str
+    code: Literal["1", "2"]
+    place: Place | None
+    tags: list[str]
+
+
+words = st.lists(st.sampled_from([*'1\n "\\é', "true", "{}", "</parameter>x", "</function>"])).map(
+    "".join
+)
+
+
+@given(
+    st.builds(
+        Typed,
+        text=words,
+        maybe=st.none() | words,
+        price=st.floats(-9, 9),
+        either=st.integers() | st.just("a"),
+        tags=st.lists(words),
+    )
+)
+def test_xml_values_get_the_types_of_the_schema(value):
+    text, schema = XML.write([("f", value.model_dump_json())]), Typed.model_json_schema()
+    ((_, arguments),) = parse([text], XML, schema=schema)[2]
+    assert Typed.model_validate_json(arguments, strict=True) == value
+
+
+def test_an_xml_call_streams_and_may_be_cut_anywhere():
+    schema = {"properties": {"a": {"type": "string"}, "b": {"type": "boolean"}}}
+    text = XML.write([("f", '{"a": "one\\ntwo", "b": "True"}')])
+    whole = '{"a": "one\\ntwo", "b": true}'
+    assert parse(text, XML, max_held_chars=0, schema=schema) == ("", "", [["f", whole]])
+    for end in range(text.index("f>") + 2, text.index("</tool_call>")):
+        _, rest, ((_, arguments),) = parse([text[:end]], XML, cut_off=True, schema=schema)
+        assert not rest
+        assert whole.startswith(arguments) or "</parameter>".startswith(text[:end].split()[-1])
+    parser = ReplyParser(ReplyFormat("no", XML, NAMES, schemas={"f": schema}), 0)
+    assert parser.feed(text[: text.index("wo")])[-1] == ("arguments", whole[: whole.index("wo")])
 
 
 def test_long_arguments_are_sent_before_the_call_ends():
@@ -198,7 +267,8 @@ TEMPLATES = [
     ('Respond in the format {"name": function name, "parameters": dictionary', LLAMA),
     ("[TOOL_CALLS] [", MISTRAL),
     ("[TOOL_CALLS]{{ name }}[ARGS]", MISTRAL_BARE_NAMES),
-    ("<tool_call><function=", None),  # Qwen3-Coder's XML, which is not Hermes
+    ("<tool_call><function=f><parameter=", XML),
+    ("<tool_call>f<arg_key>", None),  # GLM's, which is not Hermes
 ]
 
 

@@ -56,6 +56,7 @@ SCRIPTS = {
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Looks it up.", "parameters": CITY}
 CLOCK = {"name": "clock", "parameters": {"type": "object", "properties": {}}}
+UNENFORCEABLE = {"type": "object", "properties": {"a": {"$ref": "other.json"}}, "required": ["a"]}
 REFUSED = openai.BadRequestError, anthropic.BadRequestError
 
 pytestmark = pytest.mark.parametrize("protocol", PROTOCOLS.values(), ids=PROTOCOLS)
@@ -180,15 +181,14 @@ def test_a_forced_call_works_on_a_model_that_knows_no_tools(server, protocol, st
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"tools": [WEATHER]}, "--chat-template"),
         ({"tools": [WEATHER], "choice": "clock"}, "tool_choice"),
         ({"tools": [WEATHER, WEATHER], "choice": "required"}, "distinct"),
         (
             {
-                "tools": [WEATHER | {"parameters": {"properties": {"a": {"uniqueItems": True}}}}],
+                "tools": [WEATHER | {"parameters": UNENFORCEABLE, "strict": True}],
                 "choice": "required",
             },
-            "tools.*weather.*uniqueItems at #/properties/a",
+            "tools.*weather.*ref.* at #/properties/a",
         ),
     ],
 )
@@ -199,8 +199,8 @@ def test_tools_that_cannot_work_are_a_400_that_says_why(server, protocol, option
 
 @pytest.mark.parametrize("at_fault", ["tools", "schema"])
 def test_a_schema_beside_tools_is_blamed_only_for_its_own_fault(reciter, protocol, at_fault):
-    bad = {"type": "object", "properties": {"a": {"uniqueItems": True}}}
+    bad = UNENFORCEABLE
     tool = WEATHER | {"strict": True, "parameters": bad if at_fault == "tools" else CITY}
-    with pytest.raises(REFUSED, match="uniqueItems") as refusal:
+    with pytest.raises(REFUSED, match="ref") as refusal:
         protocol.ask(reciter, user("a"), tools=[tool], schema=CITY if at_fault == "tools" else bad)
     assert ("tools: " in str(refusal.value)) == (at_fault == "tools")

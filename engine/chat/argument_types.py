@@ -1,0 +1,78 @@
+"""Gives an argument that a model wrote as bare text the type that its tool's schema asks for."""
+
+import json
+import re
+from typing import Any
+
+from .reader import strict_json
+
+ANY = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
+_NAMES |= {dict: "object", type(None): "null"}
+# Templates print earlier calls' values with Python's `str`, and models write what they were shown.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_MAX_VISITS = 200  # of subschemas, since references may loop or multiply
+
+
+def argument_types(parameters: Any, key: str) -> frozenset[str]:
+    """The JSON types that a tool's `parameters` admit for `key`. Where it is unclear, all."""
+    visits = 0
+
+    def types(schema: Any, inside: bool) -> frozenset[str]:
+        """With `inside`, these are the types of the schema's member, and not its own."""
+        nonlocal visits
+        if not isinstance(schema, dict) or (visits := visits + 1) > _MAX_VISITS:
+            return ANY
+        found = types(_member(schema, key), False) if inside else _stated_types(schema)
+        for part in [_referenced(parameters, schema.get("$ref")), *_listed(schema.get("allOf"))]:
+            found &= types(part, inside)
+        for keyword in "anyOf", "oneOf":
+            branches = [types(branch, inside) for branch in _listed(schema.get(keyword))]
+            # A branch that does not mention the member says nothing of its type.
+            if branches := [each for each in branches if not (inside and each == ANY)]:
+                found &= frozenset().union(*branches)
+        return found | {"null"} if schema.get("nullable") is True and not inside else found
+
+    return types(parameters, True) or ANY
+
+
+def typed_value(text: str, types: frozenset[str]) -> str:
+    """Returns JSON. The text stays a string if it is no other value that would serve better."""
+    source = text.strip()
+    if types != ANY:
+        source = _PYTHON_WORDS.get(source, source)
+    parsed = strict_json(f"[{source}]")
+    if isinstance(parsed, list) and len(parsed) == 1:
+        kind = _NAMES[type(parsed[0])]
+        if "string" not in types or (kind != "string" and kind in types):
+            return source
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _stated_types(schema: dict[str, Any]) -> frozenset[str]:
+    stated = schema.get("type")
+    names = {name for name in _listed(stated) or [stated] if isinstance(name, str)}
+    found = frozenset(names | {"integer"} if "number" in names else names) & ANY or ANY
+    values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+    return found & {_NAMES[type(value)] for value in values} if values else found
+
+
+def _member(schema: dict[str, Any], key: str) -> Any:
+    properties = schema.get("properties")
+    if isinstance(properties, dict) and key in properties:
+        return properties[key]
+    return None if schema.get("patternProperties") else schema.get("additionalProperties")
+
+
+def _referenced(root: Any, reference: Any) -> Any:
+    if not isinstance(reference, str) or not re.match(r"#(/|$)", reference):
+        return None
+    for step in reference.split("/")[1:]:
+        root = (
+            root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+        )
+    return root
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []

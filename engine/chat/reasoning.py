@@ -1,0 +1,29 @@
+"""The tags between which models write their reasoning."""
+
+from ...sampling.constraints import THINK_END, THINK_START
+
+ThinkTags = tuple[str, str]
+THINK: ThinkTags = THINK_START, THINK_END
+# The keys are the values of --reasoning-parser.
+REASONING_FORMATS: dict[str, ThinkTags] = {
+    "deepseek_r1": THINK,
+    "qwen3": THINK,
+    "mistral": ("[THINK]", "[/THINK]"),
+}
+
+
+def choose_think_tags(parser: str, template: str) -> ThinkTags | None:
+    if parser != "auto":
+        return REASONING_FORMATS.get(parser)
+    used = (tags for tags in REASONING_FORMATS.values() if any(tag in template for tag in tags))
+    return next(used, None)
+
+
+def split_thought(text: str, tags: ThinkTags) -> tuple[str, str]:
+    """Splits an assistant's text after the reasoning that it opens with, if any.
+
+    The first tag may be missing, since some prompts write it.
+    """
+    thought, end, answer = text.partition(tags[1])
+    opens_late = tags[0] in thought and not thought.lstrip().startswith(tags[0])
+    return (thought + end, answer) if end and not opens_late else ("", text)

@@ -1,0 +1,149 @@
+"""A model's chat template, and the search for the least repair that lets it show a conversation."""
+
+import inspect
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from ....sampling.errors import invalid
+from ...errors import first_line
+from ...tokenizer.tokenizer import Tokenizer
+from ..conversation import Call, Message
+from ..formats import choose_format
+from ..formats.base import CallFormat
+from ..parser import ReplyFormat, ReplyParser
+from ..reasoning import THINK, choose_think_tags
+from ..tools import Tool
+from .dialect import REASONING_KEYS, Dialect
+from .repairs import REPAIRS, Draft, Repair, repaired
+from .tracing import Tracer
+
+_PROBE = "tokenloom_probe"
+_USER, _TOOL = Message("user", "a"), Tool("f", "a", None, False)
+_CALLING = Message("assistant", calls=(Call("a", "f", json.dumps({"a": _PROBE})),))
+_RESULT = Message("tool", "b", call_id="a")
+# A template that expects a string may print a list of parts whole.
+_PRINTED_PART = re.compile(r"""type['"]: ['"](text|thinking)""")
+_LOSES_TEXT = "the chat template would lose some of their text; pass another with --chat-template"
+
+
+class ChatTemplate:
+    """Probes at start-up find its dialect and its call format. Each request is checked itself."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.source = str(tokenizer.backend.chat_template)
+        # As template variables, these names would steer transformers or swap the template.
+        steering = inspect.signature(tokenizer.backend.apply_chat_template).parameters
+        self.reserved_variables = {"messages", *steering}
+        self.knows_developer = any(role in self.source for role in ('"developer"', "'developer'"))
+        self._think_tags = choose_think_tags("auto", self.source) or THINK
+        suggested = choose_format("auto", self.source)
+        self._dialect = self._find_dialect(suggested)
+        self.shows_tools = _PROBE in self._probe([_USER], [replace(_TOOL, name=_PROBE)])
+        self.call_format = suggested if suggested and self._writes_calls_in(suggested) else None
+
+    def render(self, draft: Draft, given: Sequence[Repair], variables: dict[str, Any]) -> str:
+        """Returns a prompt that holds every text. The `given` repairs are always made."""
+        tracer = Tracer(self._think_tags)
+        marked = tracer.marked(draft)
+        tried: list[tuple[Draft, str | None]] = []
+        faults: list[str] = []
+
+        def attempt(repairs: list[Repair]) -> str | None:
+            traced = repaired(marked, [*given, *repairs])
+            for earlier, prompt in tried:
+                if earlier == traced:  # most repairs find nothing to do
+                    return prompt
+            try:
+                prompt = self._checked(
+                    repaired(draft, [*given, *repairs]), traced, tracer, variables
+                )
+            except Exception as error:  # a template is a program, and may raise anything
+                prompt = None
+                faults.append(self._tokenizer.control_tokens.unescape(first_line(error)))
+            tried.append((traced, prompt))
+            return prompt
+
+        for count in range(len(REPAIRS) + 1):
+            if (prompt := attempt(chosen := list(REPAIRS[:count]))) is not None:
+                break
+        else:
+            reason = f"refused by the chat template: {faults[-1]}" if faults else _LOSES_TEXT
+            raise invalid("messages", f": {reason}")
+        # Those that came before the deciding one may be needless. Dropping one can free another.
+        while True:
+            before = len(chosen)
+            for repair in reversed(chosen):
+                fewer = [other for other in chosen if other is not repair]
+                if (simpler := attempt(fewer)) is not None:
+                    chosen, prompt = fewer, simpler
+            if len(chosen) == before:
+                return prompt
+
+    def accepts(self, variables: dict[str, Any]) -> bool:
+        return bool(self._probe([_USER], [], **variables)) or not self._probe([_USER], [])
+
+    def _checked(
+        self, draft: Draft, marked: Draft, tracer: Tracer, variables: dict[str, Any]
+    ) -> str | None:
+        def run(each: Draft) -> str:
+            messages = (tracer.hidden(each) if each.opaque else each).messages
+            prompt = self._apply(self._dialect, messages, each.tools, **variables)
+            return tracer.revealed(prompt) if each.opaque else prompt
+
+        if not tracer.shows_in_order(marked, marked_prompt := run(marked)):
+            return None
+        prompt = run(draft)
+        return prompt if tracer.kept_unmarked(draft, prompt, marked_prompt) else None
+
+    def _apply(
+        self, dialect: Dialect, messages: list[Message], tools: list[Tool], **variables: Any
+    ) -> str:
+        shown = [tool.for_template() for tool in tools] or ([] if dialect.needs_tools else None)
+        return self._tokenizer.render([*map(dialect.spell, messages)], tools=shown, **variables)
+
+    def _probe(
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        dialect: Dialect | None = None,
+        **variables: Any,
+    ) -> str:
+        try:
+            return self._apply(dialect or self._dialect, messages, tools, **variables)
+        except Exception:
+            return ""
+
+    def _find_dialect(self, form: CallFormat | None) -> Dialect:
+        def first(changes: list[dict[str, Any]], *conversations: list[Message]) -> Dialect:
+            for candidate in (replace(dialect, **change) for change in changes):
+                prompts = (self._probe(each, [_TOOL], candidate) for each in conversations)
+                if any(_PROBE in prompt and not _PRINTED_PART.search(prompt) for prompt in prompts):
+                    return candidate
+            return dialect
+
+        dialect = Dialect(call_id=form.history_call_id) if form else Dialect()
+        dialect = first([{}, {"content_parts": True}], [Message("user", _PROBE)])
+        dialect = replace(dialect, needs_tools=not self._probe([_USER], [], dialect))
+        text, null = {"text_arguments": True}, {"null_content": True}
+        dialect = first([{}, text, null, text | null], [_USER, _CALLING, _RESULT])
+        thinking = Message("assistant", "b", reasoning=_PROBE)
+        calling = replace(thinking, text="", calls=(Call("a", "f", "{}"),))
+        keys = [{"reasoning_key": key} for key in REASONING_KEYS]
+        return first(keys, [_USER, thinking], [_USER, calling, _RESULT])
+
+    def _writes_calls_in(self, form: CallFormat) -> bool:
+        """Whether the format reads back a call as the template writes it. Many share their tags."""
+        calling = self._probe([_USER, _CALLING, _RESULT], [_TOOL])
+        if _PROBE not in calling:
+            return True
+        speaking = self._probe([_USER, Message("assistant", "0")], [_TOOL])
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(calling, speaking, strict=False))
+        start = 0 if form.opener else len([*shared])  # with no opener, a call starts its reply
+        parser = ReplyParser(ReplyFormat(calls=form, names=frozenset("f")))
+        parts = parser.finish(calling[start:], cut_off=False)
+        return _PROBE in "".join(part.text for part in parts if part.kind == "arguments")
