@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from ..sampling.checks import BOOLEAN, Checked, Integer, OneOf
+from ..sampling.checks import BOOLEAN, Checked, Integer, Number, OneOf
 from ..sampling.errors import InvalidRequestError, refuse
 from ..sampling.params import OPTIONS, LogprobsMode
 from .errors import StartupError, nearest
@@ -21,6 +21,7 @@ class BatchSize(NamedTuple):
 CPU_BATCH = BatchSize(tokens=256, seqs=32)
 ACCELERATOR_BATCH = BatchSize(tokens=2048, seqs=256)
 CPU_CACHE_BYTES = 2 * 10**9
+ACCELERATOR_SHARE = 0.9  # of the free memory that JAX has on a device
 PAGE_SIZE = 16
 TPU_PAGE_SIZES = 64, 128, 256, 512, 1024  # the smallest whose page table fits is taken
 
@@ -57,6 +58,13 @@ class EngineConfig:
         "dummy makes random weights, and needs only config.json",
         group="model",
     )
+    hf_overrides: str | Mapping[str, Any] | None = setting(
+        None,
+        Checked(str, _check_override),
+        "values that beat config.json's, such as its rope_scaling",
+        group="model",
+        metavar="JSON",
+    )
     chat_template: str | None = setting(
         None,
         TEXT,
@@ -91,6 +99,13 @@ class EngineConfig:
         f"the cache's size (default: up to {CPU_CACHE_BYTES / 1e9:g} GB on a CPU, "
         "else what is free)",
         group="capacity",
+    )
+    gpu_memory_utilization: float | None = setting(
+        None,
+        Number(0, 1, above=True),
+        f"of each device's memory (default: JAX's 0.75 of a GPU, {ACCELERATOR_SHARE} of a TPU)",
+        group="capacity",
+        metavar="FRACTION",
     )
     block_size: int | None = setting(
         None,
@@ -146,6 +161,12 @@ class EngineConfig:
         """defaults that beat the file's, such as '{"temperature": 0.6}'""",
         group="sampling",
         metavar="JSON",
+    )
+    seed: int | None = setting(
+        None,
+        Integer(0),
+        "makes requests that have no seed repeat from run to run (default: they do not)",
+        group="sampling",
     )
     logprobs_mode: LogprobsMode | None = setting(
         None,

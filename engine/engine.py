@@ -29,7 +29,7 @@ from .messages import EngineInfo
 from .runner.backend_selector import choose_backend
 from .runner.executor import Command, Executor
 from .runner.layout import ModelLayout, plan_layout
-from .runner.memory import gigabytes
+from .runner.memory import gigabytes, report_share, set_gpu_share
 from .runner.model_runner import ModelRunner
 from .runner.precompile import compile_ahead
 from .runner.profiler import Profiler
@@ -56,6 +56,7 @@ class Engine:
 def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
     """Raises `StartupError`. Cheap checks come before downloads, and those before compilation."""
     hosts, profiler = hosts or Hosts(), Profiler(config.profile_dir)
+    set_gpu_share(config)
     logger.info("Opening %s", config.model)
     source = Checkpoint(config)
     defaults = read_defaults(config, source.folder)
@@ -83,7 +84,9 @@ def start_engine(config: EngineConfig, hosts: Hosts | None = None) -> Engine:
         defaults=defaults,
     )
     core = EngineCore(scheduler, runner, tokenizer, grammars, profiler)
-    loop = EngineLoop(core, grammars, info, config.step_timeout)
+    loop = EngineLoop(core, grammars, info, config.step_timeout, config.seed)
+    if config.seed is not None:
+        logger.info("Requests that have no seed take theirs from --seed %d", config.seed)
     hosts.on_host_lost = loop.fail
     return Engine(loop, tokenizer, runner.executor.layout)
 
@@ -107,12 +110,19 @@ def start_executor(config: EngineConfig, source: Checkpoint, hosts: Hosts) -> Ex
     choose = functools.partial(
         choose_backend, all_agree=lambda passed: bool(hosts.all_reduce_min(passed))
     )
-    layout = plan_layout(config, source, mesh, free, choose)
-    numerics = layout.numerics
-    hosts.check_same_on_all_hosts("their flags", repr([numerics, layout.limits]))
+    report_share(config, mesh.devices[0].platform, free)
 
-    dummy = config.load_format == "dummy"
-    read = dummy_reader(arch, numerics.dtype, mesh) if dummy else source.reader()
+    def plan() -> ModelLayout:
+        layout = plan_layout(config, source, mesh, free, choose)
+        hosts.check_same_on_all_hosts("their flags", repr([layout.numerics, layout.limits]))
+        return layout
+
+    layout, dummy = plan(), config.load_format == "dummy"
+    read = dummy_reader(arch, layout.numerics.dtype, mesh) if dummy else source.reader()
+    if source.arch != layout.arch:  # the weights have a head that config.json did not tell of
+        hosts.barrier()
+        layout = plan()
+    arch, numerics = layout.arch, layout.numerics
     # Compiling comes first, so that its memory does not come on top of the weights and the cache.
     logger.info("Warming up: compiling every shape, or loading it from an earlier run")
     compile_ahead(layout, programs := Programs(layout))

@@ -118,9 +118,13 @@ class PreparedParams:
 
     def for_another_prompt(self) -> "PreparedParams":
         """A copy for another prompt, with a random seed of its own if the options set none."""
+        return self.with_default_seed(secrets.randbits(63))
+
+    def with_default_seed(self, seed: int) -> "PreparedParams":
+        """A copy that draws from `seed`, unless the options set their own."""
         other = copy.copy(self)
         if self.params.seed is None:
-            other.seed = secrets.randbits(63)
+            other.seed = seed
         return other
 
     @property

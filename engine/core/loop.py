@@ -1,10 +1,12 @@
 """The engine's one thread, and the `EngineClient` that reaches it within this process."""
 
 import logging
+import random
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any, NamedTuple, assert_never
 
@@ -42,10 +44,16 @@ class EngineLoop:
     """
 
     def __init__(
-        self, core: EngineCore, grammars: GrammarCompiler, info: EngineInfo, step_timeout: int
+        self,
+        core: EngineCore,
+        grammars: GrammarCompiler,
+        info: EngineInfo,
+        step_timeout: int,
+        seed: int | None = None,
     ) -> None:
         self.core: EngineCore | None = core  # dropped on stopping, with the device's memory
         self._grammars, self._info, self._stats = grammars, info, core.stats
+        self._seeds = None if seed is None else random.Random(seed)
         self._inbox: SimpleQueue[_Inbound] = SimpleQueue()
         self._lock = threading.RLock()
         self._unfinished: dict[RequestId, tuple[Sink, set[int]]] = {}
@@ -63,7 +71,14 @@ class EngineLoop:
             for request in requests:
                 self._unfinished[request.id] = sink, set(range(request.params.n))
                 self._stats.unfinished_choices += request.params.n
-            self._inbox.put(_Inbound(added=tuple(requests)))
+            self._inbox.put(_Inbound(added=tuple(map(self._seeded, requests))))
+
+    def _seeded(self, request: EngineRequest) -> EngineRequest:
+        """With `--seed`, requests that have none take the next of one sequence, as they arrive."""
+        if self._seeds is None or request.params.seed is not None:
+            return request
+        prepared = request.prepared.with_default_seed(self._seeds.getrandbits(63))
+        return replace(request, prepared=prepared)
 
     def abort(self, request_ids: Sequence[RequestId]) -> None:
         with self._lock:

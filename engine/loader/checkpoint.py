@@ -1,15 +1,18 @@
 """Reads what a model's files say: its architecture, its end tokens and its weights' format."""
 
+import logging
 from pathlib import Path
 
 from ..config import EngineConfig
 from ..errors import StartupError
 from ..models.registry import identify
-from .config_files import GENERATION_CONFIG, read_end_tokens, read_json
+from .config_files import GENERATION_CONFIG, override_config, parse_json, read_end_tokens, read_json
 from .download import ModelFiles, is_url
 from .manifest import MANIFEST, UNFINISHED, WEIGHTS, Manifest
 from .orbax import OrbaxReader
 from .safetensors import SafetensorsReader
+
+logger = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
 
@@ -19,6 +22,7 @@ class Checkpoint:
 
     `folder` is on this machine, and holds at least the config and tokenizer files. The weights are
     fetched only by `reader`, so that a model we cannot serve is refused before their download.
+    Only then can `arch` turn out to be untied, where config.json says that it is tied.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -33,6 +37,9 @@ class Checkpoint:
         if not (self.folder / "config.json").is_file():
             raise StartupError(f"{self.model} has no config.json, so it is not a model")
         self._config = read_json(self.folder / "config.json")
+        if isinstance(overrides := config.hf_overrides, str):
+            overrides = parse_json(overrides, "--hf-overrides")
+        self._config = override_config(self._config, overrides or {})
         self._family, self.arch = identify(self._config)
         stored = self._manifest or Manifest(None, None)
         self.dtype = stored.dtype if config.dtype == "auto" else config.dtype
@@ -55,6 +62,12 @@ class Checkpoint:
 
     def reader(self) -> SafetensorsReader | OrbaxReader:
         self._reader = self._reader or self._open()
+        if self._reader.arch != self.arch:
+            logger.warning(
+                "config.json ties the LM head to the embeddings, but the checkpoint has a head "
+                "that differs from them. As in transformers, that head is used."
+            )
+            self.arch = self._reader.arch
         return self._reader
 
     def _open(self) -> SafetensorsReader | OrbaxReader:

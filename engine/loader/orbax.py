@@ -6,6 +6,7 @@ once, and read one large tensor at a time.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -35,30 +36,35 @@ def write_group(folder: Any, group: WeightGroup, tensors: dict[str, np.ndarray])
 
 
 class OrbaxReader:
-    """A `Reader` that checks a group's names, shapes and dtypes before it loads any of them."""
+    """A `Reader` that checks a group's names, shapes and dtypes before it loads any of them.
+
+    Its `arch` is the one given, but untied if the checkpoint has a head of its own.
+    """
 
     def __init__(self, folder: Any, arch: Architecture, int8: bool) -> None:
         """`folder` is an `epath.Path`, so it may be in a bucket."""
-        self._folder, self._arch, self._int8 = folder, arch, int8
+        self._folder, self.arch, self._int8 = folder, arch, int8
         self._checked: dict[WeightGroup, set[str]] = {}  # the dtypes of each group's matrices
+        ends = folder / WeightGroup(None, None).name
+        if arch.tied_embeddings and "head.weight" in _list_tensors(ends):
+            self.arch = replace(arch, tied_embeddings=False)
 
     def __call__(self, group: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
         self._check_group(group)
-        tensor_specs = specs(self._arch, group.kind, self._int8)
+        tensor_specs = specs(self.arch, group.kind, self._int8)
         small = [name for name, spec in tensor_specs.items() if not spec.is_large]
         for names in small, *([name] for name in tensor_specs if name not in small):
             yield from _restore(self._folder / group.name, names).items()
 
     def matrix_dtypes(self) -> set[str]:
-        return {dtype for group in weight_groups(self._arch) for dtype in self._check_group(group)}
+        return {dtype for group in weight_groups(self.arch) for dtype in self._check_group(group)}
 
     def _check_group(self, group: WeightGroup) -> set[str]:
         """Check the group's metadata, which is read only once. Returns its matrices' dtypes."""
         if group not in self._checked:
             path = self._folder / group.name
-            tensor_specs = specs(self._arch, group.kind, self._int8)
-            with _reading(path) as checkpointer:
-                stored = checkpointer.metadata(path).item_metadata.tree
+            tensor_specs = specs(self.arch, group.kind, self._int8)
+            stored = _list_tensors(path)
             for name, spec in tensor_specs.items():
                 self._check(path, name, stored.get(name), spec)
             self._checked[group] = {
@@ -79,6 +85,11 @@ class OrbaxReader:
                 f"the tensor {name} in {path} is {stored.dtype}; "
                 f"{MANIFEST} calls for {' or '.join(allowed)}"
             )
+
+
+def _list_tensors(path: Any) -> dict[str, Any]:
+    with _reading(path) as checkpointer:
+        return checkpointer.metadata(path).item_metadata.tree
 
 
 def _restore(path: Any, names: list[str]) -> dict[str, np.ndarray]:

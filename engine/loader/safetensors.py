@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,39 +39,45 @@ class _Location(NamedTuple):
 
 
 class SafetensorsReader:
-    """A `Reader` that checks every name, shape and dtype up front, before it loads a tensor."""
+    """A `Reader` that checks every name, shape and dtype up front, before it loads a tensor.
+
+    Its `arch` is the one given, but untied if the checkpoint has a head of its own.
+    """
 
     def __init__(self, files: list[Path], family: Family, arch: Architecture) -> None:
-        self._family, self._arch = family, arch
+        self._family = family
         self._stored = {
             self._canonical_name(each.name): each for file in files for each in _list_tensors(file)
         }
         embedding, head = (family.names[module] + ".weight" for module in ("embedding", "head"))
         if arch.tied_embeddings and embedding not in self._stored and head in self._stored:
             self._stored[embedding] = self._stored.pop(head)  # either name may be the one saved
-        unused = dict(self._stored)
+        if arch.tied_embeddings and head in self._stored:
+            if self._repeats(head, embedding):
+                del self._stored[head]
+            else:
+                arch = replace(arch, tied_embeddings=False)
+        self.arch, unused = arch, dict(self._stored)
         for group in weight_groups(arch):
             for name, spec in specs(arch, group.kind).items():
                 location = self._locate(group, name, spec)
                 for stored_name in location.names:
                     self._check(stored_name, location.shape)
                     unused.pop(stored_name, None)
-        if unused.pop(head, None):
-            self._check_tied(self._stored[head], self._stored[embedding])
         if names := sorted(name for name in unused if not re.search(family.unused, name)):
             logger.warning(
                 "config.json has no use for %d tensors, such as %s", len(names), names[0]
             )
 
     def __call__(self, group: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
-        for name, spec in specs(self._arch, group.kind).items():
+        for name, spec in specs(self.arch, group.kind).items():
             yield name, self._load(self._locate(group, name, spec), spec)
 
     def matrix_dtypes(self) -> set[str]:
         return {
             _DTYPES[self._stored[stored_name].dtype]
-            for group in weight_groups(self._arch)
-            for name, spec in specs(self._arch, group.kind).items()
+            for group in weight_groups(self.arch)
+            for name, spec in specs(self.arch, group.kind).items()
             if spec.is_large
             for stored_name in self._locate(group, name, spec).names
         }
@@ -117,13 +124,10 @@ class SafetensorsReader:
                 f"the tensor {stored.name} has shape {stored.shape}; the config says {shape}"
             )
 
-    def _check_tied(self, head: _StoredTensor, embedding: _StoredTensor) -> None:
-        self._check(self._canonical_name(head.name), embedding.shape)
-        if not np.array_equal(_read(head), _read(embedding)):
-            raise StartupError(
-                f"config.json ties {head.name} to the embeddings, but the checkpoint's differs "
-                "from them; set tie_word_embeddings to false"
-            )
+    def _repeats(self, head: str, embedding: str) -> bool:
+        for name in embedding, head:  # a type that cannot be read must be refused by name
+            self._check(name, self._stored[name].shape)
+        return np.array_equal(_read(self._stored[head]), _read(self._stored[embedding]))
 
 
 def _list_tensors(file: Path) -> list[_StoredTensor]:

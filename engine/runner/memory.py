@@ -1,10 +1,12 @@
 """Chooses the page size, the KV cache's size and the shape buckets for a model on its devices."""
 
 import logging
+import os
 
 from ..architecture import Architecture
 from ..config import (
     ACCELERATOR_BATCH,
+    ACCELERATOR_SHARE,
     CPU_BATCH,
     CPU_CACHE_BYTES,
     PAGE_SIZE,
@@ -17,7 +19,6 @@ from ..limits import Limits
 logger = logging.getLogger(__name__)
 
 WORKSPACE_BYTES = 10**9  # activations, logits and compiled programs
-ACCELERATOR_SHARE = 0.9  # the fraction of free memory to use, like vLLM's gpu_memory_utilization
 TPU_PAGE_TABLE_ENTRIES = 2**17  # the kernel keeps the page table in 1 MiB of scalar memory
 
 
@@ -27,6 +28,31 @@ class DoesNotFitError(StartupError):
 
 def gigabytes(count: float) -> str:
     return f"{count / 1e9:,.2f} GB"
+
+
+def set_gpu_share(config: EngineConfig) -> None:
+    """Tells JAX how much of each GPU to take. It reads that once, when it first looks for one."""
+    if config.gpu_memory_utilization is not None:
+        os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to have both spellings
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(config.gpu_memory_utilization)
+
+
+def _usable_share(config: EngineConfig, platform: str) -> float:
+    """Of JAX's free memory. JAX has all of a TPU, and of a GPU only what `set_gpu_share` said."""
+    if platform == "tpu":
+        return config.gpu_memory_utilization or ACCELERATOR_SHARE
+    return 1 if platform == "cpu" else ACCELERATOR_SHARE
+
+
+def report_share(config: EngineConfig, platform: str, free: int) -> None:
+    if (share := config.gpu_memory_utilization) is None:
+        return
+    if platform == "cpu":
+        effect = "has no effect on a CPU, where --kv-cache-tokens sizes the cache"
+    else:
+        usable = gigabytes(free * _usable_share(config, platform))
+        effect = f"leaves {usable} of each {platform.upper()} for the model and its cache"
+    logger.info("--gpu-memory-utilization %g %s", share, effect)
 
 
 def float32_fits(weight_bytes: int, free: int, devices: int) -> bool:
@@ -85,7 +111,7 @@ def choose_limits(
     # The sampler holds each slot's token counts, and a few copies of this device's rows of logits.
     sampler_bytes = 4 * arch.vocab_size * (slots + 5 * -(-slots // devices))
     fixed = weight_bytes + sampler_bytes + WORKSPACE_BYTES
-    room = int(free * (1 if on_cpu else ACCELERATOR_SHARE)) - fixed
+    room = int(free * _usable_share(config, platform)) - fixed
     if config.kv_cache_tokens:
         pages = -(-config.kv_cache_tokens // page_size)
     else:
@@ -98,6 +124,8 @@ def choose_limits(
         if room <= 2 * page_bytes:
             narrower = "--quantization int8, " * (config.quantization is None)
             narrower += "--dtype bfloat16, " * (config.dtype == "float32")
+            if not on_cpu and config.gpu_memory_utilization:
+                narrower += "a higher --gpu-memory-utilization, "
             remedy = f"try {narrower}a lower --max-num-seqs, or more devices"
         raise DoesNotFitError(
             f"not enough memory: weights ({gigabytes(weight_bytes)}), cache "

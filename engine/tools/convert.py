@@ -1,5 +1,6 @@
 """Writes a model as a self-contained Orbax checkpoint."""
 
+import json
 import logging
 
 import jax
@@ -12,6 +13,7 @@ from ..distributed.devices import find_devices
 from ..layers.quantization import quantize_weights
 from ..loader.assemble import Reader
 from ..loader.checkpoint import Checkpoint
+from ..loader.config_files import read_json
 from ..loader.manifest import MANIFEST, WEIGHTS, Manifest
 from ..loader.orbax import write_group
 from ..models.tensors import SCALE, WeightGroup, specs, weight_groups
@@ -31,7 +33,8 @@ def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
     Tokenizer.load(source.folder, None)
     source.end_token_ids()
     destination = Destination(out, source.files.root, overwrite=overwrite)
-    read, arch = source.reader(), source.arch
+    stated, read = source.arch, source.reader()
+    arch = read.arch
     manifest = Manifest(source.dtype, source.quantization)
     with destination.writing() as folder:
         for group in tqdm(weight_groups(arch), desc="Converting", disable=None, leave=False):
@@ -39,6 +42,9 @@ def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
         for name in filter(is_copied, list_entries(source.folder)):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes((source.folder / name).read_bytes())
+        if arch != stated:  # an older release would believe config.json, and skip the head
+            untied = read_json(source.folder / "config.json") | {"tie_word_embeddings": False}
+            (folder / "config.json").write_text(json.dumps(untied, indent=2) + "\n")
         (folder / MANIFEST).write_text(manifest.to_json())
     logger.info("Wrote %s", out)
 

@@ -15,6 +15,7 @@ from ...engine.distributed.rendezvous import join
 from ...engine.engine import follow, start_engine
 from ...engine.errors import StartupError, first_line
 from ...engine.messages import CompileGrammar
+from ...engine.runner.memory import set_gpu_share
 from ..app.app import create_app
 from ..config import ServerConfig
 from .http_server import FLUSH_SECONDS, Server
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def serve(config: EngineConfig, flags: ServerConfig, slice_config: SliceConfig) -> None:
+    set_gpu_share(config)  # joining opens the devices
     hosts = join(slice_config)
     try:
         if hosts.is_leader:

@@ -240,3 +240,17 @@ def test_async_streams_equal_whole_results_and_cancelling_frees_everything(byte_
     threads = threading.active_count()
     asyncio.run(main())
     assert threading.active_count() <= threads
+
+
+def test_a_seed_repeats_unseeded_requests_and_leaves_seeded_ones(byte_model, one_bucket):
+    def replies(**settings):
+        unseeded = SamplingParams(max_tokens=8, ignore_eos=True, temperature=2)
+        with LLM(byte_model, **SMALL, **settings) as llm:
+            results = llm.generate(["a", "a"], unseeded) + llm.generate("a", unseeded)
+            results += llm.generate("a", SamplingParams(max_tokens=8, seed=5))
+        return [tuple(result.choices[0].token_ids) for result in results]
+
+    first, again, other = replies(seed=0), replies(seed=0), replies(seed=1)
+    assert first == again
+    assert len({*first[:3], *other[:3]}) == 6
+    assert first[3] == other[3]

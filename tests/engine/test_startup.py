@@ -80,10 +80,11 @@ def test_broken_files_are_named(folder):
         assert "not a folder" in refusal(name)
 
 
-def test_a_head_that_contradicts_tied_embeddings_is_refused(piece_model, tmp_path):
-    folder = shutil.copytree(piece_model, tmp_path / "model")
-    edit_json(folder / "config.json", tie_word_embeddings=True)
-    assert "tie_word_embeddings" in refusal(folder)
+def test_a_stored_head_of_the_wrong_shape_is_refused_though_the_config_is_tied(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"][:-1].copy()
+    save_file(tensors, folder / "model.safetensors")
+    assert "lm_head.weight has shape" in refusal(folder)
 
 
 def test_both_spellings_of_rotary_settings_agree(piece_model):

@@ -20,6 +20,7 @@ from ...inputs.processor import InputProcessor
 from ...messages import EngineOutput, EngineRequest
 from ...models.tensors import specs
 from ...runner.layout import ModelLayout
+from ...runner.memory import set_gpu_share
 from ..roofline import decode_bytes
 from .ceilings import matmul_rate, read_bandwidth
 
@@ -34,6 +35,7 @@ def bench_engine(
     sampling: Mapping[str, Options],
 ) -> Iterator[dict[str, Any]]:
     """Yields a record for the device, for prefill, and for each batch size and `sampling`."""
+    set_gpu_share(config)
     device = find_devices()[0]
     bandwidth = read_bandwidth()  # measured before the engine takes the device's memory
     rates = {dtype: matmul_rate(dtype) for dtype in ("float32", "bfloat16")}

@@ -10,7 +10,7 @@ from ...config import EngineConfig
 from ...distributed.devices import is_out_of_memory
 from ...errors import StartupError, first_line
 from ...runner.layout import ModelLayout
-from ...runner.memory import DoesNotFitError, gigabytes
+from ...runner.memory import DoesNotFitError, gigabytes, set_gpu_share
 from ..roofline import decode_bytes
 from .offline import Step, compile_step, layout_for
 from .targets import Target
@@ -50,6 +50,7 @@ class Plan:
 
 
 def make_plan(config: EngineConfig, target_name: str) -> Plan:
+    set_gpu_share(config)
     target, plan = Target.named(target_name), Plan(config.model, target_name)
     try:
         layout = layout_for(config, target)

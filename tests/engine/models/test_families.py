@@ -6,6 +6,7 @@ import sentencepiece
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tests import families
 from tests.conftest import SMALL
@@ -15,10 +16,13 @@ from tests.engine.helpers import (
     needs_cpu_kernels,
     random_prompts,
     run_in_process,
+    slow,
 )
 from tests.reference import Reference, check_entry
-from tests.tiny import CORPUS
+from tests.tiny import CORPUS, edit_json
 from tokenloom.engine import LLM, StartupError
+from tokenloom.engine.config import EngineConfig
+from tokenloom.engine.loader.checkpoint import Checkpoint
 from tokenloom.engine.models.registry import FAMILIES, identify
 from tokenloom.engine.tokenizer.tokenizer import Tokenizer
 
@@ -87,6 +91,52 @@ def test_tied_embeddings_may_be_stored_as_the_head(
     save_file(tensors, model / "model.safetensors")
     with LLM(model, **SMALL) as llm:
         check_against_transformers(llm, byte_reference, random_prompts(0, [50]))
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", "auto"), slow("gemma2", "float32"), slow("gpt2", "float32")]
+)
+def test_a_tied_config_with_its_own_head_loads_as_in_transformers(
+    family, dtype, byte_model, tmp_path, one_bucket
+):
+    model = families.save(tmp_path / "model", family, byte_model, tie_word_embeddings=False)
+    edit_json(model / "config.json", tie_word_embeddings=True)
+    reference = Reference(model)
+    assert not torch.equal(
+        *(m.weight for m in (reference.model.lm_head, reference.model.get_input_embeddings()))
+    )
+    run_in_process("convert", model, converted := tmp_path / "converted")
+    assert json.loads((converted / "config.json").read_text())["tie_word_embeddings"] is False
+    edit_json(converted / "config.json", tie_word_embeddings=True)
+    for folder in model, converted:
+        with LLM(folder, **SMALL | {"dtype": dtype}) as llm:
+            check_against_transformers(llm, reference, random_prompts(0, [50]))
+
+
+def test_a_stored_head_that_repeats_the_embeddings_is_held_once(byte_model, tmp_path):
+    model = shutil.copytree(byte_model, tmp_path / "model")
+    tensors = load_file(byte_model / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    save_file(tensors, model / "model.safetensors")
+    assert Checkpoint(EngineConfig(model=str(model))).reader().arch.tied_embeddings
+
+
+@pytest.mark.parametrize("spelling", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("stored", ["rope_scaling", "rope_parameters"])
+def test_overridden_scaling_keeps_the_models_rotary_base(stored, spelling, tmp_path):
+    config = transformers.AutoConfig.for_model("qwen3", max_position_embeddings=128).to_dict()
+    linear = {"rope_type": "linear", "factor": 2.0, "rope_theta": 777.0}
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"rope_parameters": None, stored: linear})
+    )
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    arch = Checkpoint(EngineConfig(model=str(tmp_path), hf_overrides={spelling: yarn})).arch
+    expected = transformers.Qwen3Config(
+        **config | {"rope_parameters": yarn | {"rope_theta": 777.0}}
+    )
+    frequencies, _ = ROPE_INIT_FUNCTIONS["yarn"](expected, "cpu")
+    assert arch.layers[0].rotary.frequencies == pytest.approx(frequencies.tolist(), rel=1e-5)
+    assert arch.context_length == 512
 
 
 def test_a_sentencepiece_model_is_tokenizer_enough(byte_model, tmp_path):
