@@ -53,7 +53,7 @@ def run_batch(config: EngineConfig, flags: ServerConfig, source: Path, target: P
             progress = stack.enter_context(closing(_Progress(ledger, counts.total())))
             left = (task for task in tasks() if not ledger.has_answer(task.id))
             if routes:
-                asyncio.run(_run_all(routes, left, progress))
+                asyncio.run(_run_all(routes, left, progress, config.seed))
             else:
                 for task in left:
                     progress.record(_row(task))
@@ -72,6 +72,8 @@ def _weights(config: EngineConfig) -> str:
         words.append(f"--revision {config.revision}")
     if config.quantization:
         words.append(f"--quantization {config.quantization}")
+    if config.hf_overrides:
+        words.append(f"--hf-overrides {config.hf_overrides}")
     if config.load_format == "dummy":
         words.append("--load-format dummy")
     return " ".join(words)
@@ -96,10 +98,12 @@ class _Progress:
         self._bar.close()
 
 
-async def _run_all(routes: LocalRoutes, tasks: Iterator[Task], progress: _Progress) -> None:
+async def _run_all(
+    routes: LocalRoutes, tasks: Iterator[Task], progress: _Progress, seed: int | None
+) -> None:
     async def work() -> None:
         for task in tasks:
-            row = _row(task) if task.refusal else await _answer(routes, task)
+            row = _row(task) if task.refusal else await _answer(routes, task, seed)
             if failure := routes.client.stats().failure:  # every later request would fail too
                 exit_now(f"{failure}; run the same command to resume")
             progress.record(row)
@@ -108,10 +112,10 @@ async def _run_all(routes: LocalRoutes, tasks: Iterator[Task], progress: _Progre
     await asyncio.gather(*(work() for _ in range(2 * routes.client.info().max_num_seqs)))
 
 
-async def _answer(routes: LocalRoutes, task: Task) -> dict[str, Any]:
+async def _answer(routes: LocalRoutes, task: Task, seed: int | None) -> dict[str, Any]:
     while True:
         parts: list[bytes] = []
-        status, headers = await routes.post(task.url, task.body, parts.append)
+        status, headers = await routes.post(task.url, task.body_to_send(seed), parts.append)
         if status != 429:
             break
         await asyncio.sleep(1)

@@ -1,8 +1,6 @@
-"""Reads a batch file, one line at a time."""
+"""Makes a task of each entry of a batch file."""
 
-import codecs
 import hashlib
-import io
 import json
 from collections.abc import Iterator
 from contextlib import closing
@@ -13,12 +11,9 @@ from typing import Any
 from ..http.errors import ApiError
 from ..http.limits import check_json_size
 from .disk_set import DiskSet
+from .entries import UNDECODABLE, read_entries
 
 ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate"
-
-# Undecodable bytes become a lone surrogate, so that they spoil only their own line.
-_UNDECODABLE = "\udcff"
-codecs.register_error("tokenloom.mark", lambda error: (_UNDECODABLE, error.end))  # pyright: ignore
 
 
 @dataclass(frozen=True)
@@ -35,10 +30,22 @@ class Task:
         facts = json.dumps([self.custom_id, self.url]).encode() + self.body
         return "batch_req_" + hashlib.sha256(facts).hexdigest()[:32]
 
+    def body_to_send(self, seed: int | None) -> bytes:
+        """With `--seed`, a body that has none gets one that depends on no other line."""
+        if seed is None:
+            return self.body
+        body = json.loads(self.body)
+        nested = body.get("sampling_params")
+        for options in body, nested if isinstance(nested, dict) else {}:
+            if any(options.get(name) is not None for name in ("seed", "sampling_seed")):
+                return self.body
+        own = int.from_bytes(hashlib.sha256(f"{seed} {self.id}".encode()).digest()[:7])
+        return json.dumps(body | {"seed": own}).encode()
+
 
 def read_tasks(path: Path, longest: int) -> Iterator[Task]:
     with closing(DiskSet()) as claimed:
-        for number, text in _lines(path, longest):
+        for number, text in read_entries(path, longest):
             custom_id = None
             try:
                 row = _parse(text, longest)
@@ -52,22 +59,10 @@ def read_tasks(path: Path, longest: int) -> Iterator[Task]:
             yield task
 
 
-def _lines(path: Path, longest: int) -> Iterator[tuple[int, str]]:
-    """Yields the lines that are not blank. One longer than `longest` is cut just past that."""
-    with path.open("rb") as raw:
-        stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "tokenloom.mark")
-        for number, text in enumerate(iter(lambda: stream.readline(longest + 1), ""), 1):
-            rest = text
-            while rest and not rest.endswith("\n"):
-                rest = stream.readline(2**20)
-            if text := text.removesuffix("\n").lstrip("\ufeff \t"):  # joined files have inner BOMs
-                yield number, text
-
-
 def _parse(text: str, longest: int) -> Any:
     if len(text) > longest:
         raise ApiError(413, f"the line is over {longest:,} characters")
-    if _UNDECODABLE in text:
+    if UNDECODABLE in text:
         raise ApiError(400, "the line is not valid text; save the file as UTF-8")
     check_json_size(text.encode())
     try:
@@ -86,7 +81,7 @@ def _custom_id(row: Any) -> str:
 
 
 def _request(row: dict[str, Any]) -> tuple[str, bytes]:
-    if row.get("method", "POST") != "POST":
+    if row.get("method") is not None and str(row["method"]).strip().upper() != "POST":
         raise ApiError(400, "method must be POST", "method")
     if row.get("url") not in ROUTES:
         raise ApiError(400, f"url must be one of {', '.join(ROUTES)}", "url")

@@ -8,6 +8,8 @@ import pytest
 
 from tests.engine.helpers import run_in_process, wait_until
 from tests.server.process import COMMAND, SMALL_FLAGS
+from tokenloom.engine import StartupError
+from tokenloom.server.batch import entries
 from tokenloom.server.batch.ledger import Ledger
 from tokenloom.server.batch.tasks import read_tasks
 
@@ -140,6 +142,56 @@ def test_a_file_means_the_same_however_it_was_saved(encoding, newline, ending, t
     clean = tasks("".join(line + "\n" for line in lines).encode())
     assert [json.loads(body)["prompt"] for _, body, _ in clean] == ["é \u2028 😀"] * 2
     assert tasks((newline.join(lines) + ending).encode(encoding)) == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("chunk", [7, 2**16])
+def test_an_array_means_what_its_lines_do(encoding, indent, chunk, tmp_path, monkeypatch):
+    monkeypatch.setattr(entries, "_CHUNK", chunk)
+    rows = [json.loads(request(name, prompt='é ], {"\\ 😀')) for name in "abc"]
+    (lines := tmp_path / "lines").write_text("\n".join(map(json.dumps, rows)))
+    rows[0]["method"], rows[1]["method"] = "post", "Post"
+    text = json.dumps([*rows, rows[0] | {"custom_id": "d", "method": "get"}], indent=indent)
+    (array := tmp_path / "array").write_text(text, encoding, newline="\r\n")
+    *good, bad = read_tasks(array, 1000)
+    assert [(t.id, t.refusal) for t in good] == [(t.id, None) for t in read_tasks(lines, 1000)]
+    starts = [n for n, line in enumerate(text.splitlines(), 1) if line == "  {"] or [1] * 4
+    assert ([task.line for task in (*good, bad)], bad.refusal.field) == (starts, "method")
+
+
+@pytest.mark.parametrize(
+    ("ending", "named"),
+    [
+        ("", "line 2: it is not closed"),
+        (',\n{"custom_id": "b"\n"url": 1}]', "line 4: Expecting ','"),
+        (f',\n{{"custom_id": "{"b" * 10**6}"}}]', "from line 3 is over 1,000 characters"),
+    ],
+    ids=["cut", "comma", "long"],
+)
+def test_a_broken_array_is_refused_with_its_line(ending, named, tmp_path):
+    (source := tmp_path / "in.json").write_text(f"[\n{request('a')}{ending}")
+    with pytest.raises(StartupError, match=named):
+        list(read_tasks(source, 1000))
+
+
+def test_an_array_resumes_and_a_seed_gives_each_row_its_own_reply(piece_model, tmp_path):
+    def run(names, target):
+        rows = [request(name, prompt="a", seed=None, ignore_eos=True) for name in names]
+        (source := tmp_path / "in.json").write_text(f"[{','.join(rows)}]".replace("POST", "post"))
+        run_in_process(
+            "batch", "--model", piece_model, "-i", source, "-o", target, *FLAGS, "--seed=3"
+        )
+        return {
+            r["custom_id"]: r["response"]["body"]["choices"][0]["text"] for r in rows_of(target)
+        }
+
+    whole = run("abc", first := tmp_path / "first")
+    assert len(set(whole.values())) == 3
+    kept = first.read_text().splitlines(keepends=True)[0]
+    (second := tmp_path / "second").write_text(kept)
+    assert run("cba", second) == whole
+    assert (second.read_text().startswith(kept), len(rows_of(second))) == (True, 3)
 
 
 def test_an_overlong_line_spoils_only_itself(tmp_path):
