@@ -13,6 +13,7 @@ from ...engine.errors import StartupError
 from ..logs import log_to_stderr
 from .bench import add_bench_flags
 from .flags import ENGINE_SETTINGS, add_chat_flags, add_engine_flags, add_serve_flags, flag_options
+from .translate import Remarks, TranslatingParser
 
 INTERRUPTED = 130
 
@@ -20,11 +21,14 @@ INTERRUPTED = 130
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tokenloom", description="LLM inference on JAX.")
     parser.add_argument("--version", action="version", version=f"tokenloom {version('tokenloom')}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=TranslatingParser
+    )
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         added.set_defaults(command=name)
+        added.translates = name in ("serve", "plan", "batch", "chat")
         return added
 
     add_serve_flags(command("serve", "serve a model over HTTP"))
@@ -83,6 +87,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # While libraries load they may swallow a KeyboardInterrupt, or turn it into another error.
     signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
     log_to_stderr()
+    flags.pop("remarks", Remarks()).apply()  # libraries read their variables as they load
     from . import commands
     from .config_file import apply_config
 

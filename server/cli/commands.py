@@ -12,6 +12,7 @@ from ...engine.errors import StartupError
 from ...engine.settings import flag_of
 from .bench import run_bench
 from .flags import Settings, pick
+from .vllm_config import with_variables
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,6 +22,7 @@ def serve(settings: Settings) -> None:
     from ..config import ServerConfig
     from ..launch.serve import serve
 
+    settings = with_variables(settings)
     serve(pick(EngineConfig, settings), pick(ServerConfig, settings), pick(SliceConfig, settings))
 
 
