@@ -265,8 +265,23 @@ _STAGES: tuple[Repair, ...] = (
 )
 
 
-def repaired(draft: Draft, repairs: Collection[Repair]) -> Draft:
-    for repair in _STAGES:
-        if repair in repairs:
-            draft = repair(draft)
-    return draft
+class Variants:
+    """The repaired forms of one draft.
+
+    A search asks for many sets of repairs, and most repairs find nothing to do. So each result is
+    kept, and a repair that changes nothing gives back the very same object.
+    """
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._results: dict[tuple[int, Repair], Draft] = {}
+
+    def repaired(self, repairs: Collection[Repair]) -> Draft:
+        draft = self._draft
+        for repair in _STAGES:
+            if repair in repairs:
+                if (key := (id(draft), repair)) not in self._results:
+                    result = repair(draft)
+                    self._results[key] = draft if result == draft else result
+                draft = self._results[key]
+        return draft

@@ -18,7 +18,7 @@ from ..parser import ReplyFormat, ReplyParser
 from ..reasoning import THINK, choose_think_tags
 from ..tools import Tool
 from .dialect import REASONING_KEYS, Dialect
-from .repairs import REPAIRS, Draft, Repair, repaired
+from .repairs import REPAIRS, Draft, Repair, Variants
 from .tracing import Tracer
 
 _PROBE = "tokenloom_probe"
@@ -49,24 +49,19 @@ class ChatTemplate:
     def render(self, draft: Draft, given: Sequence[Repair], variables: dict[str, Any]) -> str:
         """Returns a prompt that holds every text. The `given` repairs are always made."""
         tracer = Tracer(self._think_tags)
-        marked = tracer.marked(draft)
-        tried: list[tuple[Draft, str | None]] = []
+        real, marked = Variants(draft), Variants(tracer.marked(draft))
+        prompts: dict[int, str | None] = {}  # by the identity of the marked draft
         faults: list[str] = []
 
         def attempt(repairs: list[Repair]) -> str | None:
-            traced = repaired(marked, [*given, *repairs])
-            for earlier, prompt in tried:
-                if earlier == traced:  # most repairs find nothing to do
-                    return prompt
-            try:
-                prompt = self._checked(
-                    repaired(draft, [*given, *repairs]), traced, tracer, variables
-                )
-            except Exception as error:  # a template is a program, and may raise anything
-                prompt = None
-                faults.append(self._tokenizer.control_tokens.unescape(first_line(error)))
-            tried.append((traced, prompt))
-            return prompt
+            repairs = [*given, *repairs]
+            if (key := id(traced := marked.repaired(repairs))) not in prompts:
+                try:
+                    prompts[key] = self._checked(real.repaired(repairs), traced, tracer, variables)
+                except Exception as error:  # a template is a program, and may raise anything
+                    prompts[key] = None
+                    faults.append(self._tokenizer.control_tokens.unescape(first_line(error)))
+            return prompts[key]
 
         for count in range(len(REPAIRS) + 1):
             if (prompt := attempt(chosen := list(REPAIRS[:count]))) is not None:
