@@ -82,7 +82,7 @@ class TranslatingParser(argparse.ArgumentParser):
 
     translates = False
 
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         if not self.translates or {"-h", "--help"} & set(args):
             return super().parse_known_args(args, namespace)
         line = _Translation({flag: act for act in self._actions for flag in act.option_strings})
