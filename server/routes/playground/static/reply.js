@@ -1,88 +1,73 @@
-// One reply on the page: its shaded tokens, their alternatives, and its figures.
-import { byId, element } from "./dom.js";
+// One reply on the page: its reasoning and its answer, as shaded tokens.
+import { tokenElement } from "./alternatives.js";
+import { element } from "./dom.js";
+import { Pieces } from "./pieces.js";
 
-const percent = (logprob) => 100 * Math.exp(logprob);
-const MOVES = { ArrowLeft: "previousSibling", ArrowRight: "nextSibling" };
-const JUMPS = { Home: "firstChild", End: "lastChild" };
-
-function showAlternatives(token, entry, mode) {
-  document.querySelector(".shown")?.classList.remove("shown");
-  token.classList.add("shown");
-  const isDrawn = (other) => other.token === entry.token && other.logprob === entry.logprob;
-  const others = entry.top_logprobs;
-  const rows = (others.some(isDrawn) ? others : [...others, entry]).map((other) => {
-    const bar = element("span", { className: "bar" });
-    bar.style.width = `${percent(other.logprob)}%`;
-    return element(
-      "div",
-      { className: isDrawn(other) ? "alternative drawn" : "alternative" },
-      element("code", {}, JSON.stringify(other.token)),
-      bar,
-      element("span", {}, `${percent(other.logprob).toFixed(1)}%`),
-    );
-  });
-  const title = mode === "raw_logprobs" ? "Raw: the model's own" : "Processed: after every option";
-  byId("alternatives").replaceChildren(element("h2", {}, title), ...rows);
-  byId("alternatives").hidden = false;
-}
+/** The style sheet gives each newline a mark, which is not copied with the text. */
+const withNewlines = (text) =>
+  text.split(/(\n)/).map((s) => (s === "\n" ? element("span", { className: "newline" }, s) : s));
 
 export class Reply {
-  text = "";
-  #tokens = element("div", { className: "reply" });
-  #figures = element("p", { className: "figures" });
-  #decoder = new TextDecoder(); // a character may be split over tokens
-  #sent = performance.now();
-  #first;
-  #last;
-  #count = 0;
+  reasoning = "";
+  content = "";
+  #boxes = {
+    reasoning: element("div", { className: "reasoning", dir: "auto" }),
+    content: element("div", { className: "reply", dir: "auto" }),
+  };
+  #thoughts = element(
+    "details",
+    { open: true, hidden: true },
+    element("summary", {}, "Reasoning (not sent back)"),
+    this.#boxes.reasoning,
+  );
+  #pieces = new Pieces();
+  #last = {}; // the token drawn last, which may have more text to come, its element and its box
   #mode;
 
   constructor(parent, mode) {
     this.#mode = mode;
-    parent.append(this.#tokens, this.#figures);
-    // A reply is one stop for the Tab key, and the arrows move within it.
-    this.#tokens.addEventListener("keydown", (event) => {
-      const next = event.target[MOVES[event.key]] ?? this.#tokens[JUMPS[event.key]];
-      if (!next?.focus) return;
-      event.preventDefault();
-      next.focus();
-    });
-    this.#tokens.addEventListener("focusin", ({ target }) => {
-      this.#tokens.querySelector("[tabindex='0']").tabIndex = -1;
-      target.tabIndex = 0;
-    });
+    parent.append(this.#thoughts, this.#boxes.content);
   }
 
-  add(choice) {
-    const content = choice.delta.content ?? "";
-    this.text += content;
-    if (!choice.logprobs && content) this.#tokens.append(content);
-    for (const entry of choice.logprobs?.content ?? []) this.#addToken(entry);
-    this.report(choice.finish_reason);
-  }
-
-  report(ending) {
-    const figures = [`${this.#count} tokens`];
-    if (this.#count) figures.push(`first after ${Math.round(this.#first - this.#sent)} ms`);
-    if (this.#last > this.#first) {
-      const rate = (1000 * (this.#count - 1)) / (this.#last - this.#first);
-      figures.push(`${rate.toFixed(1)} tokens a second`);
+  /** Takes `{reasoning, content, tokens}`: what one chunk adds. */
+  add(step) {
+    for (const token of step.tokens) this.#pieces.add(token);
+    for (const [field, box] of Object.entries(this.#boxes)) {
+      if (!step[field]) continue;
+      for (const piece of this.#pieces.take(step[field], !this[field])) this.#draw(box, piece);
+      this[field] += step[field];
     }
-    if (ending) figures.push(`finish: ${ending}`);
-    this.#figures.textContent = figures.join(" · ");
+    this.#thoughts.hidden = !this.reasoning;
   }
 
-  #addToken(entry) {
-    const text = this.#decoder.decode(Uint8Array.from(entry.bytes), { stream: true });
-    const token = element("span", { className: "token", tabIndex: this.#count ? -1 : 0 });
-    token.textContent = text;
-    token.style.setProperty("--percent", `${Math.min(100, percent(entry.logprob))}%`);
-    for (const type of ["pointerenter", "focus"]) {
-      token.addEventListener(type, () => showAlternatives(token, entry, this.#mode));
+  finish(ending) {
+    const pieces = this.#pieces.finish();
+    for (const piece of pieces) {
+      this.#draw(this.#boxes.content, piece, ending === "stop" && piece === pieces.at(-1));
     }
-    this.#tokens.append(token);
-    this.#count += 1;
-    this.#last = performance.now();
-    this.#first ??= this.#last;
+  }
+
+  #draw(box, { text, tokens }, isEnd = false) {
+    if (!tokens.length) return box.append(text);
+    if (tokens[0] === this.#last.token && box === this.#last.box) {
+      return this.#last.holder.append(...withNewlines(text));
+    }
+    const elements = tokens.map((token) => tokenElement(token, this.#mode));
+    const whole = elements.at(-1);
+    if (!box.querySelector(".token")) elements[0].tabIndex = 0;
+    if (!text) whole.dataset.label = isEnd ? "end" : tokens[0].bytes.length ? "cut off" : "hidden";
+    let holder = whole;
+    if (elements.length === 1) {
+      box.append(whole);
+    } else {
+      // The tokens of a split character are stripes behind it, each with its own shade.
+      elements.slice(0, -1).forEach((stripe, index) => stripe.style.setProperty("--index", index));
+      const split = element("span", { className: "split" }, ...elements);
+      split.style.setProperty("--count", elements.length);
+      holder = whole.appendChild(element("span"));
+      box.append(split);
+    }
+    holder.append(...withNewlines(text));
+    this.#last = { token: tokens.at(-1), holder, box };
   }
 }
