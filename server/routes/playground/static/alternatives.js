@@ -3,10 +3,11 @@ import { byId, element } from "./dom.js";
 
 const [panel, log] = [byId("alternatives"), byId("turns")];
 const SCROLL_STEP = 40;
+const JITTER_PIXELS = 4;
 const details = new WeakMap(); // from a token's element to its logprobs
 let shown = null;
-let pointed = null;
-let pointerPosition = "";
+let pointer = [-Infinity, -Infinity];
+let isResting = false; // a key has been pressed since the pointer last moved
 
 const percent = (logprob) => Math.min(100, 100 * Math.exp(logprob));
 
@@ -95,12 +96,13 @@ function move(from, key) {
 
 // Only a pointer that moves chooses a token. Tokens also stream and scroll under one that rests.
 document.addEventListener("pointermove", ({ target, pointerType, clientX, clientY }) => {
-  const position = `${clientX},${clientY}`;
-  if (pointerType === "touch" || position === pointerPosition) return;
+  const distance = Math.hypot(clientX - pointer[0], clientY - pointer[1]);
+  if (pointerType === "touch" || distance <= (isResting ? JITTER_PIXELS : 0)) return;
+  [pointer, isResting] = [[clientX, clientY], false];
   const token = target.closest?.(".token");
-  if (token && token !== pointed) show(token);
-  [pointed, pointerPosition] = [token, position];
+  if (token) show(token);
 });
+document.addEventListener("keydown", () => (isResting = true));
 document.addEventListener("click", ({ target }) => {
   const token = target.closest(".token");
   if (token) show(token);

@@ -1,24 +1,20 @@
-"""The playground in a real Chromium: the one on PATH, or the one that CHROMIUM names."""
+"""The playground against a real engine: its options, and the probabilities that it shows."""
 
 import json
 import math
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.engine.helpers import wait_until
 from tests.server.hosted import hosting
 from tests.server.process import SMALL_FLAGS
+from tests.server.routes.playground import helpers
+from tests.server.routes.playground.helpers import KEY, send, shades
 from tokenloom.server.protocol.sampling_fields import SamplingFields
-
-CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
-KEY = "open-sesame"
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -28,36 +24,8 @@ def site(piece_model, tmp_path_factory):
         yield running
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        no_lookups = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=[no_lookups])
-
-
-@pytest.fixture
-def page(browser, site):
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page, errors, urls = context.new_page(), [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: urls.append(request.url))
-        page.goto(site.url)
-        expect(page.locator("#error")).to_contain_text("API key")
-        page.fill("#key", KEY)
-        page.press("#key", "Tab")
-        expect(page.locator("#model")).to_have_text("m")
-        yield page
-        assert not errors
-        assert all(url.startswith(site.url) for url in urls)
-
-
 def say(page, text, ending="", **options):
-    for name, value in ({"max_tokens": 12, "seed": 3} | options).items():
-        page.fill(f"[name={name}]", str(value))
-    page.fill("#message", text)
-    page.press("#message", "Enter")
-    if ending is not None:
-        expect(page.locator(".figures").last).to_contain_text(f"finish: {ending}")
+    return helpers.say(page, text, ending, **{"max_tokens": 12, "seed": 3} | options)
 
 
 def test_every_option_has_a_control_filled_in_from_the_defaults(page):
@@ -81,10 +49,7 @@ def test_shades_and_bars_are_the_logprobs_that_the_copied_curl_gets(page, mode):
     chunks = [json.loads(line)["choices"][0] for line in re.findall(rb"data: (\{.*)", stream)]
     entries = [entry for chunk in chunks[1:] for entry in chunk["logprobs"]["content"]]
 
-    shades = page.eval_on_selector_all(
-        ".token", "all => all.map(t => parseFloat(t.style.getPropertyValue('--percent')))"
-    )
-    assert shades == pytest.approx([100 * math.exp(e["logprob"]) for e in entries], abs=0.01)
+    assert shades(page) == pytest.approx([100 * math.exp(e["logprob"]) for e in entries], abs=0.01)
     page.locator(".token").nth(4).hover()
     expect(page.locator("#alternatives h2")).to_contain_text(mode.partition("_")[0].title())
     bars = page.eval_on_selector_all(".bar", "all => all.map(b => parseFloat(b.style.width))")
@@ -105,16 +70,33 @@ def test_a_schema_is_obeyed_and_a_refusal_keeps_the_message(page):
     page.fill("#constraint", '{"type": "boolean"}')
     say(page, "well?", "stop", max_tokens=40)
     assert json.loads(page.text_content(".reply")) in (True, False)
-    say(page, "again", None, logit_bias='{"5": 1000}')
+    send(page, "again", logit_bias='{"5": 1000}')
     expect(page.locator("#error")).to_contain_text("logit_bias must be")
     expect(page.locator("#message")).to_have_value("again")
 
 
 def test_an_empty_reply_is_not_sent_back(page, piece_reference):
     say(page, "first", "stop", logit_bias=json.dumps({piece_reference.tokenizer.eos_token_id: 100}))
-    with page.expect_request("**/chat/completions") as sent:
-        say(page, "second", None)
-    assert sent.value.post_data_json["messages"] == [{"role": "user", "content": "second"}]
+    expect(page.locator(".left-out")).to_have_text("first")
+    assert send(page, "second").post_data_json["messages"] == [
+        {"role": "user", "content": "second"}
+    ]
+
+
+def test_a_pasted_schema_is_enforced_as_typed_in_any_of_openais_wrappers(page):
+    number = "9007199254740993"  # JavaScript's nearest number ends in 2
+    schema = f'{{"const": {number}}}'
+    named = f'{{"name": "n", "strict": true, "schema": {schema}}}'
+    whole = f'{{"type": "json_schema", "json_schema": {named}}}'
+    flat = f'{{"type": "json_schema", "name": "n", "schema": {schema}}}'
+    for pasted in schema, named, whole, flat, f'{{"json_schema": {named}}}':
+        page.fill("#constraint", pasted)
+        say(page, "n?", "stop", max_tokens=40)
+        assert page.text_content(".reply").strip() == number, pasted
+        page.click("#clear")
+    page.fill("#constraint", f'\n{{"response_format": {whole}}}\n')
+    say(page, "n?", "stop", max_tokens=40)
+    assert page.text_content(".reply").strip() == number
 
 
 def test_the_stop_button_stops_the_server_too(page, site):
