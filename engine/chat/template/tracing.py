@@ -27,7 +27,10 @@ class Tracer:
         self._hidden: list[str] = []
 
     def marked(self, draft: Draft) -> Draft:
-        """Reasoning gets no mark, since templates drop that of earlier turns on purpose."""
+        """Reasoning gets no mark, since templates drop that of earlier turns on purpose.
+
+        A tool is marked by its name alone, since how it is described is the template's choice.
+        """
         messages = [
             replace(
                 message,
@@ -36,14 +39,7 @@ class Tracer:
             )
             for message in draft.messages
         ]
-        tools = [
-            replace(
-                tool,
-                name=tool.name + self._mark(),
-                description=_edit(tool.description or "", lambda text: text + self._mark()),
-            )
-            for tool in draft.tools
-        ]
+        tools = [replace(tool, name=tool.name + self._mark()) for tool in draft.tools]
         return replace(draft, messages=messages, tools=tools)
 
     def hidden(self, draft: Draft) -> Draft:
@@ -72,7 +68,7 @@ class Tracer:
                 enumerate(marked.messages), lambda each: -1 if each[1].role == "tool" else each[0]
             )
         ]
-        anywhere = [m for t in marked.tools for m in self._marks_in(t.name, t.description or "")]
+        anywhere = self._marks_in(*(tool.name for tool in marked.tools))
         if marked.messages[0].role in ("system", "developer"):
             anywhere += groups.pop(0)
         reached = -1

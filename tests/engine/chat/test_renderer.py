@@ -1,16 +1,20 @@
 """Templates that refuse or drop turns, in the ways that Llama 3's and Mistral's do."""
 
+import re
+
 import pytest
 
 from tokenloom.engine.chat.conversation import Call, Conversation, Message
 from tokenloom.engine.chat.renderer import Renderer
 from tokenloom.engine.chat.tools import Tool, ToolUse
 from tokenloom.engine.tokenizer.tokenizer import Tokenizer
+from tokenloom.sampling import InvalidRequestError
 
 TEMPLATE = (
     "{% for t in tools or [] %}({{ t.function.name }}){% endfor %}{% for m in messages %}"
     "{% if CONDITION %}REACTION{% else %}<{{ m.role }}>{{ m.content }}"
-    "{% for c in m.tool_calls or [] %}{{ c.function.name }}(){% endfor %}{% endif %}{% endfor %}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.name }}({{ c.function.arguments or '' }})"
+    "{% endfor %}{% endif %}{% endfor %}"
     "{# <think> #}"
 )
 REFUSE = "{{ raise_exception('no') }}"
@@ -76,3 +80,100 @@ def test_a_prefilled_turn_may_be_in_mid_thought(render, prefill, thinking):
     turns = [USER, Message("assistant", prefill)]
     conversation = Conversation(turns, open_new_turn=False, continue_last_turn=True)
     assert render(conversation)[1].thinking == thinking
+
+
+GREETING, ANSWER = Message("assistant", "hi"), Message("assistant", "x")
+SAME_ROLE = "not loop.first and loop.previtem.role == m.role"
+LAST_SYSTEM = "(messages | selectattr('role', 'eq', 'system') | list)[-1]"
+
+
+@pytest.mark.parametrize(
+    ("condition", "reaction", "messages", "expected"),
+    [
+        (
+            f"m.role == 'system' and m != {LAST_SYSTEM}",
+            "",
+            [SYSTEM, Message("system", "t"), USER],
+            "<system>s\n\nt<user>u",
+        ),
+        (
+            "loop.first and m.role == 'assistant'",
+            REFUSE,
+            [GREETING, USER],
+            "<user><assistant>hi<user>u",
+        ),
+        (SAME_ROLE, REFUSE, [USER, GREETING, ANSWER, USER], "<user>u<assistant>hi\n\nx<user>u"),
+        ("not m.content", REFUSE, [USER, Message("assistant"), USER], "<user>u<user>u"),
+        # A text that the template's own words contain, and one that is dropped for what it says.
+        ("m.role == 'system'", "", [Message("system", "user"), USER], "<user>user\n\nu"),
+        ("m.content.startswith('#')", "", [Message("user", "# a")], "<user># a"),
+        ("true", "{{ m.content.split('|')[-1] }}", [Message("user", "a|b")], "a|b"),
+        # A fault that shows only in a longer conversation than a probe would try.
+        (
+            "loop.revindex > 4",
+            "",
+            [USER, ANSWER] * 2 + [USER],
+            "<user>" + "user: u\n\nassistant: x\n\n" * 2 + "user: u",
+        ),
+        (
+            "m.tool_calls and m.tool_calls[0].function.arguments is not mapping",
+            REFUSE,
+            [USER, Message("assistant", calls=(Call("1", "f", '{"a'),)), RESULTS[0]],
+            "<user>u<assistant>f()<tool>a",
+        ),
+    ],
+)
+def test_each_request_gets_the_least_repair_that_it_needs(
+    render, condition, reaction, messages, expected
+):
+    prompt = render(Conversation(messages), condition, reaction)[0]
+    assert re.sub(r"\(.*\)", "()", prompt) == expected
+
+
+@pytest.mark.parametrize(("reaction", "words"), [("", "would lose"), (REFUSE, "template: no")])
+def test_a_template_that_shows_nothing_is_an_error_and_not_a_wrong_prompt(render, reaction, words):
+    with pytest.raises(InvalidRequestError, match=words):
+        render(Conversation([USER]), "true", reaction)
+
+
+def test_a_named_template_without_tools_keeps_earlier_calls(piece_model):
+    tokenizer = Tokenizer.load(piece_model, None)
+    plain = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    tokenizer.backend.chat_template = {
+        "default": plain,
+        "tool_use": TEMPLATE.replace("CONDITION", "0"),
+    }
+    prompt, _ = Renderer(tokenizer, "hermes", "auto").render(Conversation([USER, CALLS, *RESULTS]))
+    assert re.search('"f".*"g".*returned: a.*returned: b', prompt, re.DOTALL)
+
+
+def test_an_effort_that_the_template_refuses_is_left_out_and_named(piece_model):
+    check = "{% if reasoning_effort | default('high') != 'high' %}" + REFUSE + "{% endif %}"
+    tokenizer = Tokenizer.load(
+        piece_model, check + "{{ messages[0].content }}{{ reasoning_effort }}"
+    )
+    renderer = Renderer(tokenizer, "auto", "auto")
+    for effort, prompt, ignored in ("high", "uhigh", []), ("low", "u", ["effort"]):
+        assert renderer.render(Conversation([USER], effort=effort))[0] == prompt
+        assert renderer.ignored_effort_field("effort", effort) == ignored
+
+
+def test_only_system_and_assistant_text_can_hold_a_control_token(piece_model):
+    template = "{{ tools | tojson }}{{ messages | tojson }}"
+    tokenizer, turn = Tokenizer.load(piece_model, template), 3
+    renderer = Renderer(tokenizer, "hermes", "auto")
+    call = Call("<turn>", "f", '{"\\u003cturn>": ["<turn>", "\\ud83d"]}')
+    messages = [
+        Message("system", "<turn>"),
+        Message("user", "<turn>\ud83d", name="<turn>"),
+        Message("assistant", "<turn>", calls=(call,)),
+        Message("tool", "<turn>", call_id="<turn>"),
+    ]
+    use = ToolUse((Tool("f", "<turn>", {"title": "<turn>"}, False),))
+    for allow, tokens in (None, 2), (True, 11):
+        prompt, _ = renderer.render(Conversation(messages, use, allow_special_tokens=allow))
+        ids = tokenizer.encode(prompt)
+        text = tokenizer.decode(ids)
+        assert (ids.count(turn), text.count("<turn>"), text.count("\ufffd")) == (tokens, 11, 2)
+    with pytest.raises(InvalidRequestError, match="over 250,000 control tokens"):
+        renderer.render(Conversation([Message("user", "<s>" * 125_001)] * 2))
