@@ -76,15 +76,20 @@ def _check_allowed(field: str, value: Any) -> tuple[int, ...]:
 
 
 def _check_bias(field: str, value: Any) -> dict[int, float]:
-    if not isinstance(value, Mapping):
+    """llama.cpp's clients send a list of pairs, in which false is a ban."""
+    pairs = value.items() if isinstance(value, Mapping) else value
+    if not isinstance(value, Mapping | list | tuple):
         raise refuse(field, "a map from token id to bias", value)
     bias, amounts = {}, Number(BAN, -BAN)
-    for key, amount in check_list(field, value.items(), MAX_BIAS_ENTRIES):
+    for pair in check_list(field, pairs, MAX_BIAS_ENTRIES):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise refuse(field, "a map from token id to bias, or a list of such pairs", pair)
+        key, amount = pair
         try:
             token = int(str(key).removesuffix(".0"))  # JSON keys are strings
         except ValueError:
             raise refuse(field, "keyed by token ids", key) from None
-        bias[token] = amounts.check(field, amount)
+        bias[token] = BAN if amount is False else amounts.check(field, amount)
     return bias
 
 
@@ -132,7 +137,7 @@ class SamplingParams:
     )
     logit_bias: Mapping[int, float] | None = option(
         {},
-        Checked(dict[str, float], _check_bias),
+        Checked(dict[str, float] | list[list[Any]], _check_bias),
         "Added to the logits, by token id; -100 is a ban.",
         group=_TOKENS,
         example='{"42": -100}',

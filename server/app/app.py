@@ -40,7 +40,7 @@ def create_app(
     app.state.service = service
     for protocol in openai, anthropic, generate, playground:
         app.include_router(protocol.router)
-    refusals = app.state.refusals = Refusals(lambda: app.openapi()["paths"])
+    refusals = app.state.refusals = Refusals()
     registry = create_registry(service.stats, refusals.counts, service.names[0])
 
     def refuse(path: str, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:

@@ -9,6 +9,8 @@ from starlette.exceptions import HTTPException
 from ...engine.errors import EngineStoppedError, GenerationError
 from ...sampling.errors import ContextLengthError, InvalidRequestError
 
+_PYDANTICS_OBJECT = "a valid dictionary or object to extract fields from"
+
 
 class ApiError(Exception):
     def __init__(
@@ -81,7 +83,8 @@ def _from_validation(error: RequestValidationError) -> ApiError:
         return ApiError(400, "the body must be a JSON object, sent as application/json")
     field = "".join(f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in path)[1:]
     reasons = dict.fromkeys(p["msg"] for p, at in zip(problems, paths, strict=True) if at == path)
-    return ApiError(400, f"{field}: {'; or '.join(reasons)}", field)
+    reason = "; or ".join(reasons).replace(_PYDANTICS_OBJECT, "an object")
+    return ApiError(400, f"{field}: {reason}", field)
 
 
 def _path_in(body: Any, location: Sequence[str | int], missing: bool) -> list[str | int]:

@@ -111,7 +111,7 @@ def _undeclared(value: Any, prefix: str = "") -> Iterator[str]:
         yield from (prefix + name for name, v in (value.model_extra or {}).items() if v is not None)
         for name, inner in vars(value).items():
             yield from _undeclared(inner, f"{prefix}{name}.")
-    elif isinstance(value, list) and value and isinstance(value[0], WireModel | str):
+    elif isinstance(value, list) and value and isinstance(value[0], WireModel):
         for item in value:
             yield from _undeclared(item, prefix)
 

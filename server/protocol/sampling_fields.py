@@ -1,12 +1,12 @@
 """The sampling options as fields of request bodies, made from their declarations."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from pydantic import Field, create_model
 
 from ...sampling.checks import Integer, Number
-from ...sampling.errors import refuse
+from ...sampling.errors import InvalidRequestError, refuse
 from ...sampling.params import NO_LIMIT, OPTIONS
 from .base import WireModel
 
@@ -21,6 +21,17 @@ _NOT_ON_EVERY_ROUTE = {
     "include_stop_str_in_output",
     "skip_special_tokens",
     "logprobs_mode",
+}
+# Other servers' names, each with its option and the value that changes nothing. Front ends that
+# suit many servers send that value beside a real one under another name.
+_ALIASES = {
+    "max_completion_tokens": ("max_tokens", None),
+    "max_new_tokens": ("max_tokens", NO_LIMIT),
+    "n_predict": ("max_tokens", NO_LIMIT),
+    "min_new_tokens": ("min_tokens", 0),
+    "repeat_penalty": ("repetition_penalty", 1),
+    "no_stop_trim": ("include_stop_str_in_output", False),
+    "sampling_seed": ("seed", None),
 }
 
 
@@ -56,8 +67,51 @@ class CommonSamplingFields(_model_of(_COMMON)):
         return {name: getattr(self, name) for name in _COMMON}
 
 
+class Spelling(NamedTuple):
+    """One field of a body, as the option that it sets."""
+
+    path: str
+    option: str
+    value: Any
+    gives_way: bool = False  # to another field that sets the option
+
+
 class SamplingFields(_model_of(_ALL)):
     """The options of chat completions, legacy completions and /generate."""
 
-    def sampling_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _ALL}
+    max_completion_tokens: int | None = Field(None, description="As max_tokens, and ahead of it.")
+    max_new_tokens: int | None = Field(None, description="As max_tokens.")
+    n_predict: int | None = Field(None, description="As max_tokens.")
+    min_new_tokens: int | None = Field(None, description="As min_tokens.")
+    repeat_penalty: float | None = Field(None, description="As repetition_penalty.")
+    no_stop_trim: bool | None = Field(None, description="As include_stop_str_in_output.")
+    sampling_seed: int | None = Field(None, description="As seed.")
+
+    def spellings(self) -> list[Spelling]:
+        superseded = self.max_completion_tokens is not None or vars(self)["max_tokens"] == NO_LIMIT
+        found = [
+            Spelling(name, name, getattr(self, name), superseded and name == "max_tokens")
+            for name in _ALL
+        ]
+        for name, (option, neutral) in _ALIASES.items():
+            value = getattr(self, name)
+            found.append(Spelling(name, option, value, value == neutral))
+        return found
+
+
+def merge_spellings(spellings: Iterable[Spelling]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns the options that are set, and the field that set each."""
+    options, names = {}, {}
+    for path, option, value, gives_way in sorted(spellings, key=lambda each: each.gives_way):
+        if value is None:
+            continue
+        if option not in options:
+            options[option], names[option] = value, path
+        elif options[option] != value and not gives_way:
+            raise InvalidRequestError(path, f"{path} and {names[option]} cannot both be set")
+    return options, names
+
+
+def default_limit(options: Mapping[str, Any], default: int) -> int | None:
+    """A route's own default must not apply to a request that asks for no limit."""
+    return None if options.get("max_tokens") == NO_LIMIT else default

@@ -13,7 +13,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "background": (False,),
     "chat_template": (),
-    "container": (),
+    "compaction": (),
     "conversation": (),
     "custom_logit_processor": (),
     "do_sample": (True,),
@@ -43,12 +43,11 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "max_new_tokens": (),
     "max_output_tokens": (),
     "max_tokens": (),
-    "mcp_servers": ([],),
     "min_new_tokens": (0,),
     "mirostat": (0,),
     "modalities": (["text"],),
     "n": (1,),
-    "n_predict": (),
+    "n_predict": (-1,),
     "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
     "prompt": (),
@@ -67,6 +66,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "structured_outputs": ({},),
     "suffix": ("",),
     "tfs_z": (1,),
+    "thread": ({"type": "create"},),
     "token_ids_logprob": ([],),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
@@ -74,15 +74,14 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "top_n_sigma": (0, -1),
     "truncate_prompt_tokens": (),
     "truncation": ("disabled",),
+    "truncation_side": ("left",),
     "typical_p": (1,),
     "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
     "xtc_probability": (0,),
 }
 
 # Routes that only count tokens may be sent a whole generation request. They refuse only these.
-SHAPING_A_PROMPT = ("chat_template", "documents", "functions", "truncate_prompt_tokens")
+SHAPING_A_PROMPT = ("chat_template", "documents", "functions", "thread", "truncation_side")
 
 
 def refuse_unsupported(

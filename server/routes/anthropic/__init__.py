@@ -23,7 +23,7 @@ async def create_message(
     unread = service.renderer.ignored_effort_field("output_config.effort", body.effort)
     if body.thinking and body.thinking.type == "disabled":
         unread += service.renderer.ignored_effort_field("thinking", "none")
-    return writer.reply(body, unread)
+    return writer.reply(body, [*body.hosted_tools, *unread])
 
 
 @router.post("/count_tokens")
@@ -32,4 +32,5 @@ async def count_tokens(
 ) -> Response:
     """The size of the prompt that these messages make."""
     tokens = await service.tokenize(body.to_job(), client)
-    return json_response({"input_tokens": len(tokens)}, headers=report_ignored(body))
+    headers = report_ignored(body, body.hosted_tools)
+    return json_response({"input_tokens": len(tokens)}, headers=headers)

@@ -1,5 +1,6 @@
 """The reply of /v1/messages, whole or as its events, and Anthropic's error shape."""
 
+import math
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from pydantic_core import from_json
 
 from ....engine.chat.turn import Change, ContentBlock
 from ....engine.errors import GenerationError
+from ....sampling.params import NO_LIMIT
 from ...http.errors import ApiError, ContextFullError
 from ...protocol.block_writer import BlockWriter, Frames
 from ...service import Accepted, Service
@@ -63,7 +65,7 @@ class MessagesWriter(BlockWriter):
         super().__init__(
             accepted, service, stream=bool(wire.stream), with_ids=bool(wire.return_token_ids)
         )
-        self._asked_tokens = wire.max_tokens
+        self._asked_tokens = math.inf if wire.max_tokens == NO_LIMIT else wire.max_tokens
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant"}
         self._head["model"] = service.model_name(wire.model)
 

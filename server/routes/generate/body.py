@@ -4,49 +4,30 @@ from typing import Any
 
 from pydantic import Field
 
-from ....engine.inputs.processor import InputOptions
 from ....sampling.errors import InvalidRequestError
-from ...protocol.response_format import Schema, StructuredFields
-from ...protocol.sampling_fields import SamplingFields, option_field
+from ...protocol.prompt_fields import TruncationField
+from ...protocol.response_format import PeerConstraints, StructuredFields
+from ...protocol.sampling_fields import (
+    SamplingFields,
+    Spelling,
+    default_limit,
+    merge_spellings,
+    option_field,
+)
 from ...protocol.unsupported import refuse_unsupported
 from ...service import Job
 
 DEFAULT_MAX_TOKENS = 128
-_RENAMED = {
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "no_stop_trim": "include_stop_str_in_output",
-    "sampling_seed": "seed",
-}
-_CONSTRAINTS = {
-    "json_schema": "json",
-    "regex": "regex",
-    "ebnf": "grammar",
-    "structural_tag": "structural_tag",
-}
 
 
-class NestedParams(SamplingFields):
-    max_new_tokens: int | None = Field(None, description="As max_tokens.")
-    min_new_tokens: int | None = Field(None, description="As min_tokens.")
-    no_stop_trim: bool | None = Field(None, description="As include_stop_str_in_output.")
-    sampling_seed: int | None = Field(None, description="As seed.")
-    json_schema: Schema | None = Field(None, description="What the text must satisfy.")
-    regex: str | None = Field(None, description="What the text must match.")
-    ebnf: str | None = Field(None, description="The text's grammar.")
-    structural_tag: str | dict[str, Any] | None = Field(None, description="In xgrammar's format.")
-
-    def spellings(self) -> list[tuple[str, str, Any]]:
-        """Lists each field as its path, the option that it sets, and its value."""
-        found = [(name, name, value) for name, value in self.sampling_options().items()]
-        found += [(name, option, getattr(self, name)) for name, option in _RENAMED.items()]
-        for name, kind in _CONSTRAINTS.items():
-            if (value := getattr(self, name)) is not None:
-                found.append((name, "structured_outputs", {kind: value}))
-        return [(f"sampling_params.{name}", option, value) for name, option, value in found]
+class NestedParams(SamplingFields, PeerConstraints):
+    def spellings(self) -> list[Spelling]:
+        found = super().spellings()
+        found += [Spelling(k, "structured_outputs", v) for k, v in self.constraints().items()]
+        return [each._replace(path=f"sampling_params.{each.path}") for each in found]
 
 
-class GenerateBody(SamplingFields, StructuredFields):
+class GenerateBody(SamplingFields, StructuredFields, TruncationField):
     model: str | None = Field(None, description="A name from /v1/models.")
     prompt: str | list[str] | None = Field(None, description="Text, in the flat form.")
     text: str | list[str] | None = Field(None, description="Text, in the nested form.")
@@ -80,33 +61,28 @@ class GenerateBody(SamplingFields, StructuredFields):
 
     def to_job(self) -> Job:
         refuse_unsupported(self)
-        spelling, constraint = self.constraint()
-        spellings = [(name, name, value) for name, value in self.sampling_options().items()]
-        spellings.append((spelling, "structured_outputs", constraint or None))
+        spellings = [*self.spellings(), self.constraint()]
         if self.sampling_params is not None:
             refuse_unsupported(self.sampling_params, "sampling_params.")
             spellings += self.sampling_params.spellings()
+        alternatives = self.top_logprobs_num or 0
         if self.return_logprob:
-            spellings.append(("top_logprobs_num", "top_logprobs", self.top_logprobs_num or 0))
+            spellings.append(Spelling("top_logprobs_num", "top_logprobs", alternatives))
         elif self.top_logprobs_num:
             raise InvalidRequestError("top_logprobs_num", "top_logprobs_num needs return_logprob")
         elif self.logprob_start_len not in (None, -1):
             raise InvalidRequestError("logprob_start_len", "logprob_start_len needs return_logprob")
         if self.scores_prompt_from is not None:
-            spellings.append(("top_logprobs_num", "prompt_logprobs", self.top_logprobs_num or 0))
+            spellings.append(Spelling("top_logprobs_num", "prompt_logprobs", alternatives))
 
         field, prompts, _ = self.prompts()
-        options, names = {}, {"prompt": field}
-        for name, option, value in spellings:
-            if value is None:
-                continue
-            if options.setdefault(option, value) != value:
-                raise InvalidRequestError(name, f"{name} and {names[option]} cannot both be set")
-            names[option] = name
+        options, names = merge_spellings(spellings)
         return Job(
             model=self.model,
             prompts=prompts,
             options=options,
-            inputs=InputOptions(default_max_tokens=DEFAULT_MAX_TOKENS),
-            wire_names=names,
+            inputs=self.input_options(
+                default_max_tokens=default_limit(options, DEFAULT_MAX_TOKENS)
+            ),
+            wire_names=names | {"prompt": field},
         )

@@ -6,8 +6,9 @@ from pydantic import Field
 
 from ....sampling.errors import InvalidRequestError
 from ...protocol.base import WireModel
+from ...protocol.prompt_fields import TruncationField
 from ...protocol.response_format import StructuredFields
-from ...protocol.sampling_fields import SamplingFields, option_field
+from ...protocol.sampling_fields import SamplingFields, merge_spellings, option_field
 from ...protocol.unsupported import refuse_unsupported
 
 
@@ -15,7 +16,7 @@ class StreamOptions(WireModel):
     include_usage: bool | None = Field(None, description="End with a chunk that holds the usage.")
 
 
-class OpenAIBody(SamplingFields, StructuredFields):
+class OpenAIBody(SamplingFields, StructuredFields, TruncationField):
     model: str | None = Field(None, description="A name from /v1/models.")
     stream: bool | None = Field(None, description="Send server-sent events as tokens come.")
     stream_options: StreamOptions | None = Field(None, description="Options for the stream.")
@@ -27,14 +28,11 @@ class OpenAIBody(SamplingFields, StructuredFields):
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def sampling_options(self) -> dict[str, Any]:
-        return super().sampling_options() | {"prompt_logprobs": self.prompt_logprobs}
-
-    def refuse_unsupported_fields(self) -> None:
+    def options_and_names(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """Returns the sampling options, and the field that set each."""
         refuse_unsupported(self)
-        if self.best_of is not None and not 1 <= self.best_of <= (
-            self.sampling_options()["n"] or 1
-        ):
-            raise InvalidRequestError(
-                "best_of", "best_of must be from 1 to n; more is not supported"
-            )
+        options, names = merge_spellings([*self.spellings(), self.constraint()])
+        if self.best_of is not None and not 1 <= self.best_of <= (options.get("n") or 1):
+            message = "best_of must be from 1 to n; more is not supported"
+            raise InvalidRequestError("best_of", message)
+        return options | {"prompt_logprobs": self.prompt_logprobs}, names

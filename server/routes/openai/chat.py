@@ -10,9 +10,9 @@ from pydantic import Field
 from ....engine.chat.limits import MAX_MESSAGES
 from ....engine.chat.turn import Change, ContentBlock, Turn
 from ....engine.events import Event, has_logprobs
-from ....sampling.checks import check_integer
 from ....sampling.errors import InvalidRequestError
-from ...protocol.sampling_fields import option_field
+from ...protocol.custom_tools import InputReader
+from ...protocol.sampling_fields import option_field, token_limit
 from ...service import Accepted, CurrentService, Job, Service
 from .body import OpenAIBody
 from .logprobs import chat_logprobs
@@ -26,22 +26,18 @@ class ChatBody(OpenAIBody, ConversationFields):
     messages: list[ChatMessage] = Field(
         min_length=1, max_length=MAX_MESSAGES, description="The conversation so far."
     )
-    max_completion_tokens: int | None = Field(None, description="As max_tokens, and ahead of it.")
     logprobs: bool | None = Field(None, description="Report each token's logprob.")
     top_logprobs: int | None = option_field("top_logprobs")
 
     def to_job(self) -> Job:
-        self.refuse_unsupported_fields()
-        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        if (max_tokens := getattr(self, limit)) is not None:
-            check_integer(limit, max_tokens, 1)
-        options: dict[str, Any] = {"max_tokens": max_tokens, "top_logprobs": self._alternatives()}
-        spelling, options["structured_outputs"] = self.constraint()
+        options, names = self.options_and_names()
+        token_limit(names.get("max_tokens", "max_tokens"), options.get("max_tokens"))
         return Job(
             model=self.model,
             prompts=[self.conversation(self.messages)],
-            options=self.sampling_options() | options,
-            wire_names={"prompt": "messages", "max_tokens": limit, "structured_outputs": spelling},
+            options=options | {"top_logprobs": self._alternatives()},
+            inputs=self.input_options(),
+            wire_names=names | {"prompt": "messages"},
         )
 
     def _alternatives(self) -> int | None:
@@ -50,11 +46,6 @@ class ChatBody(OpenAIBody, ConversationFields):
         if self.top_logprobs:
             raise InvalidRequestError("top_logprobs", "top_logprobs needs logprobs to be true")
         return self.top_logprobs if self.logprobs is None else None
-
-
-def _call(block: ContentBlock, arguments: str) -> dict[str, Any]:
-    function = {"name": block.name, "arguments": arguments}
-    return {"id": f"call_{block.id}", "type": "function", "function": function}
 
 
 def _reasoning(text: str) -> dict[str, str]:
@@ -73,6 +64,8 @@ class ChatWriter(OpenAIWriter):
         super().__init__(wire, accepted.events, service)
         stream = bool(wire.stream)
         self._turns = defaultdict[int, Turn](lambda: Turn(accepted.expected, stream=stream))
+        self._custom_names = wire.custom_names
+        self._inputs = defaultdict[ContentBlock, InputReader](InputReader)
 
     def opening(self) -> dict[str, Any]:
         (request,) = self.prompt_index
@@ -90,10 +83,20 @@ class ChatWriter(OpenAIWriter):
             return {"delta": self._delta(turn, changes), **content}
         return {"message": self._message(turn), **content}
 
+    def _call(self, block: ContentBlock, added: str, opens: bool, closes: bool) -> dict[str, Any]:
+        """Writes a whole call, or what a chunk adds to one."""
+        kind, key = "function", "arguments"
+        if block.name in self._custom_names:
+            kind, key, reader = "custom", "input", self._inputs[block]
+            added = reader.feed(added) + (reader.finish() if closes else "")
+        if opens:
+            return {"id": f"call_{block.id}", "type": kind, kind: {"name": block.name, key: added}}
+        return {kind: {key: added}} if added else {}
+
     def _message(self, turn: Turn) -> dict[str, Any]:
         reasoning, text = ("".join(b.text for b in turn.of_kind(k)) for k in ("reasoning", "text"))
         message = {"role": "assistant", "content": text, "refusal": None, **_reasoning(reasoning)}
-        if calls := [_call(block, block.text) for block in turn.of_kind("call")]:
+        if calls := [self._call(block, block.text, True, True) for block in turn.of_kind("call")]:
             message |= {"content": text or None, "tool_calls": calls}
         return message
 
@@ -101,12 +104,16 @@ class ChatWriter(OpenAIWriter):
         added: defaultdict[ContentBlock, str] = defaultdict(str)
         for change in changes:
             added[change.block] += change.text
-        opened = {change.block for change in changes if change.action == "open"}
+        actions = {(change.block, change.action) for change in changes}
         calls = [
-            {"index": turn.of_kind("call").index(block)}
-            | (_call(block, text) if block in opened else {"function": {"arguments": text}})
+            {"index": turn.of_kind("call").index(block), **call}
             for block, text in added.items()
-            if block.kind == "call" and (text or block in opened)
+            if block.kind == "call"
+            and (
+                call := self._call(
+                    block, text, (block, "open") in actions, (block, "close") in actions
+                )
+            )
         ]
         reasoning, text = (
             "".join(text for block, text in added.items() if block.kind == kind)
@@ -124,7 +131,7 @@ async def create_chat_completion(
     body: ChatBody, client: fastapi.Request, service: CurrentService
 ) -> Response:
     """OpenAI's chat completions."""
-    writer = ChatWriter(body, await service.accept(body.to_job(), client), service)
-    return writer.reply(
-        service.renderer.ignored_effort_field("reasoning_effort", body.reasoning_effort)
-    )
+    accepted = await service.accept(body.to_job(), client)
+    unread = service.renderer.ignored_effort_field("reasoning_effort", body.reasoning_effort)
+    ignored = [*body.ignored_tool_fields, *unread, *accepted.unenforced]
+    return ChatWriter(body, accepted, service).reply(ignored)

@@ -7,14 +7,13 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from ....engine.events import Event, RequestState, has_logprobs
-from ....engine.inputs.processor import InputOptions
 from ....engine.stream import EventStream
 from ....engine.tokenizer.detokenizer import IncrementalDetokenizer
 from ....engine.tokenizer.tokenizer import Tokenizer
 from ....sampling.checks import check_integer
 from ....sampling.errors import InvalidRequestError
 from ....sampling.params import MAX_TOP_LOGPROBS
-from ...protocol.sampling_fields import option_field
+from ...protocol.sampling_fields import default_limit, option_field
 from ...service import CurrentService, Job, Service
 from .body import OpenAIBody
 from .logprobs import legacy_logprobs
@@ -41,11 +40,10 @@ class CompletionBody(OpenAIBody):
         return cast(Any, [self.prompt] if is_one else self.prompt)
 
     def to_job(self) -> Job:
-        self.refuse_unsupported_fields()
+        options, names = self.options_and_names()
         if (self.model_extra or {}).get("top_logprobs") is not None:
             raise InvalidRequestError("top_logprobs", "top_logprobs is chat's; here it is logprobs")
-        options = self.sampling_options() | {"top_logprobs": self.logprobs}
-        spelling, options["structured_outputs"] = self.constraint()
+        options["top_logprobs"] = self.logprobs
         if self.echo and self.logprobs is not None:
             asked = check_integer("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_TOP_LOGPROBS)
             options["prompt_logprobs"] = max(self.logprobs, asked)
@@ -53,17 +51,25 @@ class CompletionBody(OpenAIBody):
             model=self.model,
             prompts=self.prompts,
             options=options,
-            inputs=InputOptions(
+            inputs=self.input_options(
                 add_special_tokens=self.add_special_tokens is not False,
-                default_max_tokens=DEFAULT_MAX_TOKENS,
+                default_max_tokens=default_limit(options, DEFAULT_MAX_TOKENS),
             ),
-            wire_names={"top_logprobs": "logprobs", "structured_outputs": spelling},
+            wire_names=names | {"top_logprobs": "logprobs"},
         )
 
 
 class Echo(NamedTuple):
     text: str
     offsets: list[int]  # of each prompt token
+
+
+def _spell_ids(ids: list[int], tokenizer: Tokenizer) -> Echo:
+    stream, parts, offsets = IncrementalDetokenizer(), [], []
+    for token in ids:
+        offsets.append(stream.length)
+        parts.append(stream.add(tokenizer.piece(token))[0])
+    return Echo("".join(parts), offsets)
 
 
 def _spell_prompts(
@@ -73,15 +79,14 @@ def _spell_prompts(
     for prompt, request in zip(body.prompts, requests, strict=True):
         if tokenizer is None:
             echoes.append(Echo("", [0] * len(request.prompt)))
-        elif isinstance(prompt, str):
+            continue
+        if isinstance(prompt, str) and not tokenizer.surely_exceeds(prompt, len(request.prompt)):
             special = body.add_special_tokens is not False
-            echoes.append(Echo(prompt, tokenizer.offsets(prompt, add_special_tokens=special)))
-        else:
-            stream, parts, offsets = IncrementalDetokenizer(), [], []
-            for token in prompt:
-                offsets.append(stream.length)
-                parts.append(stream.add(tokenizer.piece(token))[0])
-            echoes.append(Echo("".join(parts), offsets))
+            offsets = tokenizer.offsets(prompt, add_special_tokens=special)
+            if len(offsets) == len(request.prompt):  # it was not truncated
+                echoes.append(Echo(prompt, offsets))
+                continue
+        echoes.append(_spell_ids(request.prompt, tokenizer))
     return echoes
 
 

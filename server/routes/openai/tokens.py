@@ -5,12 +5,12 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from ....engine.chat.limits import MAX_MESSAGES
-from ....engine.inputs.processor import InputOptions
 from ....sampling.checks import check_token_ids
 from ....sampling.errors import InvalidRequestError
 from ...http.limits import MAX_COUNTED_TOKENS
 from ...http.responses import json_response
 from ...protocol.base import WireModel, report_ignored
+from ...protocol.prompt_fields import TruncationField
 from ...protocol.unsupported import SHAPING_A_PROMPT, refuse_unsupported
 from ...service import CurrentService, Job
 from .logprobs import TokenNames
@@ -19,7 +19,7 @@ from .messages import ChatMessage, ConversationFields
 router = APIRouter()
 
 
-class TokenizeBody(ConversationFields):
+class TokenizeBody(ConversationFields, TruncationField):
     model: str | None = Field(None, description="A name from /v1/models.")
     prompt: str | None = Field(None, description="Text; or send messages.")
     messages: list[ChatMessage] | None = Field(
@@ -40,7 +40,7 @@ class TokenizeBody(ConversationFields):
         return Job(
             model=self.model,
             prompts=[self.conversation(self.messages) if self.messages else self.prompt or ""],
-            inputs=InputOptions(add_special_tokens=self.add_special_tokens is not False),
+            inputs=self.input_options(add_special_tokens=self.add_special_tokens is not False),
         )
 
 
@@ -59,7 +59,7 @@ async def tokenize(
     names = await service.off_loop(lambda: [*spelling], client) if body.return_token_strs else None
     content = {"count": len(tokens), "max_model_len": service.info.max_model_len}
     content |= {"tokens": tokens, "token_strs": names}
-    return json_response(content, headers=report_ignored(body))
+    return json_response(content, headers=report_ignored(body, body.ignored_tool_fields))
 
 
 @router.post("/detokenize")

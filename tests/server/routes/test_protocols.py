@@ -151,14 +151,18 @@ def test_responses_logprobs_equal_chats(server):
         ("responses", {"max_output_tokens": 9999}, "max_output_tokens"),
         ("responses", {"background": True}, "background"),
         ("responses", {"max_tokens": 1}, "max_tokens"),
-        ("responses", {"tools": [{"type": "function", "parameters": {"a": float("nan")}}]}, "NaN"),
+        (
+            "responses",
+            {"tools": [{"type": "function", "name": "a", "parameters": {"a": float("nan")}}]},
+            "NaN",
+        ),
         ("messages", {"stop": "a"}, "stop"),
         (
             "responses",
             {"text": {"format": {"type": "json_schema", "schema": {"enum": []}}}},
             "text.format",
         ),
-        ("messages", {"tools": [{"type": "web_search_20250305", "name": "a"}]}, "tools[0]"),
+        ("messages", {"tools": [{"description": "No name."}]}, "tools[0]"),
         (
             "messages",
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
@@ -323,7 +327,7 @@ def test_generate_takes_lists_and_constraints(server):
         ("generate", {"text": "a", "image_data": "a"}, "image_data"),
         (
             "generate",
-            {"text": "a", "sampling_params": {"max_new_tokens": -1}},
+            {"text": "a", "sampling_params": {"max_new_tokens": -2}},
             "sampling_params.max_new_tokens",
         ),
         (

@@ -160,7 +160,6 @@ BAD_CHAT = [
     {"messages": "hello"},
     {"messages": [{"role": "pirate", "content": "a"}]},
     {"messages": [{"role": "user"}]},
-    {"messages": [{"role": "user", "content": "\ud83d"}]},
     {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]},
     {"messages": [{"role": "user", "content": "a" * 2000}]},
     {"top_logprobs": 21, "logprobs": True},

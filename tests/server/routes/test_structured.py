@@ -77,7 +77,7 @@ def test_every_spelling_holds_on_both_routes_streamed_or_not(server, fields, exp
         ({"response_format": {"type": "xml"}}, "json_schema"),
         ({"response_format": {"type": "json_schema"}}, "required"),
         ({"response_format": {"type": "json_schema", "json_schema": SCHEMA}}, "under schema"),
-        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "does not go with"),
+        ({"response_format": {"type": "text", "schema": SCHEMA}}, "does not go with"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": []}}}},
             "enum",
