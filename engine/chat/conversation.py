@@ -59,7 +59,8 @@ def join_assistant_turns(messages: Sequence[Message]) -> list[Message]:
     for is_assistant, group in groupby(messages, lambda message: message.role == "assistant"):
         parts = list(group)
         if is_assistant:
-            text, reasoning = ("".join(getattr(p, k) for p in parts) for k in ("text", "reasoning"))
+            text = "\n".join(part.text for part in parts if part.text)
+            reasoning = "\n".join(part.reasoning for part in parts if part.reasoning)
             calls = tuple(call for part in parts for call in part.calls)
             parts = [Message("assistant", text, reasoning=reasoning, calls=calls)]
         joined += parts
