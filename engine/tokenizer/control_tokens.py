@@ -78,7 +78,7 @@ class ControlTokens:
         return f"<{self._alias_prefix}{self._ids[content]}>" if content in self._ids else content
 
     @cached_property
-    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """A tokenizer that shares the model, but knows each control token only by a secret alias.
 
         The dict maps its added tokens' ids to the real ones.
