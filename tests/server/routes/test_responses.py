@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import typing
 
 import openai
@@ -148,10 +149,32 @@ def test_an_input_is_found_in_arguments_of_another_shape(arguments, text):
     assert input_of(arguments) == text
 
 
+@pytest.mark.parametrize("regex", [r"[a-c]{2}-\d", r"^(yes|no)$", r"a|bc"])
+def test_a_regex_format_holds_a_model_to_the_whole_input(server, regex):
+    tool = EDIT | {"format": {"type": "grammar", "syntax": "regex", "definition": regex}}
+    for seed in range(3):
+        options = {"tool_choice": {"type": "custom", "name": "edit"}, "extra_body": {"seed": seed}}
+        (item,) = create(server, tools=[tool], max_output_tokens=200, **options).output
+        assert re.fullmatch(regex, item.input)
+
+
 def test_a_lark_format_is_shown_and_named_as_not_enforced(engine, site):
     form = {"type": "grammar", "syntax": "lark", "definition": "start: WORD+"}
     assert ignored(post(site, tools=[EDIT | {"format": form}])) == ["tools.format"]
     assert "start: WORD+" in engine.prompts[0]
+
+
+@streamed_or_not
+def test_a_client_may_search_for_tools_which_can_then_be_called(engine, site, stream):
+    tools = [{"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}]
+    engine.script(call("tool_search", query="notes"))
+    (search,) = create(site, stream, tools=tools).output
+    assert (search.type, search.arguments) == ("tool_search_call", {"query": "notes"})
+    engine.script(call("notes__run"))
+    found = {"type": "tool_search_output", "call_id": search.call_id, "tools": [NOTES]}
+    (made,) = create(site, stream, tools=tools, input=[HI, search, found]).output
+    assert (made.namespace, made.name) == ("notes", "run")
+    assert call("tool_search", query="notes") + "[tool]notes__run" in engine.prompts[0]
 
 
 def test_hosted_tools_are_passed_over_and_named(engine, site):
@@ -210,6 +233,13 @@ SPOKEN = [
     {"role": "assistant", "content": [{"type": "refusal", "refusal": "MARK"}]},
     {"role": "assistant", "content": None, "reasoning": "MARK"},
     text("MARK"),
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "MARK"}]},
+    {"role": "assistant", "content": [text("MARK", "reasoning_text")]},
+    {"type": "agent_message", "author": "a", "recipient": "b", "content": [text("MARK")]},
+    {
+        "type": "agent_message",
+        "content": [{"type": "encrypted_content", "encrypted_content": "MARK"}],
+    },
     {"type": "reasoning", "summary": [text("MARK", "summary_text")], "content": None},
     {"type": "function_call", "name": "f", "arguments": {"a": "MARK"}, **ID},
     {"type": "function_call", "name": "MARK", "id": "c"},
@@ -277,7 +307,8 @@ def test_a_compaction_is_refused_since_it_stands_for_turns_that_we_cannot_read(s
 
 def test_those_are_all_the_kinds_of_item_in_the_sdk():
     def literals(hint):
-        return [hint] if isinstance(hint, str) else sum(map(literals, typing.get_args(hint)), [])
+        inner = (kind for part in typing.get_args(hint) for kind in literals(part))
+        return [hint] if isinstance(hint, str) else inner
 
     forms = typing.get_args(ResponseInputItemParam)
     kinds = {kind for form in forms for kind in literals(typing.get_type_hints(form)["type"])}
@@ -349,6 +380,8 @@ def test_only_codex_gets_a_full_context_as_a_failed_stream(engine, site):
         ({"input": [{"type": "mesage"}]}, "input[0].type"),
         ({"input": [{"type": "item_reference"}]}, "input[0].id"),
         ({"input": [{"type": "configuration_update", "tools": {}}]}, "input[0].tools"),
+        ({"input": [{"role": "assistant", "tool_calls": [{}]}]}, "input[0].tool_calls"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"max_output_tokens": -2}, "max_output_tokens"),
     ],
 )

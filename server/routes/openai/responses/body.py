@@ -4,14 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from .....engine.chat.conversation import Conversation, Message, effort_variables
+from .....engine.chat.conversation import Conversation, Message
 from .....engine.chat.limits import MAX_MESSAGES
-from .....engine.inputs.processor import InputOptions
 from .....sampling.errors import InvalidRequestError
 from .....sampling.params import LogprobsMode
 from ....http.limits import MAX_TOOLS
 from ....http.responses import to_json
 from ....protocol.base import WireModel
+from ....protocol.prompt_fields import SPECIAL_TOKENS, TruncationField
 from ....protocol.sampling_fields import CommonSamplingFields, option_field, token_limit
 from ....protocol.unsupported import refuse_unsupported
 from ....service import Job
@@ -24,7 +24,7 @@ from .tools import ToolChoice, WireTool
 LOGPROBS = "message.output_text.logprobs"
 
 
-class ResponsesBody(CommonSamplingFields):
+class ResponsesBody(CommonSamplingFields, TruncationField):
     model: str | None = Field(None, description="A name from /v1/models.")
     input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES)] | None = Field(
         None, description="A user's text, or items."
@@ -53,12 +53,7 @@ class ResponsesBody(CommonSamplingFields):
     truncation: Literal["auto", "disabled"] | None = Field(
         None, description="With auto, the oldest turns are dropped until the rest fit the context."
     )
-    truncate_prompt_tokens: int | None = Field(
-        None, description="Keep only the prompt's last so many tokens; -1 keeps what fits."
-    )
-    allow_special_tokens: bool | None = Field(
-        None, description="Read control tokens typed in a user's or tool's text as tokens."
-    )
+    allow_special_tokens: bool | None = SPECIAL_TOKENS
 
     @property
     def effort(self) -> str | None:
@@ -99,7 +94,6 @@ class ResponsesBody(CommonSamplingFields):
         )
         wants_logprobs = LOGPROBS in (self.include or ()) or self.top_logprobs
         system = [Message("system", self.instructions)] if self.instructions else []
-        variables = effort_variables(self.effort) | (self.chat_template_kwargs or {})
         options = {
             "max_tokens": token_limit("max_output_tokens", self.max_output_tokens),
             "stop": self.stop,
@@ -116,14 +110,15 @@ class ResponsesBody(CommonSamplingFields):
         conversation = Conversation(
             [*system, *history.messages],
             tools,
-            variables,
+            self.chat_template_kwargs or {},
+            effort=self.effort,
             allow_special_tokens=self.allow_special_tokens,
             drop_oldest_turns=self.truncation == "auto",
         )
         return Job(
             model=self.model,
             prompts=[conversation],
-            inputs=InputOptions(truncate_prompt_tokens=self.truncate_prompt_tokens),
+            inputs=self.input_options(),
             options=self.sampling_options() | options,
             wire_names=names,
         )

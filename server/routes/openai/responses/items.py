@@ -1,23 +1,17 @@
 """An item of the input of /v1/responses, and the messages that it stands for."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from .....engine.chat.conversation import Call, Message
+from .....engine.chat.conversation import Message
 from .....sampling.errors import invalid
 from ....http.limits import MAX_TOOLS
-from ....protocol.base import (
-    TEXT_TYPES,
-    TextPart,
-    WireModel,
-    join_lines,
-    join_text,
-    json_text,
-    required,
-    text_of,
-)
+from ....protocol.base import WireModel, join_lines, json_text, required
 from ....protocol.custom_tools import arguments_of
+from ....protocol.loose_content import tool_output
+from ....protocol.parts import Content, Role, content_text, make_call, read_turn
 from .options import ReasoningOptions, TextOptions
 from .tools import Toolbox, WireTool
 
@@ -44,18 +38,13 @@ _HOSTED_CALLS = {
     "mcp_call": ("arguments", "output"),
     "web_search_call": ("action", "results"),
 }
+_ROLES_OF_PARTS: dict[str, Role] = {"input_text": "user", "output_text": "assistant"}
 _TEXTLESS = (
     "mcp_list_tools",
     "mcp_approval_request",
     "mcp_approval_response",
     "reasoning_deadline",
 )
-_PART_TYPES = (*TEXT_TYPES, "refusal", "file", "image", "image_url", "encrypted_content")
-
-
-def _is_part(value: Any) -> bool:
-    kind = value.get("type") if isinstance(value, dict) else None
-    return isinstance(kind, str) and (kind in _PART_TYPES or kind.startswith("input_"))
 
 
 class Item(WireModel):
@@ -63,14 +52,14 @@ class Item(WireModel):
     role: Literal["system", "developer", "user", "assistant"] | None = Field(
         None, description="Who speaks a message."
     )
-    content: str | list[TextPart] | None = Field(None, description="Of a message or reasoning.")
-    summary: str | list[TextPart] | None = Field(None, description="Of reasoning with no content.")
+    content: Content = Field(None, description="Of a message or reasoning.")
+    summary: Content = Field(None, description="Of reasoning with no content.")
     call_id: str | None = Field(None, description="Ties a call to its output.")
     name: str | None = Field(None, description="The tool that was called.")
     namespace: str | None = Field(None, description="The namespace of that tool.")
     arguments: str | None = Field(None, description="A call's, as JSON text or as its value.")
     input: str | None = Field(None, description="A custom call's.")
-    output: str | list[TextPart] | None = Field(None, description="A tool's text, or any JSON.")
+    output: Content = Field(None, description="A tool's text, or any JSON.")
     id: str | None = Field(None, description="What a reference refers to; otherwise of no effect.")
     status: str | None = Field(None, description="As it was returned.")
     tools: list[WireTool] | None = Field(
@@ -92,14 +81,6 @@ class Item(WireModel):
     error: Any = Field(None, description="Of an MCP call.")
     current_time: str | None = Field(None, description="Of a reminder of the time.")
 
-    @field_validator("content", "summary", mode="before")
-    @classmethod
-    def _as_parts(cls, value: Any) -> Any:
-        parts = [value] if isinstance(value, dict) else value
-        if not isinstance(parts, list):
-            return parts
-        return [{"text": part} if isinstance(part, str) else part for part in parts]
-
     @field_validator("arguments", "input", mode="before")
     @classmethod
     def _as_text(cls, value: Any) -> Any:
@@ -108,10 +89,7 @@ class Item(WireModel):
     @field_validator("output", mode="before")
     @classmethod
     def _as_parts_or_text(cls, value: Any) -> Any:
-        parts = value if isinstance(value, list) else [value]
-        if not parts or any(map(_is_part, parts)):
-            return cls._as_parts(parts)
-        return cls._as_text(value)
+        return tool_output(value)
 
     @field_validator("tools", mode="before")
     @classmethod
@@ -139,17 +117,19 @@ class Item(WireModel):
         """Returns `None` for the trace of a hosted tool, where it holds no result in text."""
         match kind := self.kind:
             case "message" | "input_text" | "output_text":
-                return [self._message(path)]
+                return self._message(path)
+            case "agent_message":
+                return [self._agent_message(path)]
             case "reasoning":
                 field = "content" if self.content else "summary"
-                text = join_text(getattr(self, field), f"{path}.{field}")
+                text = content_text(getattr(self, field), f"{path}.{field}")
                 return [Message("assistant", reasoning=text)] * bool(text)
             case "function_call" | "custom_tool_call":
                 call_id = required(self.call_id or self.id, f"{path}.call_id")
                 name = toolbox.flat_name(self.namespace, required(self.name, f"{path}.name"))
                 is_custom = kind == "custom_tool_call"
-                arguments = arguments_of(self.input or "") if is_custom else self.arguments or "{}"
-                return [Message("assistant", calls=(Call(call_id, name, arguments),))]
+                arguments = arguments_of(self.input or "") if is_custom else self.arguments
+                return [Message("assistant", calls=(make_call(call_id, name, arguments, path),))]
             case "current_time_reminder":
                 time = required(self.current_time, f"{path}.current_time")
                 return [Message("developer", f"The current time is {time}.")]
@@ -158,7 +138,7 @@ class Item(WireModel):
             case _ if kind in _RESULTS:
                 return [self._result(path, toolbox)]
             case _ if kind in _CLIENTS_CALLS:
-                return [self._built_in_call(_CLIENTS_CALLS[kind])]
+                return [self._built_in_call(_CLIENTS_CALLS[kind], path)]
             case _ if kind in _HOSTED_CALLS:
                 return self._hosted_call(*_HOSTED_CALLS[kind], path)
             case _ if kind in _TEXTLESS or kind.endswith(("_call", "_call_output")):
@@ -169,19 +149,32 @@ class Item(WireModel):
             case _:
                 raise invalid(f"{path}.type", f" is {kind[:40]!r}, which is no known kind of item")
 
-    def _message(self, path: str) -> Message:
+    def _message(self, path: str) -> list[Message]:
         content = self.text if self.content is None and isinstance(self.text, str) else self.content
-        if self.role != "assistant" and self.kind != "output_text":
-            role = "user" if self.kind == "input_text" else self.role
-            if role is None:
-                raise invalid(f"{path}.role", " is required")
-            return Message(role, join_text(required(content, f"{path}.content"), f"{path}.content"))
-        said = [content] if isinstance(content, str) else []
-        thought = [self.reasoning] if isinstance(self.reasoning, str) else []
-        for index, part in enumerate(content if isinstance(content, list) else ()):
-            texts = thought if part.type in ("reasoning_text", "summary_text") else said
-            texts.append(text_of(part, f"{path}.content[{index}]"))
-        return Message("assistant", "\n".join(said), reasoning="\n".join(thought))
+        role = self.role or _ROLES_OF_PARTS.get(self.kind)
+        if role is None:
+            raise invalid(f"{path}.role", " is required")
+        if (self.model_extra or {}).get("tool_calls"):
+            raise invalid(f"{path}.tool_calls", " is chat's spelling; send function_call items")
+        if role != "assistant":
+            required(content, f"{path}.content")
+        first, *rest = read_turn(role, content, f"{path}.content")
+        if role == "assistant" and isinstance(self.reasoning, str) and not first.reasoning:
+            first = replace(first, reasoning=self.reasoning)
+        return [first, *rest]
+
+    def _agent_message(self, path: str) -> Message:
+        """What one of Codex's agents tells another.
+
+        Codex labels the words as encrypted, as OpenAI's are, but ours are as the model wrote them.
+        """
+        texts = [self.content] if isinstance(self.content, str) else []
+        for index, part in enumerate(self.content if isinstance(self.content, list) else ()):
+            words = (part.model_extra or {}).pop("encrypted_content", None)
+            texts.append(
+                words if isinstance(words, str) else part.to_text(f"{path}.content[{index}]")
+            )
+        return Message("user", "\n".join(texts))
 
     def _result(self, path: str, toolbox: Toolbox) -> Message:
         found = [
@@ -189,34 +182,34 @@ class Item(WireModel):
             for tool in self.tools or ()
             for inner in tool.tools or [tool]
         ]
-        text = join_lines(
-            "The call failed." * (self.status == "failed"),
-            join_text(self.output or self.content, f"{path}.output"),
+        text = "Error: " * (self.status == "failed") + join_lines(
+            content_text(self.content if self.output is None else self.output, f"{path}.output"),
             None if self.result is None else json_text(self.result),
             *found,
         )
         name = self.name and toolbox.flat_name(self.namespace, self.name)
         return Message("tool", text, None if self.call_id else name, call_id=self._call_id)
 
-    def _built_in_call(self, field: str) -> Message:
+    def _built_in_call(self, field: str, path: str) -> Message:
         value = getattr(self, field)
         if field != "arguments":
             value = value if isinstance(value, dict) else {field: value}
         name = self.name or self.kind.removesuffix("_call")
-        return Message("assistant", calls=(Call(self._call_id, name, json_text(value or {})),))
+        return Message("assistant", calls=(make_call(self._call_id, name, value, path),))
 
     def _hosted_call(self, asked: str, answered: str, path: str) -> list[Message] | None:
         result = getattr(self, answered)
         if answered == "output":
-            result = join_text(result, f"{path}.output")
+            result = content_text(result, f"{path}.output")
         elif answered == "outputs" and isinstance(result, list):  # an image may be a long data URL
             result = [r for r in result if not (isinstance(r, dict) and r.get("type") == "image")]
         if not (text := join_lines(*(json_text(each) for each in (result, self.error) if each))):
             return None
-        return [self._built_in_call(asked), Message("tool", text, call_id=self._call_id)]
+        call = self._built_in_call(asked, path)
+        return [call, Message("tool", text, call_id=call.calls[0].id)]
 
     @property
-    def _call_id(self) -> str:
-        """Some kinds have only an id, and a search that a server ran may have neither."""
-        own_id = None if self.kind.startswith("tool_search") else self.id
-        return self.call_id or own_id or "call_0"
+    def _call_id(self) -> str | None:
+        """A hosted call, and the output of a local shell, have only an id."""
+        has_only_id = self.kind in (*_HOSTED_CALLS, "local_shell_call_output")
+        return self.call_id or (self.id if has_only_id else None)

@@ -16,6 +16,7 @@ from ....protocol.custom_tools import InputFormat, custom_tool
 _ECHOED = {
     "function": ("type", "name", "description", "parameters", "strict"),
     "custom": ("type", "name", "description", "format"),
+    "tool_search": ("type", "description", "parameters", "execution"),
 }
 
 
@@ -26,6 +27,7 @@ class SingleTool(WireModel):
     parameters: dict[str, Any] | None = Field(None, description="A JSON schema of its arguments.")
     strict: bool | None = Field(None, description="Enforce the schema under tool_choice auto too.")
     format: InputFormat | None = Field(None, description="The form of a custom tool's input.")
+    execution: str | None = Field(None, description="A tool_search is offered if this is client.")
 
     @model_validator(mode="before")
     @classmethod
@@ -38,7 +40,7 @@ class SingleTool(WireModel):
 
     def echo(self) -> dict[str, Any]:
         fields = set(_ECHOED[self.type])
-        return self.model_dump(include=fields, exclude_none=self.type == "custom")
+        return self.model_dump(include=fields, exclude_none=self.type != "function")
 
 
 class WireTool(SingleTool):
@@ -47,6 +49,8 @@ class WireTool(SingleTool):
     @property
     def is_hosted(self) -> bool:
         """A tool with a name and parameters is a function whose type is misspelt."""
+        if self.type == "tool_search":
+            return self.execution != "client"
         is_ours = self.type in (*_ECHOED, "namespace")
         return not is_ours and (self.name is None or self.parameters is None)
 
@@ -85,7 +89,9 @@ class Address(NamedTuple):
     @property
     def joined(self) -> str:
         """Models have seen tools of MCP servers named in this way."""
-        return f"{self.namespace.removesuffix('__')}__{self.name}" if self.namespace else self.name
+        if not self.namespace or self.namespace == "functions":  # OpenAI's default namespace
+            return self.name
+        return f"{self.namespace.removesuffix('__')}__{self.name}"
 
 
 class Toolbox:
@@ -95,7 +101,7 @@ class Toolbox:
         """`added` come from the input, with their paths. They may redefine a tool."""
         self.ignored: list[str] = []
         self._tools: dict[Address, Tool] = {}
-        self._custom: set[Address] = set()
+        self._types: dict[Address, str] = {}
         for index, tool in enumerate(listed):
             self._add(tool, f"tools[{index}]", may_redefine=False)
         for path, tool in added:
@@ -115,8 +121,8 @@ class Toolbox:
     def address(self, flat_name: str) -> Address:
         return self._addresses[flat_name]
 
-    def is_custom(self, flat_name: str) -> bool:
-        return self._addresses[flat_name] in self._custom
+    def type_of(self, flat_name: str) -> str:
+        return self._types[self._addresses[flat_name]]
 
     def flat_name(self, namespace: str | None, name: str) -> str:
         """Some clients drop the namespace, which is not needed if only one tool has the name."""
@@ -147,6 +153,8 @@ class Toolbox:
         return ToolUse(tools, "required", None, parallel, frozenset(names))
 
     def _named(self, tool: NamedTool, path: str) -> list[str]:
+        if tool.type == "tool_search" and tool.type in self._addresses:
+            return [tool.type]
         if tool.is_hosted:
             return []
         name = required(tool.name, f"{path}.name")
@@ -163,8 +171,7 @@ class Toolbox:
             self._define(None, tool, tool.description, path, may_redefine)
         else:
             namespace = required(tool.name, f"{path}.name")
-            prefix = Address(namespace, "*").joined
-            about = tool.description and f"About the tools {prefix}: {tool.description}"
+            about = tool.description and f"About all the tools of {namespace}: {tool.description}"
             for index, inner in enumerate(required(tool.tools, f"{path}.tools")):
                 # The namespace's own description is said once, with its first tool.
                 description = join_lines(inner.description, None if index else about)
@@ -180,17 +187,16 @@ class Toolbox:
     ) -> None:
         if tool.type not in _ECHOED:
             raise invalid(f"{path}.type", f" must be function or custom, not {tool.type[:40]!r}")
-        address = Address(namespace or None, required(tool.name or None, f"{path}.name"))
+        name = tool.type if tool.type == "tool_search" else tool.name or None
+        address = Address(namespace or None, required(name, f"{path}.name"))
         if address in self._tools and not may_redefine:
             message = f"tools must have distinct names, but {path} repeats {address.name[:64]!r}"
             raise InvalidRequestError("tools", message)
         if tool.type == "custom":
             made = custom_tool(address.name, description, tool.format, f"{path}.format")
-            self._custom.add(address)
             self.ignored += ["tools.format"] * bool(tool.format and tool.format.is_lark)
         else:
             made = Tool(address.name, description, tool.parameters, bool(tool.strict))
-            self._custom.discard(address)
-        self._tools[address] = made
+        self._tools[address], self._types[address] = made, tool.type
         if len(self._tools) > MAX_TOOLS:
             raise invalid("tools", f" come to more than {MAX_TOOLS:,}, with those in namespaces")

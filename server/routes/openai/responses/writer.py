@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import Response
 
 from .....engine.chat.conversation import Call, Message
+from .....engine.chat.reader import strict_json
 from .....engine.chat.turn import Change, ContentBlock
 from .....engine.events import Event
 from ....http.errors import ApiError, error_body
@@ -22,11 +23,17 @@ from .body import ResponsesBody
 from .history import History
 from .tools import ToolChoice
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc", "custom": "ctc"}
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "text": "msg",
+    "function": "fc",
+    "custom": "ctc",
+    "tool_search": "tsc",
+}
 _STREAMS = {
     "reasoning": "reasoning_text",
     "text": "output_text",
-    "call": "function_call_arguments",
+    "function": "function_call_arguments",
     "custom": "custom_tool_call_input",
 }
 
@@ -74,7 +81,8 @@ class ResponsesWriter(BlockWriter):
         place = {"output_index": block.index}
         inside = place | {"item_id": self._item_id(block)}
         inside |= {} if block.kind == "call" else {"content_index": 0}
-        stream = f"response.{_STREAMS[self._kind(block)]}"
+        kind = self._kind(block)
+        stream = f"response.{_STREAMS.get(kind)}"
         if change.action == "open":
             yield {
                 "type": "response.output_item.added",
@@ -84,7 +92,11 @@ class ResponsesWriter(BlockWriter):
             if block.kind != "call":
                 part = self._part(block, "", ())
                 yield {"type": "response.content_part.added", **inside, "part": part}
-        elif self._kind(block) == "custom":
+        elif kind == "tool_search":  # its arguments are an object, so they have no deltas
+            if change.action == "close":
+                item = self._item(block, done=True)
+                yield {"type": "response.output_item.done", **place, "item": item}
+        elif kind == "custom":
             is_done = change.action == "close"
             if delta := self._input.finish() if is_done else self._input.feed(change.text):
                 yield {"type": f"{stream}.delta", **inside, "delta": delta}
@@ -185,8 +197,8 @@ class ResponsesWriter(BlockWriter):
         }
 
     def _kind(self, block: ContentBlock) -> str:
-        is_custom = block.kind == "call" and self._history.toolbox.is_custom(block.name)
-        return "custom" if is_custom else block.kind
+        """A call's kind is the type of its tool."""
+        return self._history.toolbox.type_of(block.name) if block.kind == "call" else block.kind
 
     def _item_id(self, block: ContentBlock) -> str:
         return f"{_ID_PREFIXES[self._kind(block)]}_{block.id}"
@@ -195,16 +207,23 @@ class ResponsesWriter(BlockWriter):
         status = "in_progress" if not done else "completed" if block.whole else "incomplete"
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            namespace, name = self._history.toolbox.address(block.name)
-            item |= {"call_id": f"call_{block.id}", "name": name}
-            item |= {"namespace": namespace} if namespace else {}
-            if self._kind(block) == "custom":
-                return item | {"type": "custom_tool_call", "input": input_of(block.text * done)}
-            return item | {"type": "function_call", "arguments": block.text * done}
+            return item | {"call_id": f"call_{block.id}"} | self._call(block, block.text * done)
         content = [self._part(block, block.text, block.events)] if done else []
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": content}
         return item | {"type": "reasoning", "summary": [], "content": content}
+
+    def _call(self, block: ContentBlock, arguments: str) -> dict[str, Any]:
+        namespace, name = self._history.toolbox.address(block.name)
+        address = {"name": name} | ({"namespace": namespace} if namespace else {})
+        match self._kind(block):
+            case "custom":
+                return {"type": "custom_tool_call", **address, "input": input_of(arguments)}
+            case "tool_search":
+                query = strict_json(arguments) or {}
+                return {"type": "tool_search_call", "execution": "client", "arguments": query}
+            case _:
+                return {"type": "function_call", **address, "arguments": arguments}
 
     def _part(self, block: ContentBlock, text: str, events: Sequence[Event]) -> dict[str, Any]:
         if block.kind == "reasoning":
