@@ -37,9 +37,10 @@ def as_parts(content: Any) -> Any:
         return content
     parts = []
     for kind, run in groupby(content, type):
-        if kind not in (str, dict):  # validation will refuse it
-            return [*parts, next(run)]
-        parts += [{"text": "\n".join(run)}] if kind is str else run
+        items = list(run)
+        parts += [{"text": "\n".join(items)}] if kind is str else items
+        if kind not in (str, dict):  # validation stops there
+            break
     return parts
 
 

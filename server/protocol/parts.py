@@ -21,8 +21,7 @@ CACHE_CONTROL = Field(None, description="Has no effect: every prefix is cached."
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _RESULTS = ("tool_result", "mcp_tool_result")  # hosted tools' results have the same ending
-TOOL_CHANGES = ("tool_addition", "tool_removal")  # Messages applies these to its list of tools
-_WORDLESS = ("fallback", "mcp_tool_listing", *TOOL_CHANGES)
+_WORDLESS = ("fallback", "mcp_tool_listing")  # Anthropic's own models do not see these either
 
 
 class File(WireModel):
@@ -117,9 +116,11 @@ def make_call(id: str | int | None, name: str, arguments: Any, path: str) -> Cal
     return Call(id, name, "{}" if arguments in (None, "") else json_text(arguments))
 
 
-def _parts_of(content: list[Part] | None, path: str) -> Iterator[tuple[Part, str]]:
-    parts = enumerate(content or ())
-    return ((part, f"{path}[{index}]") for index, part in parts if part.type not in _WORDLESS)
+def _parts_of(
+    content: list[Part] | None, path: str, skipped: tuple[str, ...] = ()
+) -> Iterator[tuple[Part, str]]:
+    parts, skipped = enumerate(content or ()), _WORDLESS + skipped
+    return ((part, f"{path}[{index}]") for index, part in parts if part.type not in skipped)
 
 
 def content_text(content: Content, path: str) -> str:
@@ -128,12 +129,19 @@ def content_text(content: Content, path: str) -> str:
     return "\n".join(part.to_text(at) for part, at in _parts_of(content, path))
 
 
-def read_turn(role: Role, content: Content, path: str) -> list[Message]:
-    """Returns at least one message. Each tool result is one of its own, and splits the turn."""
+def read_turn(
+    role: Role, content: Content, path: str, applied: tuple[str, ...] = ()
+) -> list[Message]:
+    """Returns at least one message. Each tool result is one of its own, and splits the turn.
+
+    `applied` lists the types of the parts that the route acts on itself.
+    """
     if isinstance(content, str):
         return [Message(role, content)]
     messages = []
-    runs = groupby(_parts_of(content, path), lambda each: each[0].type.endswith("tool_result"))
+    runs = groupby(
+        _parts_of(content, path, applied), lambda each: each[0].type.endswith("tool_result")
+    )
     for are_results, run in runs:
         if are_results:
             messages += [part.to_result(at) for part, at in run]

@@ -16,12 +16,12 @@ from ....sampling.errors import InvalidRequestError
 from ....sampling.params import NO_LIMIT
 from ...http.limits import MAX_TOOLS
 from ...protocol.base import WireModel, required
-from ...protocol.parts import CACHE_CONTROL, TOOL_CHANGES, Content, read_turn
+from ...protocol.parts import CACHE_CONTROL, Content, read_turn
 from ...protocol.prompt_fields import SPECIAL_TOKENS, TruncationField
 from ...protocol.sampling_fields import CommonSamplingFields, option_field
 from ...protocol.unsupported import SHAPING_A_PROMPT, refuse_unsupported
 from ...service import Job
-from .tools import AnthropicTool, Toolbox, ToolChoice
+from .tools import TOOL_CHANGES, AnthropicTool, Toolbox, ToolChoice
 
 # Coding agents send it first, changed on each request, so it would defeat the prefix cache.
 BILLING_HEADER = "x-anthropic-billing-header"
@@ -37,7 +37,7 @@ class Turn(WireModel):
     def to_messages(self, path: str) -> list[Message]:
         if self.role == "user" and "content" not in self.model_fields_set:
             required(None, f"{path}.content")
-        messages = read_turn(self.role, self.content, f"{path}.content")
+        messages = read_turn(self.role, self.content, f"{path}.content", TOOL_CHANGES)
         return [message for message in messages if message != Message("system")]
 
 

@@ -11,6 +11,8 @@ from ...http.limits import MAX_TOOLS
 from ...protocol.base import WireModel, join_lines, json_text, required
 from ...protocol.parts import CACHE_CONTROL, Part
 
+TOOL_CHANGES = ("tool_addition", "tool_removal")
+
 
 class AnthropicTool(WireModel):
     type: str | None = Field(None, description="Anthropic's own tools are passed over.")

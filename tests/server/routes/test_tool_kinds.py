@@ -139,6 +139,8 @@ def test_a_turn_may_add_a_tool_or_withdraw_one(wire):
     defined = "tool_addition", {"type": "tool_definition", "definition": CLOCK}
     with_clock = wire.prompt(MESSAGES, tools=[CLOCK])
     assert prompt(defined, tools=[]) == with_clock
+    on_chat = [{"role": "system", "content": [{"type": "tool_addition", "tool": named}]}]
+    assert "tool_addition" in wire.refusal(CHAT, messages=on_chat)
     assert prompt(("tool_removal", named), tools=[CLOCK]) == wire.prompt(MESSAGES)
     assert prompt(("tool_removal", named), ("tool_addition", named), tools=[CLOCK]) == with_clock
 
