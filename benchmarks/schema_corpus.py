@@ -9,25 +9,39 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-import xgrammar
-
 from tokenloom.sampling.constraints import GrammarError
+from tokenloom.sampling.grammar.compiler import Grammar, GrammarVocabulary
+from tokenloom.sampling.grammar.matcher import GrammarMatcher
 from tokenloom.sampling.grammar.worker import Compiler, to_source
+from tokenloom.sampling.params import ResolvedParams
+from tokenloom.sampling.rows import PreparedParams, Vocabulary
 
 DIALECTS = {
     "draft4": "http://json-schema.org/draft-04/schema#",
     "draft7": "http://json-schema.org/draft-07/schema#",
     "draft2020-12": "https://json-schema.org/draft/2020-12/schema",
 }
+# A token for each byte, and an end token.
+PIECES, END = [*(bytes([byte]) for byte in range(256)), b""], 256
+VOCABULARY = GrammarVocabulary.of(PIECES)
+PARAMS = PreparedParams(ResolvedParams(), Vocabulary(len(PIECES), len(PIECES), frozenset([END])))
 
 
-def permits(grammar: xgrammar.CompiledGrammar, value: object) -> bool:
-    matcher = xgrammar.GrammarMatcher(grammar)
-    return matcher.accept_string(json.dumps(value, ensure_ascii=False)) and matcher.is_completed()
+def permits(grammar: Grammar, value: object) -> bool:
+    """Whether the masks that the engine would use let a model write `value` and then stop."""
+    matcher = GrammarMatcher(grammar, PARAMS)
+    for token in [*json.dumps(value, ensure_ascii=False).encode(), END]:
+        matcher.fill()
+        if matcher.error is not None:
+            raise matcher.error
+        if not matcher.mask[token // 32] >> token % 32 & 1:
+            return False
+        matcher.advance(token)
+    return True
 
 
 def main(folder: Path) -> None:
-    compiler, counts = Compiler([bytes([byte]) for byte in range(256)]), Counter()
+    compiler, counts = Compiler(PIECES), Counter()
     for draft, dialect in DIALECTS.items():
         for case in (
             c for file in (folder / draft).glob("*.json") for c in json.loads(file.read_bytes())
@@ -36,9 +50,10 @@ def main(folder: Path) -> None:
             schema = {"$schema": dialect, **schema} if isinstance(schema, dict) else schema
             counts["schemas"] += 1
             try:
-                grammar = compiler.compile(to_source("json", json.dumps(schema)))
+                source = to_source("json", json.dumps(schema))
             except GrammarError:
                 continue
+            grammar = Grammar(source, compiler.compile(source), VOCABULARY, None)
             invalid = [test["data"] for test in case["tests"] if not test["valid"]]
             counts["accepted"] += 1
             counts["invalid instances"] += len(invalid)

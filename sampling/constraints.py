@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from .checks import check_boolean, check_list, check_text
 from .errors import InvalidRequestError, invalid, refuse
+from .pydantic_schema import schema_of
 
 FIELD = "structured_outputs"
 KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
@@ -90,7 +91,7 @@ def _check(field: str, kind: str, source: Any) -> Any:
 def _as_json_text(field: str, source: Any) -> str:
     too_deep = invalid(field, f" is nested more than {MAX_DEPTH} levels deep")
     if hasattr(source, "model_json_schema"):  # a Pydantic model
-        source = source.model_json_schema()
+        source = schema_of(source)
     if isinstance(source, str):
         _check_size(field, len(source), MAX_CHARACTERS)
     try:

@@ -5,8 +5,10 @@ import decimal
 import enum
 import ipaddress
 import uuid
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
+import jsonschema
 import pydantic
 from pydantic import BaseModel, Field
 
@@ -15,6 +17,18 @@ VALUES = [None, True, 0, 1, 1.5, -7, 2**70, "", "a", 'é"\n', [], [1], {"a": 1},
 PATTERNS = ["^a+$", "b", "^[a-c]{2,4}", r"\d$", r'^["\\\n]+$', r"^\S\W?\D$", "^(?!a).$", "^a|b$"]
 TYPES = ["object", "array", "string", "number", "integer", "boolean", "null"]
 BOUNDS = [0, 1, -1, 3, 10, -25, 0.5, -0.25, 0.1, 99.99, 1e-3, 1e18]
+
+
+def _multiple_of(validator, step, value, _):
+    with decimal.localcontext(prec=400):
+        if validator.is_type(value, "number") and Decimal(str(value)) % Decimal(str(step)):
+            yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+
+
+# jsonschema, with decimal arithmetic.
+validator = jsonschema.validators.extend(
+    jsonschema.Draft202012Validator, {"multipleOf": _multiple_of}
+)
 
 
 def random_schema(rng, depth=2):
@@ -47,7 +61,8 @@ def random_schema(rng, depth=2):
             "minProperties": count,
             "maxProperties": count,
         },
-        "array": {"items": inner, "prefixItems": branches, "minItems": count, "maxItems": count},
+        "array": {"items": inner, "prefixItems": branches, "minItems": count, "maxItems": count}
+        | {"uniqueItems": lambda: True},
         "string": {
             "minLength": lambda: rng.choice([0, 1, 3, 12]),
             "maxLength": lambda: rng.choice([0, 2, 5, 12, 40, 260]),
@@ -63,7 +78,10 @@ def random_schema(rng, depth=2):
         "const": lambda: rng.choice(VALUES),
         "type": lambda: some(TYPES),
         "$ref": lambda: "#",
-        rng.choice(["not", "contains", "unevaluatedProperties"]): inner,
+        rng.choice(["not", "contains"]): inner,
+        **dict.fromkeys(["unevaluatedProperties", "unevaluatedItems"], inner),
+        "dependentRequired": lambda: {rng.choice(NAMES): some(NAMES, 2)},
+        "dependentSchemas": lambda: {rng.choice(NAMES): inner()},
     }
     kind = rng.choice([*TYPES, "object", "object", "array"])
     schema = {"type": kind} if rng.random() < 0.7 else {}
@@ -113,6 +131,6 @@ class Formats(BaseModel, extra="forbid"):
     v6: ipaddress.IPv6Address
     # The pattern that Pydantic 2.12 writes for a Decimal.
     price: Annotated[
-        decimal.Decimal,
+        Decimal,
         pydantic.WithJsonSchema({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}),
     ]

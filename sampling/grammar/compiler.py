@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from .. import bitmask
 from ..constraints import GrammarError, GrammarSource, ReplyStructure
+from .distinct.guard import TokenIndex
 from .sandbox import Sandbox, Worker, WorkerDiedError
 from .threads import DaemonThreadPool, then
 
@@ -50,6 +51,10 @@ class GrammarVocabulary:
     def scale(self) -> float:
         """Work grows with the vocabulary, so time limits do too."""
         return max(1, len(self.pieces) / 64_000)
+
+    @cached_property
+    def index(self) -> TokenIndex:
+        return TokenIndex(self.pieces)
 
     @classmethod
     def of(cls, pieces: list[bytes]) -> "GrammarVocabulary":
@@ -159,11 +164,19 @@ class GrammarCompiler:
     def _compile(self, entry: _Entry, seconds: float) -> Grammar:
         vocabulary, sandbox, compiler = self._started()
         key, source = entry.key, entry.source
-        if source is None:
+
+        def run(job: str) -> GrammarSource:
             with closing(sandbox.fork()) as worker:
-                source = worker.run(
-                    seconds * vocabulary.scale, "translate", *key, wanted=lambda: entry.waiters > 0
-                )
+                limit = seconds * vocabulary.scale
+                return worker.run(limit, job, *key, wanted=lambda: entry.waiters > 0)
+
+        try:
+            source = source or run("translate")
+        except GrammarError as error:
+            gets_longer = isinstance(error, WorkerDiedError) and seconds < COMPILE_SECONDS
+            if gets_longer or not (entry.waiters and _has_best_effort(key)):
+                raise
+            source = run("translate_coarsely")  # the schemas may be too costly all together
 
         def validate(text: str) -> Future[None]:
             return self._validating.submit(partial(self._validate, sandbox, key, text))
@@ -201,6 +214,11 @@ class GrammarCompiler:
             if count > CACHED_GRAMMARS or total > CACHED_BYTES:
                 with self._cache_lock:
                     self._forget(entry)
+
+
+def _has_best_effort(key: Key) -> bool:
+    kind, constraint, structure = key
+    return '"best_effort"' in structure.calls + (constraint if kind == "structural_tag" else "")
 
 
 def _result_of(shared: Future[Grammar]) -> Grammar:

@@ -16,7 +16,8 @@ class Rule:
     name: str
     alternatives: list[Sequence["Symbol"]] = field(default_factory=list)
     max_chars: int | None = None  # after this many, xgrammar ends the rule as soon as it can
-    empty_reason: str | None = None  # the error message if the rule turns out to match nothing
+    capture: str = ""  # xgrammar reports each match of the rule under this name
+    empty_reason: GrammarError | None = None  # raised if the rule turns out to match nothing
 
 
 class Repeat(NamedTuple):
@@ -37,10 +38,11 @@ def quoted(text: str) -> str:
     return '"' + "".join(_escape(ord(character)) for character in text) + '"'
 
 
-def char_class(ranges: Ranges) -> str:
+def char_class(ranges: Ranges, *, exact: bool = False) -> str:
+    """Unless it is `exact`, the class may also match surrogates, which no token may write."""
     # xgrammar counts repeats of a class a hundred times faster if it is a negated ASCII class.
     excluded = invert(merge([*ranges, SURROGATES]))
-    negated = bool(excluded) and excluded[-1][1] <= 128
+    negated = not exact and bool(excluded) and excluded[-1][1] <= 128
     spans = (f"{_escape(a)}-{_escape(b - 1)}" for a, b in (excluded if negated else ranges))
     return f"[{'^' * negated}{''.join(spans)}]"
 
@@ -53,11 +55,16 @@ class GrammarBuilder:
     def __init__(self) -> None:
         self._rules: list[Rule] = []
 
-    def add(self, *alternatives: Sequence[Symbol], empty_reason: str | None = None) -> Rule:
+    def add(
+        self,
+        *alternatives: Sequence[Symbol],
+        capture: str = "",
+        empty_reason: GrammarError | None = None,
+    ) -> Rule:
         """Add a rule. It matches nothing until it has alternatives, which may be appended later."""
         if len(self._rules) == MAX_RULES:
             raise GrammarError(f"it needs more than {MAX_RULES:,} grammar rules")
-        rule = Rule(f"r{len(self._rules)}", list(alternatives), empty_reason=empty_reason)
+        rule = Rule(f"r{len(self._rules)}", list(alternatives), None, capture, empty_reason)
         self._rules.append(rule)
         return rule
 
@@ -80,7 +87,7 @@ class GrammarBuilder:
         """
         productive = self._productive()
         if root not in productive:
-            raise GrammarError(self._empty_reason(root, productive))
+            raise self._empty_reason(root, productive)
         lines, reached, seen = [f"root ::= {root.name}"], [root], {root}
         for rule in reached:
             alternatives = [
@@ -88,7 +95,8 @@ class GrammarBuilder:
             ]
             body = " | ".join(" ".join(map(_format_symbol, alt)) or '""' for alt in alternatives)
             budget = "" if rule.max_chars is None else f"[max_chars={rule.max_chars}]"
-            lines.append(f"{rule.name}{budget} ::= {body}")
+            option = f'[capture="{rule.capture}"]' if rule.capture else budget
+            lines.append(f"{rule.name}{option} ::= {body}")
             fresh = dict.fromkeys(
                 r for alt in alternatives for r in _references(alt) if r not in seen
             )
@@ -111,9 +119,9 @@ class GrammarBuilder:
                 ready += [] if missing else [user]
         return set(ready)
 
-    def _empty_reason(self, root: Rule, productive: set[Rule]) -> str:
+    def _empty_reason(self, root: Rule, productive: set[Rule]) -> GrammarError:
         """Follow unproductive rules down from `root`, and return the innermost `empty_reason`."""
-        why, seen, rule = "no text satisfies it", set(), root
+        why, seen, rule = GrammarError("no text satisfies it"), set(), root
         while rule is not None:
             why = rule.empty_reason or why
             seen.add(rule)

@@ -8,6 +8,8 @@ from .. import bitmask
 from ..constraints import GrammarError
 from ..rows import PreparedParams
 from .compiler import Grammar
+from .distinct.guard import DistinctGuard
+from .escapes import EscapeCounter
 
 # Limits in CPU time for one token. Under an ambiguous grammar, each costs more than the last.
 FILL_SECONDS = 1.0
@@ -27,10 +29,16 @@ class GrammarMatcher:
         self.grammar = grammar
         self._prepared = prepared
         self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
+        self._feed = EscapeCounter(self._matcher)
+        self._guard = DistinctGuard(self._matcher, lambda: grammar.vocabulary.index)
         self._bytes, self._tokens = bytearray(), 0
         self._unmatched: int | None = None
         # A stop string may start inside a token, so a second matcher follows byte by byte.
-        self._by_byte = xgrammar.GrammarMatcher(grammar.compiled) if prepared.params.stop else None
+        self._by_byte = (
+            EscapeCounter(xgrammar.GrammarMatcher(grammar.compiled))
+            if prepared.params.stop
+            else None
+        )
         self._followed = self._characters = 0
         self._complete_lengths = {0} if self._matcher.is_completed() else set()  # in characters
         self.wants_fill = True
@@ -65,8 +73,10 @@ class GrammarMatcher:
 
     def _next_mask(self, deadline: float) -> np.ndarray:
         prepared, vocabulary = self._prepared, self.grammar.vocabulary
-        if self._unmatched is not None and not self._matcher.accept_token(self._unmatched):
-            raise ValueError(f"the grammar refused the token {self._unmatched}, though permitted")
+        if (token := self._unmatched) is not None:
+            self._guard.follow(vocabulary.pieces[token])
+            if not self._feed.accept_token(token, vocabulary.pieces[token]):
+                raise ValueError(f"the grammar refused the token {token}, though permitted")
         self._follow_bytes(deadline)
         size = len(vocabulary.pieces)
         words, mask = -(-size // 32), np.zeros(size // 32 + 1, np.int32)
@@ -76,6 +86,7 @@ class GrammarMatcher:
             vocabulary.text_mask_after_ed if self._bytes.endswith(b"\xed") else vocabulary.text_mask
         )
         mask = mask[:words] & text[:words]  # xgrammar may set bits for its stop token, and past it
+        self._guard.restrict(mask, lambda: _check(deadline))
         self.complete = self._matcher.is_completed()
         if self.complete:
             may_stop = self._tokens >= prepared.params.min_tokens
@@ -89,7 +100,7 @@ class GrammarMatcher:
             byte = self._bytes[self._followed]
             self._followed += 1
             self._characters += byte & 0xC0 != 0x80
-            if self._by_byte.accept_string(bytes([byte])) and self._by_byte.is_completed():
+            if self._by_byte.accept_byte(byte) and self._by_byte.matcher.is_completed():
                 self._complete_lengths.add(self._characters)
 
 

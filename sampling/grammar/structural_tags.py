@@ -1,10 +1,11 @@
 """Rewrites xgrammar's structural tags, replacing each schema and regex with our own EBNF."""
 
+import json
 from typing import Any
 
 from ..constraints import GrammarError
-from .json_schema.converter import schema_to_ebnf
-from .json_schema.document import pointer
+from .json_schema.effort import STYLES, best_effort_ebnf, schema_to_ebnf
+from .json_schema.schema import pointer
 from .regex.converter import regex_to_ebnf
 
 _COMPOSITE = {"sequence", "or", "optional", "plus", "star", "repeat", "dispatch"}
@@ -71,16 +72,22 @@ def _to_ebnf(kind: str, part: dict[str, Any], unenforced: list[str]) -> str:
     if kind != "json_schema":
         raise GrammarError(f"the format {kind[:40]!r} is malformed or not supported")
     for key, value in part.items():
-        if (
-            value
-            and key not in ("type", "json_schema", "best_effort")
-            and (key, value) != ("style", "json")
-        ):
+        if value and key not in ("type", "json_schema", "best_effort", "style"):
             raise GrammarError(f"{key[:40]} is not supported")
-    try:
-        return schema_to_ebnf(part.get("json_schema"))
-    except GrammarError:
-        if not part.get("best_effort"):
-            raise
-        unenforced.append(str(part["best_effort"]))
-        return schema_to_ebnf({"type": "object"})
+    if (style := str(part.get("style") or "json")) not in STYLES:
+        raise GrammarError(f"the style {style[:40]!r} is not supported")
+    if not part.get("best_effort"):
+        return schema_to_ebnf(part.get("json_schema"), style)
+    ebnf, dropped = best_effort_ebnf(part.get("json_schema"), style, str(part["best_effort"]))
+    unenforced += dropped
+    return ebnf
+
+
+def without_best_effort_schemas(tags: str) -> str:
+    """Return the JSON of `tags` less each best-effort schema, which then permits any object."""
+
+    def replace(part: dict[str, Any]) -> dict[str, Any]:
+        is_best_effort = part.get("type") == "json_schema" and part.get("best_effort")
+        return part | {"json_schema": None} if is_best_effort else part
+
+    return json.dumps(json.loads(tags, object_hook=replace), separators=(",", ":"))

@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 import xgrammar
-from jsonschema.exceptions import best_match
 
 from ..constraints import GrammarError, GrammarSource, ReplyStructure, ToolGrammarError
 from .ebnf import quoted
-from .json_schema.converter import schema_to_ebnf
-from .json_schema.document import pointer, validator_for
+from .json_schema.document import Document
+from .json_schema.effort import schema_to_ebnf
 from .regex.converter import regex_to_ebnf
-from .structural_tags import rewrite_tags
+from .regex.dialect import compile_regex
+from .structural_tags import rewrite_tags, without_best_effort_schemas
 
 MAX_COMPILED_BYTES = 128 * 2**20
+_LARK_RULE = re.compile(r"(?m)^[ \t]*([?!]?[\w.]+[ \t]*:|%\w+)")
+_EBNF_RULE = re.compile(r"(?m)^[ \t]*[\w.-]+(\[.*\])?\s*::=")
 
 
 class Compiler:
@@ -62,8 +64,17 @@ class Jobs:
             raise GrammarError("no text that this model can write satisfies it")
         return source
 
+    def translate_coarsely(
+        self, kind: str, constraint: Any, structure: ReplyStructure
+    ) -> GrammarSource:
+        """Like `translate`, but each best-effort schema permits any object."""
+        if kind == "structural_tag":
+            constraint = without_best_effort_schemas(constraint)
+        calls = structure.calls and without_best_effort_schemas(structure.calls)
+        return self.translate(kind, constraint, structure._replace(calls=calls))
+
     def validate(self, kind: str, constraint: Any, structure: ReplyStructure, text: str) -> None:
-        """Checks a finished reply with `re` or jsonschema, which share no code with its grammar."""
+        """Checks a finished reply with `re` or jsonschema, and not with its grammar."""
         think_start, think_end = structure.think_tags
         if structure.thinking == "open" or (
             structure.thinking == "optional" and text.startswith(think_start)
@@ -72,15 +83,15 @@ class Jobs:
         if structure.calls and text.startswith(structure.calls_prefix):
             return
         if kind == "regex":
-            if not re.fullmatch(constraint, text):
+            if not compile_regex(constraint).fullmatch(text):
                 raise GrammarError("it does not match the regex")
             return
         try:
             value = json.loads(text)
         except ValueError as error:
             raise GrammarError(f"it is not JSON: {error}") from None
-        if error := best_match(validator_for(_schema(kind, constraint)).iter_errors(value)):
-            raise GrammarError(f"it fails #{pointer(error.absolute_schema_path)}")
+        if keyword := Document(_schema(kind, constraint)).failed_keyword(value):
+            raise GrammarError(f"it fails {keyword}")
 
 
 def _schema(kind: str, constraint: Any) -> Any:
@@ -126,4 +137,7 @@ def to_source(kind: str, constraint: Any) -> GrammarSource:
             has_users_ebnf = '"type":"grammar"' in constraint
             return GrammarSource(json.dumps(tags), True, has_users_ebnf, unenforced)
         case _:
+            if _LARK_RULE.search(constraint) and not _EBNF_RULE.search(constraint):
+                example = 'root ::= "yes" | "no"'
+                raise GrammarError(f"Lark is not read; write the grammar in EBNF, as {example}")
             return GrammarSource(constraint, has_users_ebnf=True)

@@ -1,5 +1,6 @@
-"""Converts a JSON schema to EBNF.
+"""Converts a JSON schema to EBNF. `effort` is the way in.
 
-`document` expands the schema into conjunctions of subschemas, and `converter` writes the rules for
-each. It leaves strings and numbers to `scalars`, which builds on the `regex` package.
+`reader` checks the schema and respells it in one draft, `document` expands it into conjunctions of
+subschemas, and `converter` writes the rules for each. It leaves members to `objects`, and strings
+and numbers to `scalars`, which builds on the `regex` package.
 """

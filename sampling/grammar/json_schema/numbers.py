@@ -12,7 +12,10 @@ from ..regex import patterns as p
 from ..regex.parser import fullmatch_pattern
 from ..regex.patterns import Pattern
 
+MAX_DIVISOR = 2500
 MAX_LISTED_MULTIPLES = 10_000
+# A float cannot tell whether a longer number is a multiple of a fraction.
+MAX_WHOLE_DIGITS = 12
 HUGE = 10**40
 
 _DIGIT = p.any_of(digits)
@@ -47,54 +50,49 @@ def number_pattern(
         *(_above(*low) for low in lows),
         *(p.complement(_above(value, not inclusive)) for value, inclusive in highs),
     )
-    # Validators divide in floating point, where 0.07 is not a multiple of 0.01. So for a step that
-    # is not a short binary fraction, the multiples that pass that division are enumerated.
-    if any(Fraction(step).denominator > 1024 for step in steps):
-        return p.intersection(in_range, _enumerated_multiples(lows, highs, steps, integer))
     if not steps:
         magnitude = _INTEGER if integer else p.union(_INTEGER, _FRACTIONAL)
     else:
-        magnitude = _exact_multiples([Fraction(step) for step in steps], integer)
+        fractions = [Fraction(repr(step)) for step in [*steps, *[1] * integer]]
+        step = Fraction(
+            math.lcm(*(each.numerator for each in fractions)),
+            math.gcd(*(each.denominator for each in fractions)),
+        )
+        reach = max(map(abs, (max(lows).value, min(highs).value))) if lows and highs else math.inf
+        is_listed = step.numerator > 100 and reach <= step * MAX_LISTED_MULTIPLES
+        magnitude = _listed_multiples(step, reach) if is_listed else _multiples(step)
     return p.intersection(in_range, p.concat(p.repeat(_MINUS, 0, 1), magnitude))
 
 
-def _exact_multiples(steps: list[Fraction], integer: bool) -> Pattern:
-    """Match the unsigned common multiples of `steps`, by the remainder of the integer part.
+def _multiples(step: Fraction) -> Pattern:
+    """Match the unsigned multiples of `step`, in decimal arithmetic.
 
-    For example, the multiples of 2.5 are the integers 5n, and the integers 5n + 2 followed by ".5".
+    A number with n decimals is its digits over 10**n, so it is a multiple if its digits are a
+    multiple of the numerator of step * 10**n.
     """
-    numerator = math.lcm(*(step.numerator for step in steps))
-    denominator = math.gcd(*(step.denominator for step in steps))
-    magnitudes = [p.intersection(_INTEGER, p.congruent_to(0, numerator))]
-    for count in range(1, 1 if integer else denominator):
-        units, rest = divmod(count * numerator, denominator)
-        ending = p.literal(str(Decimal(rest / denominator))[1:])
-        magnitudes.append(
-            p.intersection(_FRACTIONAL, p.concat(p.congruent_to(units, numerator), ending))
+    if step % 1000 == 0:  # a round step ends in a run of zeros, which needs few states
+        zero = p.literal("0")
+        return p.intersection(_INTEGER, p.union(zero, p.concat(_multiples(step / 10), zero)))
+    if step.numerator > MAX_DIVISOR:
+        raise GrammarError(
+            f"a step with so many digits needs bounds within {MAX_LISTED_MULTIPLES:,} steps of 0"
         )
+    magnitudes = []
+    for places in range(15):
+        most = math.inf if step.denominator == 1 else min(MAX_WHOLE_DIGITS, 15 - places)
+        whole = p.intersection(_INTEGER, p.repeat(_DIGIT, 1, most))
+        decimals = p.concat(_POINT, p.repeat(_DIGIT, places, places)) if places else p.EPSILON
+        scaled = step * 10**places
+        divisible = p.multiple_of(step.numerator, scaled.numerator)
+        magnitudes.append(p.intersection(p.concat(whole, decimals), divisible))
+        if scaled.denominator == 1:
+            break
     return p.union(*magnitudes)
 
 
-def _enumerated_multiples(
-    lows: Sequence[Bound], highs: Sequence[Bound], steps: Sequence[float], integer: bool
-) -> Pattern:
-    step = Decimal(repr(max(steps)))
-    low = Decimal(max((bound.value for bound in lows), default=-math.inf)) / step
-    high = Decimal(min((bound.value for bound in highs), default=math.inf)) / step
-    if high - low > MAX_LISTED_MULTIPLES + 1:
-        raise GrammarError(
-            f"multipleOf {step} is not exact in binary, so it needs a minimum and a maximum at "
-            f"most {MAX_LISTED_MULTIPLES:,} steps apart"
-        )
-    values = ((count * step).normalize() for count in range(math.floor(low), math.ceil(high) + 1))
-    return p.union(
-        *(
-            p.literal(f"{value:f}")
-            for value in values
-            if all((float(value) / each).is_integer() for each in steps)
-            and not (integer and value != int(value))
-        )
-    )
+def _listed_multiples(step: Fraction, reach: float) -> Pattern:
+    multiples = (count * step for count in range(int(Fraction(repr(reach)) / step) + 1))
+    return p.union(*(p.literal(f"{Decimal(m.numerator) / m.denominator:f}") for m in multiples))
 
 
 def _above(value: float, inclusive: bool) -> Pattern:

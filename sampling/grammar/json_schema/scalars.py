@@ -1,5 +1,6 @@
 """Converts the string and number keywords of a schema to grammar rules."""
 
+import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,20 +8,20 @@ from contextlib import contextmanager
 from ...constraints import GrammarError
 from ..ebnf import GrammarBuilder, Rule, quoted
 from ..regex import patterns as p
-from ..regex.converter import MAX_STATES, PatternConverter
+from ..regex.converter import JSON_ESCAPE, MAX_STATES, PatternConverter
 from ..regex.dfa import build_dfa
 from ..regex.parser import fullmatch_pattern, search_pattern
 from ..regex.patterns import Pattern
-from .document import KEYWORDS_BY_TYPE, Conjunction, cannot_enforce
-from .formats import FORMATS, FORMATS_WITH_PATTERN
+from .document import Conjunction, Document
+from .formats import format_pattern
+from .keywords import KEYWORDS_BY_TYPE
 from .numbers import Bound, number_pattern
+from .schema import Keyword, KeywordError
 
 QUOTE = quoted('"')
-# The text between a JSON string's quotes. Lone surrogates are left out, since parsers refuse them.
-_ANY_STRING_BODY = (
-    r'([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u(?i:[\da-cef][\da-f]|d[0-7])(?i:[\da-f]{2})'
-    r"|\\u(?i:d[89ab][\da-f]{2})\\u(?i:d[c-f][\da-f]{2}))*"
-)
+_ANY_STRING = rf'"([^"\\\x00-\x1f]|\\({JSON_ESCAPE}))*"'
+# When a type's keywords fail together, these are suspected, one after another.
+_SUSPECTS = ("patternProperties", "propertyNames", "pattern", "multipleOf", "format")
 
 
 @contextmanager
@@ -29,17 +30,25 @@ def keyword_errors(conjunction: Conjunction, kind: str) -> Iterator[None]:
     try:
         yield
     except GrammarError as error:
-        raise cannot_enforce(*_keywords_and_path(conjunction, kind), error) from None
+        place, culprits = _blame(conjunction, kind)
+        raise KeywordError(f"cannot enforce {place}: {error}", culprits) from None
 
 
-def empty_reason(conjunction: Conjunction, kind: str) -> str:
-    return "no {} satisfies {} at {}".format(kind, *_keywords_and_path(conjunction, kind))
+def empty_reason(conjunction: Conjunction, kind: str) -> KeywordError:
+    place, culprits = _blame(conjunction, kind)
+    return KeywordError(f"no {kind} satisfies {place}", culprits)
 
 
-def _keywords_and_path(conjunction: Conjunction, kind: str) -> tuple[str, str]:
+def _blame(conjunction: Conjunction, kind: str) -> tuple[str, list[Keyword]]:
+    """Return the keywords for `kind` and their path in words, and the ones to drop first."""
     known = KEYWORDS_BY_TYPE["number" if kind == "integer" else kind]
-    used = [(key, node.path) for node in conjunction.nodes for key in node.schema if key in known]
-    return ", ".join(dict(used)), used[-1][1] if used else conjunction.path
+    used = [(n, key) for n in conjunction.nodes for key in n if key in known and not n.implied]
+    names = ", ".join(dict.fromkeys(key for _, key in used))
+    groups = [[each for each in used if each[1] == suspect] for suspect in _SUSPECTS]
+    groups.append([each for each in used if each[1].startswith(("min", "max", "exclusive"))])
+    groups.append([each for each in used if each[1] == "required"])
+    path = used[-1][0].path if used else conjunction.path
+    return f"{names} at {path}", next(filter(None, groups), used)
 
 
 def size_limits(conjunction: Conjunction, suffix: str) -> tuple[int, float]:
@@ -52,16 +61,14 @@ def size_limits(conjunction: Conjunction, suffix: str) -> tuple[int, float]:
     return min(minimum, 10**9), maximum if maximum < 10**9 else math.inf
 
 
-def string_pattern(conjunction: Conjunction) -> Pattern:
-    """Return the strings that satisfy every `pattern` and `format` keyword.
-
-    An unknown format is only an annotation, as the standard says.
-    """
-    own = p.intersection(*map(search_pattern, conjunction.values("pattern")))
-    formats = FORMATS if own is p.ANYTHING else FORMATS | FORMATS_WITH_PATTERN
-    combined = p.intersection(
-        own, *(fullmatch_pattern(formats[n]) for n in conjunction.values("format") if n in formats)
-    )
+def string_pattern(document: Document, conjunction: Conjunction) -> Pattern:
+    """Return the strings that satisfy every `pattern`, `format` and content keyword."""
+    own = p.intersection(*(search_pattern(regex.source) for regex in conjunction.values("pattern")))
+    names = conjunction.values("format") + conjunction.values("contentEncoding")
+    formats = [format_pattern(name, has_pattern=own is not p.ANYTHING) for name in names]
+    if content := conjunction.values("contentSchema"):
+        formats.append(p.union(*(_scalar_text(document, c) for c in document.expand(content))))
+    combined = p.intersection(own, *formats)
     # A format that contradicts the pattern is dropped. Zod describes a time without a zone by a
     # pattern, next to a format that requires a zone.
     if own not in (p.ANYTHING, combined) and build_dfa(combined, MAX_STATES) == {}:
@@ -69,9 +76,24 @@ def string_pattern(conjunction: Conjunction) -> Pattern:
     return combined
 
 
+def _scalar_text(document: Document, conjunction: Conjunction) -> Pattern:
+    """Return the JSON texts of a conjunction's values if they are regular, or else any text."""
+    types, values = conjunction.generated_types(), document.enum_values(conjunction)
+    if types in (["integer"], ["number"]) and values is None:
+        return _number_pattern(conjunction, types[0])
+    if types == ["boolean"] and values is None:
+        values = [True, False]
+    return p.ANYTHING if values is None else p.union(*map(p.literal, map(json.dumps, values)))
+
+
+def _number_pattern(conjunction: Conjunction, kind: str) -> Pattern:
+    lows, highs = _bounds(conjunction, "minimum"), _bounds(conjunction, "maximum")
+    return number_pattern(lows, highs, conjunction.values("multipleOf"), integer=kind == "integer")
+
+
 class ScalarConverter:
-    def __init__(self, builder: GrammarBuilder) -> None:
-        self._builder = builder
+    def __init__(self, document: Document, builder: GrammarBuilder, strings: Pattern) -> None:
+        self._document, self._builder, self._within = document, builder, strings
         self._raw = PatternConverter(builder, in_json=False)
         self._escaped = PatternConverter(builder, in_json=True)
         self._strings: dict[tuple[Pattern, int, float], Rule] = {}
@@ -79,37 +101,25 @@ class ScalarConverter:
     def string(self, conjunction: Conjunction) -> Rule:
         minimum, maximum = size_limits(conjunction, "Length")
         with keyword_errors(conjunction, "string"):
-            text = self.text(string_pattern(conjunction), minimum, maximum)
+            text = self.text(string_pattern(self._document, conjunction), minimum, maximum)
         return self._builder.add([text], empty_reason=empty_reason(conjunction, "string"))
 
     def text(self, pattern: Pattern, minimum: int = 0, maximum: float = math.inf) -> Rule:
         """Return a rule for a quoted JSON string whose decoded value matches `pattern`."""
-        if (key := (pattern, minimum, maximum)) not in self._strings:
+        if (key := (p.intersection(pattern, self._within), minimum, maximum)) not in self._strings:
             if key == (p.ANYTHING, 0, math.inf):
-                self._strings[key] = self._raw.rule(fullmatch_pattern(f'"{_ANY_STRING_BODY}"'))
+                self._strings[key] = self._raw.rule(fullmatch_pattern(_ANY_STRING))
             else:
-                body = self._escaped.bounded(*key)
-                # xgrammar counts a repeated class quickly only if the closing quote is in the same
-                # rule, so a body with one alternative is inlined.
-                inline = len(body.alternatives) == 1 and body.max_chars is None
-                inside = body.alternatives[0] if inline else [body]
-                self._strings[key] = self._builder.add([QUOTE, *inside, QUOTE])
+                self._strings[key] = self._builder.add([QUOTE, self._escaped.bounded(*key), QUOTE])
         return self._strings[key]
 
     def number(self, conjunction: Conjunction, kind: str) -> Rule:
-        lows, highs = _bounds(conjunction, "minimum"), _bounds(conjunction, "maximum")
-        steps = conjunction.values("multipleOf")
         with keyword_errors(conjunction, kind):
-            rule = self._raw.rule(number_pattern(lows, highs, steps, integer=kind == "integer"))
+            rule = self._raw.rule(_number_pattern(conjunction, kind))
             return self._builder.add([rule], empty_reason=empty_reason(conjunction, kind))
 
 
 def _bounds(conjunction: Conjunction, keyword: str) -> list[Bound]:
-    bounds = []
-    for node in conjunction.nodes:
-        exclusive = node.schema.get(f"exclusive{keyword.title()}")  # a boolean in draft 4
-        if keyword in node.schema:
-            bounds.append(Bound(node.schema[keyword], inclusive=exclusive is not True))
-        if not isinstance(exclusive, bool | None):
-            bounds.append(Bound(exclusive, inclusive=False))
-    return bounds
+    exclusive = conjunction.values(f"exclusive{keyword.title()}")
+    inclusive = conjunction.values(keyword)
+    return [Bound(value, True) for value in inclusive] + [Bound(v, False) for v in exclusive]

@@ -9,6 +9,7 @@ import json
 import math
 
 from ...constraints import GrammarError
+from .. import escapes
 from ..ebnf import GrammarBuilder, Repeat, Rule, Symbol, char_class, quoted
 from . import patterns as p
 from .dfa import Dfa, build_dfa, max_distances_to_accept
@@ -17,10 +18,15 @@ from .patterns import Pattern, Ranges
 
 MAX_STATES_IF_BASIC = 300  # past this, a basic pattern is converted operator by operator
 MAX_STATES = 2500
-FEW_REPEATS = 8  # a broad class repeated at most this often is unrolled into states
+FEW_REPEATS = 8  # in raw text, a broad class repeated at most this often is unrolled into states
 SHORT_TEXT = 32  # a maximum length up to this is always counted exactly
-LONG_TEXT = 256  # from this maximum length on, free text uses xgrammar's `max_chars`
+LONG_TEXT = 256  # in raw text, a broad class with a higher minimum is counted by xgrammar
 
+# What may follow a backslash in JSON. Lone surrogates are left out, since parsers refuse them.
+JSON_ESCAPE = (
+    r'["\\/bfnrt]|u(?i:[\da-cef][\da-f]|d[0-7])(?i:[\da-f]{2})'
+    r"|u(?i:d[89ab][\da-f]{2})\\u(?i:d[c-f][\da-f]{2})"
+)
 _MUST_ESCAPE = ((0, 32), *p.ranges_of('"\\'))
 _SHORT_ESCAPES = dict(zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
 
@@ -36,6 +42,7 @@ class PatternConverter:
     def __init__(self, builder: GrammarBuilder, *, in_json: bool) -> None:
         self._builder = builder
         self._in_json = in_json
+        self._raw = PatternConverter(builder, in_json=False) if in_json else self
         self._converted: dict[Pattern, Rule] = {}
 
     def rule(self, pattern: Pattern) -> Rule:
@@ -48,8 +55,9 @@ class PatternConverter:
 
         If counting up to `max_length` takes too many states, the rule enforces a lower maximum.
         """
-        if pattern is p.ANYTHING and (max_length < LONG_TEXT or min_length > LONG_TEXT):
-            return self.rule(p.repeat(p.ANY_CHARACTER, min_length, max_length))
+        if _is_broad_repeat(pattern):
+            low, high = pattern.counts
+            return self._counted(pattern.parts[0], max(low, min_length), min(high, max_length))
         if pattern.min_length < min_length:
             pattern = p.intersection(pattern, p.repeat(p.ANY_CHARACTER, min_length))
         if pattern.max_length <= max_length:
@@ -73,12 +81,42 @@ class PatternConverter:
             limit //= 2
         return self.rule(_up_to(pattern, max_length))
 
+    def _counted(self, character: Pattern, low: int, high: float) -> Rule:
+        """Return a rule for `low` to `high` characters of a broad class.
+
+        xgrammar's own repeats are quick only for a plain class, which leaves no room for escapes.
+        So the minimum is counted in states, and a long maximum is left to `max_chars`.
+        """
+        if low > high:
+            return self._builder.add()
+        if low > MAX_STATES:
+            plain = char_class(p.subtract(character.ranges, _MUST_ESCAPE if self._in_json else ()))
+            first = Repeat(self._builder.add([plain]), low - MAX_STATES, low - MAX_STATES)
+            return self._builder.add(
+                [first, self._counted(character, MAX_STATES, high - first.min_count)]
+            )
+        exact = high - low <= SHORT_TEXT
+        encodings = looping = self._encodings(character.ranges)
+        budgeted = not exact and high < math.inf
+        if budgeted and self._in_json and character is p.ANY_CHARACTER:
+            plain, escape = encodings
+            looping = [plain, [self._builder.add(escape, capture=escapes.CAPTURE)]]
+        rule = self._builder.add([])
+        if not exact:
+            rule.alternatives += [[*encoding, rule] for encoding in looping]
+        if budgeted:
+            rule = self._builder.add([rule])
+            rule.max_chars = int(high - low)
+        for count in reversed(range(int(high) if exact else low)):
+            ending = [[]] if count >= low else []
+            rule = self._builder.add(*ending, *([*encoding, rule] for encoding in encodings))
+        return rule
+
     def _convert(self, pattern: Pattern) -> Rule:
+        if self._in_json and _is_broad_repeat(pattern):
+            return self._counted(pattern.parts[0], *pattern.counts)
         if _is_counted_broad_class(pattern):
-            # xgrammar counts repeats quickly only for a single character class, so in a JSON string
-            # the characters that need an escape are left out.
-            ranges = p.subtract(pattern.parts[0].ranges, _MUST_ESCAPE if self._in_json else ())
-            character = self._builder.add([char_class(ranges)])
+            character = self._builder.add([char_class(pattern.parts[0].ranges)])
             return self._builder.add([Repeat(character, *pattern.counts)])
         states = build_dfa(pattern, MAX_STATES_IF_BASIC if pattern.is_basic else MAX_STATES)
         if states is not None:
@@ -89,7 +127,13 @@ class PatternConverter:
             return self._builder.add([Repeat(self.rule(pattern.parts[0]), *pattern.counts)])
         if pattern.kind == "concat":
             return self._builder.add([self.rule(part) for part in pattern.parts])
-        return self._builder.add(*([self.rule(part)] for part in pattern.parts))
+        return self._builder.add(*([self._branch(part)] for part in pattern.parts))
+
+    def _branch(self, pattern: Pattern) -> Symbol:
+        """A fixed text is one terminal, since xgrammar is slow with hundreds of parallel rules."""
+        if (text := _fixed_text(pattern)) is None:
+            return self.rule(pattern)
+        return quoted(json.dumps(text, ensure_ascii=False)[1:-1] if self._in_json else text)
 
     def _from_dfa(self, states: Dfa) -> Rule:
         rules = {state: self._builder.add() for state in states}
@@ -104,21 +148,36 @@ class PatternConverter:
     def _encodings(self, ranges: Ranges) -> list[list[Symbol]]:
         r"""Return the alternatives that match one character from `ranges`.
 
-        In JSON each character has at most one encoding. Otherwise an additional property could take
-        the name of a declared one by escaping it, as "\u0061" for "a".
+        In JSON each character has at most one encoding, unless any character will do. Otherwise an
+        additional property could take the name of a declared one, as "\u0061" for "a".
         """
         if not self._in_json:
             return [[char_class(ranges)]]
         encodings: list[list[Symbol]] = []
         if unescaped := p.subtract(ranges, _MUST_ESCAPE):
-            encodings.append([char_class(unescaped)])
-        if characters := [v for k, v in _SHORT_ESCAPES.items() if p.contains(ranges, ord(k))]:
+            encodings.append([char_class(unescaped, exact=ranges != p.ANY_CHARACTER.ranges)])
+        if ranges == p.ANY_CHARACTER.ranges:
+            encodings.append([quoted("\\"), self._raw.rule(fullmatch_pattern(JSON_ESCAPE))])
+        elif characters := [v for k, v in _SHORT_ESCAPES.items() if p.contains(ranges, ord(k))]:
             encodings.append([quoted("\\"), char_class(p.ranges_of(characters))])
         return encodings or [[quoted(json.dumps(chr(ranges[0][0]))[1:-1])]]
 
 
 def _up_to(pattern: Pattern, length: float) -> Pattern:
     return p.intersection(pattern, p.repeat(p.ANY_CHARACTER, 0, length))
+
+
+def _fixed_text(pattern: Pattern) -> str | None:
+    ranges = [part.ranges for part in pattern.parts]
+    if pattern.kind == "concat" and all(len(r) == 1 and r[0][1] - r[0][0] == 1 for r in ranges):
+        return "".join(chr(r[0][0]) for r in ranges)
+    return None
+
+
+def _is_broad_repeat(pattern: Pattern) -> bool:
+    r"""Whether the pattern repeats a class that goes beyond ASCII, such as `.` or `\p{L}`."""
+    ranges = pattern.parts[0].ranges if pattern.kind == "repeat" else ()
+    return bool(ranges) and ranges[-1][1] > 128
 
 
 def _is_counted_broad_class(pattern: Pattern) -> bool:

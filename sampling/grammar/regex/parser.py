@@ -1,4 +1,4 @@
-r"""Turns a regex into a `Pattern`. The dialect is Python's, since jsonschema validates with `re`.
+r"""Turns a regex into a `Pattern`. It may use Python's spellings or JavaScript's.
 
 Regex dialects disagree on details, such as whether `\w` is ASCII only. By default the pattern
 under-approximates: it matches only what every dialect matches. Under a negation, that requires the
@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from string import ascii_letters, digits
 
-from ...constraints import MAX_REGEX_CHARACTERS, GrammarError
+from ...constraints import GrammarError
 from . import patterns as p
 from . import syntax
+from .dialect import JAVASCRIPT_CLASSES, LINE_TERMINATORS, invalid_regex, to_python
 from .patterns import ANYTHING, EPSILON, NOTHING, Pattern, Ranges
 
 _NON_ASCII = ((128, p.CODE_POINT_END),)
@@ -26,26 +27,25 @@ def fullmatch_pattern(regex: str) -> Pattern:
 
 
 def search_pattern(regex: str, *, superset: bool = False) -> Pattern:
-    """Return the language of the strings in which `re.search` finds a match."""
+    """Return the language of the strings in which a schema's pattern finds a match."""
     terms, flags = _parse(regex)
-    builder = _PatternBuilder(flags, superset)
+    builder = _PatternBuilder(flags, superset, javascript=True)
     later = p.concat(ANYTHING, p.ANY_CHARACTER, builder.build(terms, ANYTHING, at_start=False))
     return p.union(builder.build(terms, ANYTHING, at_start=True), later)
 
 
 def _parse(regex: str) -> tuple[list[syntax.Term], int]:
-    if len(regex) > MAX_REGEX_CHARACTERS:
-        raise GrammarError(f"the regex is longer than {MAX_REGEX_CHARACTERS:,} characters")
     try:
-        return syntax.parse(regex)
-    except (re.error, OverflowError) as error:
-        raise GrammarError(f"the regex is not valid in Python's dialect: {error}") from None
+        return syntax.parse(to_python(regex))
+    except (re.error, OverflowError, ValueError) as error:
+        raise invalid_regex(error) from None
 
 
 @dataclass(frozen=True)
 class _PatternBuilder:
     flags: int
     superset: bool = False
+    javascript: bool = False  # whether JavaScript is among the dialects
 
     def build(self, terms: list[syntax.Term], rest: Pattern, at_start: bool | None) -> Pattern:
         """Return the pattern for `terms` followed by `rest`.
@@ -66,7 +66,8 @@ class _PatternBuilder:
     def _prepend(self, node: syntax.Node, rest: Pattern, at_start: bool | None) -> Pattern:
         match node:
             case syntax.Dot():
-                excluded = p.ranges_of("" if self.flags & re.DOTALL else "\n")
+                newlines = LINE_TERMINATORS if self.javascript and not self.superset else "\n"
+                excluded = p.ranges_of("" if self.flags & re.DOTALL else newlines)
                 return p.concat(p.chars(p.invert(excluded)), rest)
             case syntax.CharSet(members, negated=False):
                 return p.concat(p.chars(self._ranges(members)), rest)
@@ -117,9 +118,9 @@ class _PatternBuilder:
             if isinstance(member, syntax.CharRange):
                 ranges += self._fold_case((member,))
             elif member.negated:
-                ranges += p.invert(_category(member.name, not self.superset))
+                ranges += p.invert(_category(member.name, not self.superset, self.javascript))
             else:
-                ranges += _category(member.name, self.superset)
+                ranges += _category(member.name, self.superset, self.javascript)
         return p.merge(ranges)
 
     def _fold_case(self, ranges: Ranges) -> Ranges:
@@ -135,7 +136,10 @@ class _PatternBuilder:
 
 
 @cache
-def _category(name: str, superset: bool) -> Ranges:
+def _category(name: str, superset: bool, javascript: bool) -> Ranges:
+    if javascript and name == "SPACE":  # the dialects differ in only six characters
+        spaces, python = JAVASCRIPT_CLASSES["s"], _category(name, True, False)
+        return p.merge(spaces + python) if superset else p.subtract(spaces, p.invert(python))
     ascii_only = p.ranges_of(_ASCII_CLASSES[name])
     if not superset:
         return ascii_only

@@ -5,6 +5,7 @@ other caches only grow, which is fine in a worker that compiles one grammar and 
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -40,7 +41,8 @@ def ranges_of(characters: Iterable[str]) -> Ranges:
 
 
 def contains(ranges: Ranges, code: int) -> bool:
-    return any(start <= code < end for start, end in ranges)
+    index = bisect_left(ranges, (code + 1,))
+    return index > 0 and code < ranges[index - 1][1]
 
 
 Kind = Literal["chars", "concat", "union", "intersection", "complement", "repeat", "residue"]
@@ -50,7 +52,7 @@ Kind = Literal["chars", "concat", "union", "intersection", "complement", "repeat
 class Pattern:
     kind: Kind
     parts: tuple["Pattern", ...]
-    ranges: Ranges  # the code points of `chars`, or the remainder that a `residue` accepts
+    ranges: Ranges  # the code points of `chars`, or the divisor of a `residue` past a point
     counts: tuple[int, float]  # `repeat`: (min, max). `residue`: (remainder so far, divisor)
     nullable: bool  # it matches the empty string
     min_length: float  # bounds on the length of a match, not always tight
@@ -88,7 +90,7 @@ def _interned(
         case "repeat":
             properties = nullables[0] or not counts[0], lows[0] * counts[0], highs[0] * counts[1]
         case "residue":
-            properties = contains(ranges, counts[0]), 0, math.inf
+            properties = counts[0] == 0, 0, math.inf
     is_basic = kind in ("chars", "concat", "union", "repeat") and all(p.is_basic for p in parts)
     return Pattern(kind, parts, ranges, counts, *properties, is_basic)
 
@@ -157,9 +159,12 @@ def repeat(pattern: Pattern, min_count: int = 0, max_count: float = math.inf) ->
     return _pattern("repeat", (pattern,), counts=(0 if pattern.nullable else min_count, max_count))
 
 
-def congruent_to(remainder: int, divisor: int) -> Pattern:
-    """Match the strings of decimal digits whose value modulo `divisor` is `remainder`."""
-    return _pattern("residue", ranges=((remainder, remainder + 1),), counts=(0, divisor))
+def multiple_of(divisor: int, past_point: int = 1) -> Pattern:
+    """Match the strings of digits whose value is a multiple of `divisor`.
+
+    A point is skipped, and the remainder so far is carried on modulo `past_point`.
+    """
+    return _pattern("residue", ranges=((past_point, past_point),), counts=(0, divisor))
 
 
 ANY_CHARACTER = chars(((0, CODE_POINT_END),))
@@ -182,7 +187,7 @@ def class_boundaries(pattern: Pattern) -> frozenset[int]:
     tries only one of them.
     """
     if pattern.kind == "residue":
-        return frozenset(range(ord("0"), ord("9") + 2))
+        return frozenset(range(ord("."), ord("9") + 2))
     own = frozenset(edge for pair in pattern.ranges for edge in pair)
     return own.union(*map(class_boundaries, _leading(pattern)))
 
@@ -207,6 +212,9 @@ def derivative(pattern: Pattern, code: int) -> Pattern:
             return concat(
                 derived[0], repeat(pattern.parts[0], max(min_count - 1, 0), max_count - 1)
             )
+        case "residue" if code == ord("."):
+            divisor = pattern.ranges[0][0]
+            return _pattern("residue", (), pattern.ranges, (pattern.counts[0] % divisor, divisor))
         case "residue":
             remainder, divisor = pattern.counts
             digit = code - ord("0")

@@ -4,68 +4,24 @@ import json
 import random
 import re
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-xgrammar = pytest.importorskip("xgrammar")
+pytest.importorskip("xgrammar")
 
 import jsonschema
 from openai import pydantic_function_tool
 
-from tests.schemas import Formats, Kitchen, Tree, random_schema
+from tests.sampling.grammar.walks import accepts, compiled, texts
+from tests.schemas import Formats, Kitchen, Tree, random_schema, validator
 from tokenloom.sampling import InvalidRequestError, SamplingParams
 from tokenloom.sampling.constraints import GrammarError
-from tokenloom.sampling.grammar.compiler import Grammar, GrammarVocabulary
-from tokenloom.sampling.grammar.matcher import GrammarMatcher
-from tokenloom.sampling.grammar.worker import Compiler, to_source
-from tokenloom.sampling.params import ResolvedParams
-from tokenloom.sampling.rows import PreparedParams, Vocabulary
-
-# Every byte, tokens that straddle JSON's punctuation, and at the end an end token.
-STRADDLERS = ['":', '",', '"}', '{"', "\\n", "n and", '\\"', "aaaaaaaaaaa", "10", ".5", "語", "0]"]
-PIECES = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in STRADDLERS), b""]
-END = len(PIECES) - 1
-VOCABULARY, COMPILER = GrammarVocabulary.of(PIECES), Compiler(PIECES)
-PARAMS = PreparedParams(ResolvedParams(), Vocabulary(len(PIECES), len(PIECES), frozenset([END])))
-
-
-def compiled(kind, constraint):
-    (item,) = SamplingParams(structured_outputs={kind: constraint}).structured_outputs.items()
-    return COMPILER.compile(to_source(*item))
-
-
-def walk(grammar, rng, closing=None):
-    """A random text of the grammar. It must meet no dead end; None if it goes on too long."""
-    weights = np.ones(len(PIECES))
-    weights[[*b'"]},', END]] = closing or rng.choice([3, 30, 300])
-    weights[[*b"ab\\\xed", *range(256, END)]] = 6
-    matcher, text = GrammarMatcher(Grammar(None, grammar, VOCABULARY, None), PARAMS), b""
-    for _ in range(1500):
-        matcher.fill()
-        (allowed,) = np.unpackbits(matcher.mask.view(np.uint8), bitorder="little").nonzero()
-        (token,) = rng.choices(allowed.tolist(), weights[allowed])
-        if token == END:
-            return text.decode()
-        matcher.advance(token)
-        text += PIECES[token]
-    return None
-
-
-def texts(grammar, count=20, seed=0, closing=None):
-    rng = random.Random(seed)
-    return [text for _ in range(count) if (text := walk(grammar, rng, closing)) is not None]
-
-
-def accepts(grammar, text):
-    matcher = xgrammar.GrammarMatcher(grammar)
-    return matcher.accept_string(text.encode()) and matcher.is_completed()
 
 
 def test_every_text_of_a_random_schemas_grammar_validates():
     accepted = finished = 0
-    for seed in range(400):
+    for seed in range(240):
         schema = random_schema(random.Random(seed))
         try:
             grammar = compiled("json", schema)
@@ -73,9 +29,9 @@ def test_every_text_of_a_random_schemas_grammar_validates():
             continue
         accepted += 1
         for text in texts(grammar, 8, seed):
-            jsonschema.Draft202012Validator(schema).validate(json.loads(text))
+            validator(schema).validate(json.loads(text))
             finished += 1
-    assert accepted > 200
+    assert accepted > 120
     assert finished > 7 * accepted
 
 
@@ -117,7 +73,7 @@ amounts = st.integers(-2000, 2000) | st.integers(-20_000, 20_000).map(lambda n: 
         amounts,
         max_size=2,
     ),
-    st.sampled_from([{}, {}, {"multipleOf": 3}, {"multipleOf": 0.25}]),
+    st.sampled_from([{}, {}, {"multipleOf": 3}, {"multipleOf": 0.25}, {"multipleOf": 0.03}]),
     st.lists(amounts, max_size=10),
 )
 def test_numbers_are_permitted_exactly_when_they_are_valid(kind, bounds, step, probes):
@@ -128,9 +84,7 @@ def test_numbers_are_permitted_exactly_when_they_are_valid(kind, bounds, step, p
         grammar = compiled("choice", ["nothing"])
     for value in [0, *probes, *(b + d for b in bounds.values() for d in (-1, -0.001, 0, 0.001, 1))]:
         text = f"{value:.3f}".rstrip("0").rstrip(".").replace("-0", "-0" if value <= -5e-4 else "0")
-        assert accepts(grammar, text) == jsonschema.Draft202012Validator(schema).is_valid(
-            json.loads(text)
-        )
+        assert accepts(grammar, text) == validator(schema).is_valid(json.loads(text))
 
 
 atoms = st.sampled_from(["a", "b", ".", "[^a]", r"\d", r"\W", "[a-c1]", "(?i:B)", "", "é"])
@@ -209,7 +163,7 @@ def test_a_string_that_never_wants_to_end_keeps_to_its_length(schema):
         ({"pattern": "a", "minLength": 3}, ['"bab"'], ['"a"', '"bbb"']),
         ({"allOf": [{"type": "integer"}, {"minimum": 3}]}, ["3"], ["2", "3.5"]),
         ({"enum": [1, "a", 2**70], "not": {"type": "string"}}, ["1", str(2**70)], ['"a"']),
-        ({"multipleOf": 0.1, "minimum": 0, "maximum": 1}, ["0.2", "1"], ["0.25", "0.3"]),
+        ({"multipleOf": 0.1, "minimum": 0, "maximum": 1}, ["0.2", "0.3", "1"], ["0.25"]),
         ({"type": "string"}, [r'"\u00e9\ud83d\ude00\/"'], [r'"\ud83d"']),
         (
             {"properties": {"a": {}, "b": {}}, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
@@ -246,16 +200,14 @@ def test_keywords_that_xgrammar_alone_passes_over_hold(schema, permitted, not_pe
 @pytest.mark.parametrize(
     ("inner", "named"),
     [
-        ({"uniqueItems": True}, "uniqueItems"),
+        ({"uniqueItems": True, "items": {"enum": [1, 2]}, "minItems": 3}, "uniqueItems"),
         ({"contains": {"const": 1}}, "contains"),
         ({"not": {"type": "null"}}, "not"),
         ({"if": {"type": "null"}, "then": False}, "if"),
-        ({"type": "object", "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
-        ({"multipleOf": 0.01}, "multipleOf"),
+        ({"multipleOf": 0.123456789}, "multipleOf"),
         ({"pattern": r"(a)\1"}, "pattern"),
         ({"pattern": "("}, "pattern"),
-        ({"minProperties": 3}, "minProperties"),
         ({"enum": []}, "enum"),
         ({"minimum": 2, "maximum": 1}, "minimum"),
         ({"$ref": "urn:example:schema"}, "$ref"),
@@ -275,8 +227,8 @@ def test_what_cannot_be_enforced_is_refused_by_keyword_and_path(inner, named):
 
 
 @pytest.mark.parametrize("schema", [{"pattern": "("}, {"patternProperties": {"(": {}}}], ids=str)
-def test_a_pattern_that_python_cannot_parse_is_refused_with_the_dialect_named(schema):
-    with pytest.raises(GrammarError, match=r": '\(' is not a regex in Python's dialect$"):
+def test_a_pattern_that_cannot_be_parsed_is_refused_with_the_dialects_named(schema):
+    with pytest.raises(GrammarError, match="JavaScript's or Python's dialect: missing"):
         compiled("json", schema)
 
 

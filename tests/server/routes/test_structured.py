@@ -67,7 +67,9 @@ def test_every_spelling_holds_on_both_routes_streamed_or_not(server, fields, exp
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"guided_json": {"items": {"uniqueItems": True}}}, "uniqueItems at #/items"),
+        ({"guided_json": {"items": {"contains": {}}}}, "contains at #/items"),
+        ({"guided_json": "[]"}, "must be a schema"),
+        ({"guided_grammar": 'start: "yes" | "no"'}, "Lark is not read"),
         ({"guided_json": {"properties": {"a": "string"}}}, "#/properties/a"),
         ({"guided_regex": "("}, "not valid"),
         ({"guided_choice": []}, "no choices"),
