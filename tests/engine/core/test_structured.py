@@ -24,7 +24,7 @@ from tests.engine.helpers import (
     tokens_of,
     wait_until,
 )
-from tests.schemas import random_schema
+from tests.schemas import random_schema, validator
 from tokenloom.engine import AsyncLLM
 from tokenloom.engine.distributed.devices import compilation_count
 from tokenloom.engine.messages import CompileGrammar
@@ -70,7 +70,7 @@ def test_every_finished_reply_validates_under_random_schemas(model, request):
         assert {choice.finish_reason for choice in result.choices} <= {"stop", "length"}
         texts = [choice.text for choice in result.choices if choice.finish_reason == "stop"]
         for text in texts:
-            jsonschema.validate(json.loads(text), schema)
+            validator(schema).validate(json.loads(text))
         return len(texts)
 
     with ThreadPoolExecutor(3) as pool:
