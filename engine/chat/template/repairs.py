@@ -217,7 +217,9 @@ def opaque_texts(draft: Draft) -> Draft:
 def as_transcript(draft: Draft) -> Draft:
     """Writes all turns into one user turn, which any template shows."""
     said = len(draft.messages) - draft.has_prefill
-    turns = [f"{message.role}: {message.text}" for message in draft.messages[:said]]
+    if [message.role for message in draft.messages[:said]] == ["user"]:
+        return draft
+    turns = [f"{m.name or m.role}: {m.text}" for m in draft.messages[:said]]
     return replace(draft, messages=[Message("user", "\n\n".join(turns)), *draft.messages[said:]])
 
 

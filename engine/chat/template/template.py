@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -90,6 +91,11 @@ class ChatTemplate:
             prompt = self._apply(self._dialect, messages, each.tools, **variables)
             return tracer.revealed(prompt) if each.opaque else prompt
 
+        if draft.opaque:
+            # A template's own refusal of what a text says must stand. The ValueError is
+            # transformers' report that the template has cut a prefill.
+            with suppress(ValueError):
+                run(replace(draft, opaque=False))
         if not tracer.shows_in_order(marked, marked_prompt := run(marked)):
             return None
         prompt = run(draft)

@@ -136,6 +136,18 @@ def test_a_template_that_shows_nothing_is_an_error_and_not_a_wrong_prompt(render
         render(Conversation([USER]), "true", reaction)
 
 
+def test_a_template_may_refuse_a_text_for_what_it_says(render):
+    with pytest.raises(InvalidRequestError, match="template: no"):
+        render(Conversation([USER, ANSWER, Message("user", "a b")]), "' b' in m.content", REFUSE)
+
+
+def test_a_prefill_keeps_the_reasoning_that_a_template_would_cut(render):
+    turns = [USER, Message("assistant", "<think>a</think>b")]
+    conversation = Conversation(turns, open_new_turn=False, continue_last_turn=True)
+    prompt, _ = render(conversation, "true", "{{ m.content.split('</think>')[-1] }}")
+    assert prompt == "u<think>a</think>b"
+
+
 def test_a_named_template_without_tools_keeps_earlier_calls(piece_model):
     tokenizer = Tokenizer.load(piece_model, None)
     plain = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"

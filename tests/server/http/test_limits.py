@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenloom.engine.chat.conversation import Message
-from tokenloom.engine.chat.formats import FALLBACK
+from tokenloom.engine.chat.formats import GENERIC
 from tokenloom.engine.chat.limits import MAX_MESSAGES
-from tokenloom.engine.chat.template_adapter import TemplateAdapter
+from tokenloom.engine.chat.template.repairs import REPAIRS, Draft, Variants
 from tokenloom.engine.chat.tools import Tool
 from tokenloom.sampling.errors import InvalidRequestError
 from tokenloom.server.http import limits
@@ -154,11 +154,14 @@ def test_the_server_answers_while_it_tokenises_a_long_text(server):
     assert max(b - a for a, b in pairwise(times)) < (times[-1] - times[0]) / 2
 
 
-@pytest.mark.parametrize("role", ["system", "user", "tool"])
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
 def test_joining_many_turns_takes_time_in_step_with_their_size(role):
-    fitter = TemplateAdapter(lambda *_: False, knows_developer=False)
     messages, started = [Message(role, "a" * 3000)] * MAX_MESSAGES, time.thread_time()
-    (joined,) = fitter.fit(messages, [Tool("f", None, None, False)], FALLBACK)
+    (joined,) = (
+        Variants(Draft(messages, [Tool("f", None, None, False)], GENERIC))
+        .repaired(REPAIRS)
+        .messages
+    )
     assert time.thread_time() - started < 3
     assert joined.text.count("a" * 3000) == MAX_MESSAGES
 
