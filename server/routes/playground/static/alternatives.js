@@ -57,6 +57,8 @@ function show(target) {
   const rows = top.map((other) => row(other, other === drawn));
   if (!drawn) rows.push(row([name, logprob], true));
   byId("rows").replaceChildren(...rows);
+  // The drawn token may need a row more, and the buttons must not move under a finger.
+  byId("rows").style.minHeight = `${top.length + 1}lh`;
   panel.querySelector("h2").textContent =
     mode === "processed_logprobs" ? "Processed: after every option" : "Raw: the model's own";
   if (!shown) panel.classList.toggle("above", target.getBoundingClientRect().y > innerHeight / 2);

@@ -7,6 +7,24 @@ import { Pieces } from "./pieces.js";
 const withNewlines = (text) =>
   text.split(/(\n)/).map((s) => (s === "\n" ? element("span", { className: "newline" }, s) : s));
 
+const graphemes = new Intl.Segmenter();
+
+/** Whether `text` goes on with the last character of `before`, as a skin tone or an accent does. */
+const extendsCharacter = (before, text) =>
+  graphemes.segment(before + text).containing(before.length).index < before.length;
+
+/** The tokens of a split character are stripes behind it, each with its own shade. */
+function splitElement(elements, holder) {
+  const split = element("span", { className: "split" }, ...elements);
+  split.style.setProperty("--count", elements.length);
+  elements.forEach((stripe, index) => {
+    stripe.style.setProperty("--index", index);
+    stripe.replaceChildren();
+  });
+  elements.at(-1).append(holder);
+  return split;
+}
+
 export class Reply {
   reasoning = "";
   content = "";
@@ -21,7 +39,7 @@ export class Reply {
     this.#boxes.reasoning,
   );
   #pieces = new Pieces();
-  #last = {}; // the token drawn last, which may have more text to come, its element and its box
+  #last = {}; // what was drawn last, which may have more text to come
   #mode;
 
   constructor(parent, mode) {
@@ -48,26 +66,24 @@ export class Reply {
   }
 
   #draw(box, { text, tokens }, isEnd = false) {
+    const last = this.#last.node && this.#last.node === box.lastChild ? this.#last : null;
     if (!tokens.length) return box.append(text);
-    if (tokens[0] === this.#last.token && box === this.#last.box) {
-      return this.#last.holder.append(...withNewlines(text));
-    }
-    const elements = tokens.map((token) => tokenElement(token, this.#mode));
-    const whole = elements.at(-1);
-    if (!box.querySelector(".token")) elements[0].tabIndex = 0;
-    if (!text) whole.dataset.label = isEnd ? "end" : tokens[0].bytes.length ? "cut off" : "hidden";
-    let holder = whole;
-    if (elements.length === 1) {
-      box.append(whole);
-    } else {
-      // The tokens of a split character are stripes behind it, each with its own shade.
-      elements.slice(0, -1).forEach((stripe, index) => stripe.style.setProperty("--index", index));
-      const split = element("span", { className: "split" }, ...elements);
-      split.style.setProperty("--count", elements.length);
-      holder = whole.appendChild(element("span"));
-      box.append(split);
+    if (tokens[0] === last?.token) return last.holder.append(...withNewlines(text));
+    let elements = tokens.map((token) => tokenElement(token, this.#mode));
+    let [node, holder] = [elements[0], elements[0]];
+    if (!box.querySelector(".token")) node.tabIndex = 0;
+    if (!text) node.dataset.label = isEnd ? "end" : tokens[0].bytes.length ? "cut off" : "hidden";
+    if (elements.length > 1) {
+      // A browser does not join glyphs across a stripe, so a flag or a family is drawn as one.
+      if (last && extendsCharacter(last.holder.textContent, text)) {
+        [elements, text] = [[...last.elements, ...elements], last.holder.textContent + text];
+        last.node.remove();
+      }
+      holder = element("span");
+      node = splitElement(elements, holder);
     }
     holder.append(...withNewlines(text));
-    this.#last = { token: tokens.at(-1), holder, box };
+    box.append(node);
+    this.#last = { token: tokens.at(-1), elements, node, holder };
   }
 }

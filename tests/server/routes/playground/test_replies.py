@@ -62,7 +62,7 @@ def test_reasoning_that_uses_up_the_limit_stays_and_says_so(page, engine):
 
 
 def test_split_characters_are_whole_and_each_of_their_tokens_can_be_pointed_at(page, engine):
-    text = "海 é😀\ufeff色"
+    text = "海 é😀\ufeff色👍🏽🇯🇵"
     engine.script(text)
     count = len(engine.token_ids)
     say(page, "go")
@@ -72,6 +72,7 @@ def test_split_characters_are_whole_and_each_of_their_tokens_can_be_pointed_at(p
         ".token", "all => all.map(t => getComputedStyle(t, '::before').content)"
     )
     assert marks == ["none"] * count + ['"end"']
+    assert page.locator(".split").all_text_contents()[-2:] == ["👍🏽", "🇯🇵"]
     for index, byte in enumerate("海".encode()[:2]):
         page.locator(".token").nth(index).hover()
         expect(page.locator(".drawn code")).to_have_text(f"\\x{byte:x}")
