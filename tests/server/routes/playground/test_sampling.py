@@ -14,6 +14,7 @@ from tests.server.hosted import hosting
 from tests.server.process import SMALL_FLAGS
 from tests.server.routes.playground import helpers
 from tests.server.routes.playground.helpers import KEY, send, shades
+from tokenloom.sampling.params import OPTIONS
 from tokenloom.server.protocol.sampling_fields import SamplingFields
 
 
@@ -30,7 +31,8 @@ def say(page, text, ending="", **options):
 
 def test_every_option_has_a_control_filled_in_from_the_defaults(page):
     names = {control.get_attribute("name") for control in page.locator("#settings [name]").all()}
-    assert SamplingFields.model_fields.keys() - names == {"n", "cache_salt"}
+    options = SamplingFields.model_fields.keys() & OPTIONS.keys()  # the rest are other spellings
+    assert options - names == {"n", "cache_salt"}
     expect(page.locator("[name=top_k]")).to_have_value("7")
 
 
