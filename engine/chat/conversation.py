@@ -46,13 +46,6 @@ def parse_arguments(arguments: str) -> dict[str, Any] | str:
     return {} if parsed is None else parsed if isinstance(parsed, dict) else arguments
 
 
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    """The template variables that carry a reasoning effort."""
-    return (
-        {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    )
-
-
 def join_assistant_turns(messages: Sequence[Message]) -> list[Message]:
     """Joins consecutive assistant messages, which some protocols send for the parts of one turn."""
     joined: list[Message] = []

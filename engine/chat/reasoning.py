@@ -1,4 +1,6 @@
-"""The tags between which models write their reasoning."""
+"""How a model is asked to reason, and the tags between which it does."""
+
+from typing import Any
 
 from ...sampling.constraints import THINK_END, THINK_START
 
@@ -17,6 +19,13 @@ def choose_think_tags(parser: str, template: str) -> ThinkTags | None:
         return REASONING_FORMATS.get(parser)
     used = (tags for tags in REASONING_FORMATS.values() if any(tag in template for tag in tags))
     return next(used, None)
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """The template variables that carry a reasoning effort."""
+    return (
+        {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    )
 
 
 def split_thought(text: str, tags: ThinkTags) -> tuple[str, str]:

@@ -8,11 +8,11 @@ from ...sampling.constraints import ReplyStructure, Thinking, check_structured_o
 from ...sampling.errors import invalid
 from ..tokenizer.tokenizer import Tokenizer
 from .cleaning import Cleaner
-from .conversation import Conversation, effort_variables
+from .conversation import Conversation
 from .formats import GENERIC, choose_format
 from .limits import check_conversation_size
 from .parser import ReplyFormat
-from .reasoning import THINK, choose_think_tags
+from .reasoning import THINK, choose_think_tags, effort_variables
 from .template import repairs
 from .template.template import ChatTemplate
 from .tools import ToolUse
