@@ -42,8 +42,8 @@ def _drop(error: KeywordError, dropped: list[str]) -> bool:
     culprits = [(node, key) for node, key in error.culprits if key in node and not node.implied]
     culprits = [(node, key) for node, key in culprits if key != "type"] or culprits
     for node, keyword in culprits:
+        dropped.append(node.path + ("" if node.is_false else pointer([keyword])))
         value = node.pop(keyword, None)
-        dropped.append(node.path + pointer([keyword]))
         if keyword == "oneOf":
             node.setdefault("anyOf", value)
         elif keyword == "patternProperties":

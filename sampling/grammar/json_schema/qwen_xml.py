@@ -20,13 +20,14 @@ from .schema import FALSE, KeywordError, Schema
 
 _OPENER, _CLOSER = "<parameter=", "</parameter>"
 _KEY = r"[^<>\s]([^<>\n]*[^<>\s])?"
+_SPACE = r"[^\S]*"  # Unicode's too, where \s would give only ASCII
 _LIMIT_ANY_TYPE = {"enum", "const", "not", "if", "unevaluatedItems", "unevaluatedProperties"}
 _LOOKS_LIKE = {
     "object": r"\{.*\}",
     "array": r"\[.*\]",
     "number": r"-?((0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?|Infinity)|NaN",
-    "boolean": "true|false",
-    "null": "null",
+    "boolean": "[Tt]rue|[Ff]alse",
+    "null": "null|None",
 }
 
 
@@ -77,14 +78,16 @@ class XmlConverter(SchemaConverter):
             if any(each.may_have_type(kind) for each in conjunctions)
             and not any(_admits_all(each, kind) for each in conjunctions)
         ]
-        lookalikes = [fullmatch_pattern(rf"(?s)\s*({_LOOKS_LIKE[kind]})\s*") for kind in kinds]
+        lookalikes = [
+            fullmatch_pattern(rf"(?s){_SPACE}({_LOOKS_LIKE[kind]}){_SPACE}") for kind in kinds
+        ]
         raw = p.intersection(self.strings, p.complement(p.union(*lookalikes)))
         if any(not any(each.nodes) for each in conjunctions):  # any text is valid, however read
             return [[self._raw.rule(raw)]]
         alternatives = self.json_value(nodes, strings=False)
-        for each, pattern, *lengths in string_sets(self.document, nodes, generated=True):
+        for each, pattern, shortest, longest in string_sets(self.document, nodes, generated=True):
             with keyword_errors(each, "string"):
-                text = self._raw.bounded(p.intersection(raw, pattern), *lengths)
+                text = self._raw.bounded(p.intersection(raw, pattern), shortest, longest)
             alternatives.append([text])
         return alternatives
 

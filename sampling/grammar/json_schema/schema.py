@@ -28,8 +28,8 @@ class Schema(dict[str, Any]):
         return [self[keyword]] if keyword in self else []
 
 
-TRUE = Schema({}, "#")
-FALSE = Schema({"not": TRUE}, "#")
+TRUE = Schema({}, "#", implied=True)
+FALSE = Schema({"not": TRUE}, "#", implied=True)
 
 Keyword = tuple[Schema, str]
 

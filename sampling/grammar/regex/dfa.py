@@ -13,8 +13,8 @@ from .patterns import (
     Ranges,
     class_boundaries,
     contains,
-    derivative,
     merge,
+    step,
 )
 
 # Derivatives that differ in form often merge into one state, so the search may exceed the limit
@@ -46,7 +46,7 @@ def _explore(start: Pattern, limit: int) -> Dfa | None:
         for span in pairwise(sorted(class_boundaries(pattern) | {0, *SURROGATES, CODE_POINT_END})):
             if contains((SURROGATES,), span[0]):
                 continue
-            if (target := derivative(pattern, span[0])) is NOTHING:
+            if (target := step(pattern, span[0])) is NOTHING:
                 continue
             if target not in states:
                 states[target] = State(target.nullable, {})

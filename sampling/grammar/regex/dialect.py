@@ -19,7 +19,7 @@ from .patterns import Ranges
 LINE_TERMINATORS = "\n\r\u2028\u2029"
 JAVASCRIPT_CLASSES = {
     "d": p.ranges_of("0123456789"),
-    "w": p.ranges_of(c for c in map(chr, range(128)) if c.isalnum() or c == "_"),
+    "w": p.WORD,
     "s": p.merge(
         [
             (0x2000, 0x200B),
@@ -96,8 +96,9 @@ def _token(token: str, flags: set[str], javascript: bool) -> str:
         return r"\Z"
     if javascript and token == "." and "s" not in flags:
         return f"[^{LINE_TERMINATORS}]"
-    if javascript and token in (r"\b", r"\B"):
-        return f"(?a:{token})"
+    if token in (r"\b", r"\B"):
+        boundary = r"(?a:\b)" if javascript else r"\b"
+        return boundary if token == r"\b" else f"(?!{boundary})"
     return _character(token)
 
 

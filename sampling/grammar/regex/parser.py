@@ -16,14 +16,13 @@ from . import syntax
 from .dialect import JAVASCRIPT_CLASSES, LINE_TERMINATORS, invalid_regex, to_python
 from .patterns import ANYTHING, EPSILON, NOTHING, Pattern, Ranges
 
-_NON_ASCII = ((128, p.CODE_POINT_END),)
 _ASCII_CLASSES = {"DIGIT": digits, "SPACE": " \t\n\r\f\v", "WORD": ascii_letters + digits + "_"}
 
 
 def fullmatch_pattern(regex: str) -> Pattern:
     """Return the language of the strings that `re.fullmatch` accepts."""
     terms, flags = _parse(regex)
-    return _PatternBuilder(flags).build(terms, EPSILON, at_start=True)
+    return p.settle(_PatternBuilder(flags).build(terms, EPSILON, at_start=True), 0)
 
 
 def search_pattern(regex: str, *, superset: bool = False) -> Pattern:
@@ -31,7 +30,7 @@ def search_pattern(regex: str, *, superset: bool = False) -> Pattern:
     terms, flags = _parse(regex)
     builder = _PatternBuilder(flags, superset, javascript=True)
     later = p.concat(ANYTHING, p.ANY_CHARACTER, builder.build(terms, ANYTHING, at_start=False))
-    return p.union(builder.build(terms, ANYTHING, at_start=True), later)
+    return p.settle(p.union(builder.build(terms, ANYTHING, at_start=True), later), 0)
 
 
 def _parse(regex: str) -> tuple[list[syntax.Term], int]:
@@ -87,16 +86,16 @@ class _PatternBuilder:
                 return p.union(self.build(body, rest, at_start), rest)
             case syntax.Repetition():
                 raise GrammarError("anchors and lookaheads inside a repeat are not supported")
+            case syntax.Anchor("word boundary"):
+                return self._word_boundary(rest)
             case syntax.Anchor() if self.flags & re.MULTILINE:
                 raise GrammarError("anchors under the multiline flag are not supported")
             case syntax.Anchor("start"):
                 return rest if (self.superset if at_start is None else at_start) else NOTHING
-            case syntax.Anchor("end"):  # Python's `$` also matches before a final newline
+            case syntax.Anchor():  # Python's `$` also matches before a final newline
                 return p.intersection(
                     rest, p.repeat(p.any_of("\n"), 0, 1) if self.superset else EPSILON
                 )
-            case syntax.Anchor():
-                raise GrammarError("word boundaries are not supported in a regex")
             case syntax.Lookahead(body, negated=False):
                 return p.intersection(rest, self.build(body, ANYTHING, at_start))
             case syntax.Lookahead(body):
@@ -107,6 +106,16 @@ class _PatternBuilder:
                 return NOTHING
             case syntax.Unsupported(feature):
                 raise GrammarError(f"{feature} are not supported in a regex")
+
+    def _word_boundary(self, rest: Pattern) -> Pattern:
+        """Beside a character that is not ASCII, only some dialects see a boundary."""
+        no_word, word, unclear = (p.concat(p.chars(r), ANYTHING) for r in p.CHARACTER_KINDS)
+        unclear = unclear if self.superset else NOTHING
+        return p.after(
+            p.intersection(rest, p.union(word, unclear)),
+            p.intersection(rest, p.union(no_word, EPSILON, unclear)),
+            rest if self.superset else NOTHING,
+        )
 
     def _negated(self) -> "_PatternBuilder":
         """Return the builder for the operand of a negation, which approximates the other way."""
@@ -131,7 +140,7 @@ class _PatternBuilder:
         if self.superset:  # Unicode case folding maps these four non-ASCII letters to i, k and s
             folded += p.ranges_of("\u0130\u0131\u017f\u212a")
             if ranges[-1][1] > 128:
-                folded += [*_NON_ASCII, *p.ranges_of("iksIKS")]
+                folded += [*p.NOT_ASCII, *p.ranges_of("iksIKS")]
         return p.merge(folded)
 
 
@@ -144,6 +153,6 @@ def _category(name: str, superset: bool, javascript: bool) -> Ranges:
     if not superset:
         return ascii_only
     if name == "WORD":  # Unicode's word characters span about 700 ranges, so take all non-ASCII
-        return ascii_only + _NON_ASCII
+        return ascii_only + p.NOT_ASCII
     belongs = str.isdecimal if name == "DIGIT" else str.isspace
     return p.ranges_of(filter(belongs, map(chr, range(0x20000))))

@@ -45,7 +45,9 @@ def contains(ranges: Ranges, code: int) -> bool:
     return index > 0 and code < ranges[index - 1][1]
 
 
-Kind = Literal["chars", "concat", "union", "intersection", "complement", "repeat", "residue"]
+Kind = Literal[
+    "chars", "concat", "union", "intersection", "complement", "repeat", "residue", "after"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,7 @@ class Pattern:
     min_length: float  # bounds on the length of a match, not always tight
     max_length: float
     is_basic: bool  # it has no intersection, complement or residue, so it maps directly to EBNF
+    looks_back: bool  # it holds an `after`
 
 
 def _pattern(
@@ -81,7 +84,7 @@ def _interned(
             properties = False, 1, 1
         case "concat":
             properties = all(nullables), sum(lows), sum(highs)
-        case "union":
+        case "union" | "after":
             properties = any(nullables), min(lows, default=0), max(highs, default=0)
         case "intersection":
             properties = all(nullables), max(lows), min(highs)
@@ -92,7 +95,8 @@ def _interned(
         case "residue":
             properties = counts[0] == 0, 0, math.inf
     is_basic = kind in ("chars", "concat", "union", "repeat") and all(p.is_basic for p in parts)
-    return Pattern(kind, parts, ranges, counts, *properties, is_basic)
+    looks_back = kind == "after" or any(part.looks_back for part in parts)
+    return Pattern(kind, parts, ranges, counts, *properties, is_basic, looks_back)
 
 
 NOTHING = _pattern("union")  # matches no string
@@ -171,6 +175,43 @@ ANY_CHARACTER = chars(((0, CODE_POINT_END),))
 ANYTHING = repeat(ANY_CHARACTER)
 
 
+# The three kinds of character that word boundaries tell apart. Dialects disagree on the last.
+WORD = ranges_of(c for c in map(chr, range(128)) if c.isalnum() or c == "_")
+NOT_WORD = subtract(((0, 128),), WORD)
+NOT_ASCII = ((128, CODE_POINT_END),)
+CHARACTER_KINDS = (NOT_WORD, WORD, NOT_ASCII)
+
+
+def after(*choices: Pattern) -> Pattern:
+    """Match one of `choices`, by the kind of the character before it. Nothing may follow this."""
+    return _pattern("after", choices)
+
+
+@cache
+def settle(pattern: Pattern, kind: int) -> Pattern:
+    """Resolve each `after` at the start of `pattern`, given the kind of the character before it."""
+    if not pattern.looks_back:
+        return pattern
+    if pattern.kind == "after":
+        return settle(pattern.parts[kind], kind)
+    if pattern.kind == "concat":
+        head, tail = concat(*pattern.parts[:-1]), pattern.parts[-1]
+        if not head.nullable:
+            return pattern
+        not_empty = intersection(head, repeat(ANY_CHARACTER, 1))
+        return union(concat(not_empty, tail), settle(tail, kind))
+    combine = {"union": union, "intersection": intersection, "complement": complement}
+    return combine[pattern.kind](*(settle(part, kind) for part in pattern.parts))
+
+
+def step(pattern: Pattern, code: int) -> Pattern:
+    """Return the derivative of a settled pattern, settled in its turn."""
+    rest = derivative(pattern, code)
+    if not rest.looks_back:
+        return rest
+    return settle(rest, [contains(ranges, code) for ranges in CHARACTER_KINDS].index(True))
+
+
 def _leading(pattern: Pattern) -> tuple[Pattern, ...]:
     """Return the parts that can match the first character."""
     if pattern.kind != "concat":
@@ -188,7 +229,8 @@ def class_boundaries(pattern: Pattern) -> frozenset[int]:
     """
     if pattern.kind == "residue":
         return frozenset(range(ord("."), ord("9") + 2))
-    own = frozenset(edge for pair in pattern.ranges for edge in pair)
+    ranges = pattern.ranges + (WORD + NOT_ASCII if pattern.looks_back else ())
+    own = frozenset(edge for pair in ranges for edge in pair)
     return own.union(*map(class_boundaries, _leading(pattern)))
 
 
@@ -201,7 +243,7 @@ def derivative(pattern: Pattern, code: int) -> Pattern:
             return EPSILON if contains(pattern.ranges, code) else NOTHING
         case "concat":
             return union(*(concat(d, *pattern.parts[i + 1 :]) for i, d in enumerate(derived)))
-        case "union":
+        case "union" | "after":  # a settled pattern never starts with an `after`
             return union(*derived)
         case "intersection":
             return intersection(*derived)

@@ -25,6 +25,7 @@ JAVASCRIPT = [
     (r"^\cJ[\cI]$", ["\n\t"], ["cJ\t"]),
     (r"^a.$", ["aé", 'a"'], ["a\r", "a\u2028"]),
     (r"^\w\s\S$", ["a\xa0é"], ["é a", "a\x1ca", "a \ufeff"]),
+    (r"\bcat\B", ["a cats", "cat_"], ["scats", "cat", "cat s"]),
     (r"^[$.(?<]\$$", ["$$", "<$"], ["a$"]),
 ]
 WITHOUT_THE_U_FLAG = [(r"^[\w-.]+\_$", ["a-._"], ["a,_"]), (r"^a[]|b", ["b"], ["a"])]

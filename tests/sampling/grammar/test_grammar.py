@@ -98,12 +98,14 @@ regexes = st.recursive(
     max_leaves=6,
 )
 anchored_regexes = st.builds(
-    "{}{}{}".format,
+    "{}{}{}{}{}".format,
     st.sampled_from(["", "^", "(^|a)"])
     | regexes.map("(?={})".format)
     | regexes.map("^(?!{}$)".format),
     regexes,
-    st.sampled_from(["", "$", "($|b)"]),
+    st.sampled_from(["", "", r"\b", r"(\b|1)", r"(?!a\b)"]),
+    regexes,
+    st.sampled_from(["", "$", "($|b)", r"\b"]),
 )
 
 

@@ -38,6 +38,12 @@ def arguments(inner):
         ({"type": "array", "contains": {"const": 1}, "maxItems": 1}, [".contains"], [2], [1, 1]),
         ({"oneOf": [{"type": "integer"}, {"minimum": 0}]}, [".oneOf"], 1, "a"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, [".minimum", ".maximum"], 5, "a"),
+        (
+            {"required": ["a"], "additionalProperties": False},
+            [".additionalProperties"],
+            {"a": 1},
+            {},
+        ),
         ({"type": "string", "enum": []}, [".enum"], "a", 1),
         ({"type": "text", "maxLength": 1}, [".type"], "a", "aa"),
         ({"type": "array", "items": "string"}, [".items"], [1], 1),
