@@ -127,6 +127,16 @@ def test_a_custom_call_streams_its_input_as_plain_text(engine, site):
         assert "".join(event.delta for event in deltas) == done.input == item.input
 
 
+@streamed_or_not
+@pytest.mark.parametrize("limit", [2, 15, 55])
+def test_a_forced_custom_call_is_an_item_wherever_it_is_cut(engine, site, stream, limit):
+    engine.script(call("edit", input="z" * 99))
+    reply = create(site, stream, tools=[EDIT], tool_choice="required", max_output_tokens=limit)
+    (item,) = reply.output
+    assert (item.type, item.name, item.status) == ("custom_tool_call", "edit", "incomplete")
+    assert set(item.input) == ({"z"} if limit == 55 else set())
+
+
 @given(st.text(), st.booleans(), st.integers(1, 9), st.integers(0, 60))
 def test_an_input_is_the_same_however_it_is_split_or_cut(text, ascii_only, size, length):
     arguments, reader = json.dumps({"input": text}, ensure_ascii=ascii_only), InputReader()

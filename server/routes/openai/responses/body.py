@@ -6,6 +6,7 @@ from pydantic import Field
 
 from .....engine.chat.conversation import Conversation, Message
 from .....engine.chat.limits import MAX_MESSAGES
+from .....engine.chat.tools import ToolUse
 from .....sampling.errors import InvalidRequestError
 from .....sampling.params import LogprobsMode
 from ....http.limits import MAX_TOOLS
@@ -79,6 +80,10 @@ class ResponsesBody(CommonSamplingFields, TruncationField):
         }
         return self.model_copy(update=updates)
 
+    def tool_use(self, history: History) -> ToolUse:
+        parallel = self.parallel_tool_calls is not False
+        return history.toolbox.use(self.tool_choice or "auto", parallel)
+
     def to_job(self, history: History) -> Job:
         refuse_unsupported(self)
         for name in "tools", "text":  # the reply repeats them
@@ -89,9 +94,6 @@ class ResponsesBody(CommonSamplingFields, TruncationField):
                 raise InvalidRequestError(name, message) from None
         if not history.messages:
             raise InvalidRequestError("input", "input is empty")
-        tools = history.toolbox.use(
-            self.tool_choice or "auto", self.parallel_tool_calls is not False
-        )
         wants_logprobs = LOGPROBS in (self.include or ()) or self.top_logprobs
         system = [Message("system", self.instructions)] if self.instructions else []
         options = {
@@ -109,7 +111,7 @@ class ResponsesBody(CommonSamplingFields, TruncationField):
         }
         conversation = Conversation(
             [*system, *history.messages],
-            tools,
+            self.tool_use(history),
             self.chat_template_kwargs or {},
             effort=self.effort,
             allow_special_tokens=self.allow_special_tokens,

@@ -66,6 +66,9 @@ class ResponsesWriter(BlockWriter):
         )
         self._wire, self._history = wire, history
         self._input = InputReader()  # of the custom call that is open
+        use = wire.tool_use(history)
+        only = use.callable[0].name if use.mode == "required" and len(use.callable) == 1 else None
+        self._forced_custom = only if only and history.toolbox.type_of(only) == "custom" else None
         self._id, self._created = f"resp_{uuid.uuid4().hex}", int(time.time())
         self._sequence = itertools.count()
 
@@ -78,6 +81,8 @@ class ResponsesWriter(BlockWriter):
 
     def change(self, change: Change) -> Frames:
         block = change.block
+        if block.kind == "text" and self._forced_custom:
+            return
         place = {"output_index": block.index}
         inside = place | {"item_id": self._item_id(block)}
         inside |= {} if block.kind == "call" else {"content_index": 0}
@@ -126,6 +131,9 @@ class ResponsesWriter(BlockWriter):
             yield {"type": "response.output_item.done", **place, "item": item}
 
     def closing(self) -> Frames:
+        if block := self._add_unbegun_call():
+            yield from self.change(Change("open", block))
+            yield from self.change(Change("close", block))
         response = self.whole()
         yield {"type": f"response.{response['status']}", "response": response}
 
@@ -142,6 +150,7 @@ class ResponsesWriter(BlockWriter):
         )
 
     def whole(self) -> dict[str, Any]:
+        self._add_unbegun_call()
         turn, prompt_tokens = self.turn, len(self.request.prompt)
         response = self._response("incomplete" if turn.cut_off else "completed") | self.extras()
         response["output"] = [self._item(block, done=True) for block in turn.blocks]
@@ -159,6 +168,20 @@ class ResponsesWriter(BlockWriter):
             output = {self._item_id(block): _as_message(block) for block in turn.blocks}
             self._history.store(self._id, to_json(response), output)
         return response
+
+    def _add_unbegun_call(self) -> ContentBlock | None:
+        """Stands for a forced custom call that the token limit cut before its input.
+
+        The tool is known, and no input is still text, where no arguments would not be JSON. Any
+        text of such a reply is the start of the call's markup.
+        """
+        turn = self.turn
+        if not self._forced_custom or not turn.cut_off or turn.of_kind("call"):
+            return None
+        thoughts = turn.of_kind("reasoning")
+        block = ContentBlock("call", len(thoughts), self._forced_custom, whole=False)
+        turn.blocks = [*thoughts, block]
+        return block
 
     def _response(self, status: str) -> dict[str, Any]:
         wire, params, choice = self._wire, self.request.params, self._wire.tool_choice
