@@ -153,10 +153,15 @@ class Service:
             return self._inputs.count_up_to_context(self.renderer.render(each)[0])
 
         wanted, tokens = SamplingParams(**job.options).max_tokens, count(conversation)
-        if tokens > (room := self._inputs.room_for_prompt(tokens, wanted, inputs)):
+        # Agents ask for more than any reply needs, so that limit gives way before the prompt.
+        reserved = wanted and min(wanted, self.info.max_model_len // 2)
+        if tokens > (room := self._inputs.room_for_prompt(tokens, reserved, inputs)):
             conversation = drop_oldest_turns(conversation, lambda each: count(each) <= room)
-        keep = inputs.truncate_prompt_tokens or -1
-        return conversation, replace(inputs, truncate_prompt_tokens=keep)
+            if count(conversation) < self.info.max_model_len:
+                room = self.info.max_model_len
+        asked = inputs.truncate_prompt_tokens
+        keep = min(room, asked) if asked and asked > 0 else room
+        return conversation, replace(inputs, truncate_prompt_tokens=keep, clamp_max_tokens=True)
 
     def _prepare(self, job: Job, names: dict[str, str]) -> tuple[list[EngineRequest], ReplyFormat]:
         prompts, options, inputs = job.prompts, dict(job.options), job.inputs

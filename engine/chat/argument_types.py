@@ -1,7 +1,10 @@
 """Gives an argument that a model wrote as bare text the type that its tool's schema asks for."""
 
+import ast
 import json
 import re
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .reader import strict_json
@@ -39,14 +42,27 @@ def argument_types(parameters: Any, key: str) -> frozenset[str]:
 def typed_value(text: str, types: frozenset[str]) -> str:
     """Returns JSON. The text stays a string if it is no other value that would serve better."""
     source = text.strip()
-    if types != ANY:
+    if "string" not in types:
+        source = _as_json(source)
+    elif types != ANY:
         source = _PYTHON_WORDS.get(source, source)
-    parsed = strict_json(f"[{source}]")
-    if isinstance(parsed, list) and len(parsed) == 1:
+    if isinstance(parsed := strict_json(f"[{source}]"), list) and len(parsed) == 1:
         kind = _NAMES[type(parsed[0])]
         if "string" not in types or (kind != "string" and kind in types):
             return source
     return json.dumps(text, ensure_ascii=False)
+
+
+def _as_json(source: str) -> str:
+    """Respells a value that is written as Python would, or has raw newlines in its strings."""
+    if strict_json(f"[{source}]") is not None:
+        return source
+    if source.lower() in _PYTHON_WORDS.values():
+        return source.lower()
+    for parse in partial(json.loads, strict=False), ast.literal_eval:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.dumps(parse(source), ensure_ascii=False)
+    return source
 
 
 def _stated_types(schema: dict[str, Any]) -> frozenset[str]:

@@ -21,6 +21,7 @@ class ReplyFormat:
     enforced: bool = False  # a grammar keeps the calls well formed
     schemas: Mapping[str, Any] = field(default_factory=dict)  # of each tool's arguments
     think_tags: ThinkTags = THINK
+    forced: bool = False  # that grammar permits nothing but calls
 
 
 class ReplyParser:
@@ -51,6 +52,8 @@ class ReplyParser:
                 yield from reader.skip_space()
                 if (yield from self._skip_opener(form)) and (yield from self._read_calls(form)):
                     continue
+                if self._expected.forced and reader.cut_within(form.opener):
+                    return
             reader.position, at_start = start, False
             yield from reader.copy("text", past_space=bool(form and form.opener))
 

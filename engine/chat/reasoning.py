@@ -31,8 +31,10 @@ def effort_variables(effort: str | None) -> dict[str, Any]:
 def split_thought(text: str, tags: ThinkTags) -> tuple[str, str]:
     """Splits an assistant's text after the reasoning that it opens with, if any.
 
-    The first tag may be missing, since some prompts write it.
+    Some prompts write the first tag, so the last one also counts alone, where it starts a line.
+    Elsewhere the text only mentions it.
     """
     thought, end, answer = text.partition(tags[1])
-    opens_late = tags[0] in thought and not thought.lstrip().startswith(tags[0])
-    return (thought + end, answer) if end and not opens_late else ("", text)
+    opened = thought.lstrip().startswith(tags[0])
+    closes_alone = tags[0] not in thought and thought[-1:] in "\n"
+    return (thought + end, answer) if end and (opened or closes_alone) else ("", text)

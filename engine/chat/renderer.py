@@ -79,6 +79,7 @@ class Renderer:
             use.enforced,
             {tool.name: tool.schema for tool in use.callable},
             self._think_tags or THINK,
+            forced=use.mode == "required",
         )
 
     def prepare(self, conversation: Conversation, structured_outputs: Any) -> ChatPrompt:

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.+-]*)(?:=(.*))?", re.DOTALL)
 _OPPOSITES = {"--no-": "--", "--enable-": "--disable-", "--disable-": "--enable-"}
+_SECRETS = "--api-key", "--hf-token"
 _MANY = 2**31
 
 
@@ -136,11 +137,17 @@ class _Translation:
                 if found[2] is not None:
                     flag.values.append(found[2])
                 takes = self._takes(flag) if found[2] is None else 0
+                # A key may start with a dash, and must not be quoted as an unknown flag.
+                if takes and flag.name in _SECRETS and left and not self._is_known(left[0]):
+                    flag.values.append(left.pop(0))
                 while len(flag.values) < takes and left and not _starts_a_flag(left[0]):
                     flag.values.append(left.pop(0))
                 if flag.name == "--model" and flag.values:
                     self._note(f"--model {flag.values[0]}", "is read as the MODEL")
                 yield flag
+
+    def _is_known(self, word: str) -> bool:
+        return word.startswith("--") or word.partition("=")[0] in self._names
 
     def _detach(self, word: str) -> list[str]:
         """A one-letter flag may have its value attached, as in -O3 and -iin.jsonl."""
@@ -236,6 +243,8 @@ class _Translation:
         elif name in REPEATS:
             advice = "copy those files into the model's folder, and serve that"
             self.refusals.append(f"{typed} must be the same as {REPEATS[name]}; {advice}")
+        elif name == "--kv-cache-dtype" and values == last.get("--dtype"):
+            self._note(typed, "changes nothing here", "it repeats --dtype")
         elif name != "--model":
             self._refuse_unless_neutral(flag)
         return []

@@ -109,7 +109,10 @@ NO_OPS = {
         --enable-flashinfer-autotune --disable-cascade-attn --disable-custom-all-reduce
         --all2all-backend=""",
     "a preempted request is recomputed, and never swapped": "--swap-space= --preemption-mode=",
-    "long prompts always run in chunks of --max-num-batched-tokens": "--enable-chunked-prefill",
+    "long prompts always run in chunks of --max-num-batched-tokens": """
+        --enable-chunked-prefill --long-prefill-token-threshold= --max-num-partial-prefills=
+        --max-long-partial-prefills=""",
+    "tool_choice none always leaves the tools out": "--exclude-tools-when-tool-choice-none",
     "the host always prepares a step while the device runs the last": """
         --async-scheduling --num-scheduler-steps=""",
     "there is one paged cache, keyed by SHA-256": """
@@ -176,7 +179,9 @@ REFUSED = {
     "send chat_template_kwargs in each request": "--default-chat-template-kwargs={}",
     "send return_token_ids in each request": "--return-tokens-as-token-ids=off",
     "send stream_options.include_usage in each request": "--enable-force-include-usage=off",
-    "use --reasoning-parser; constraints need no settings": "--structured-outputs-config",
+    "use --reasoning-parser; constraints need no settings": """
+        --structured-outputs-config={"backend":"xgrammar"}|{"backend":"auto"}""",
+    "choose the template with --chat-template": "--trust-request-chat-template=off",
     "use --max-waiting-requests": "--max-num-queued-*",
     "there are no traces; see /metrics": "--otlp-traces-endpoint --collect-detailed-traces",
     # The rest are LMDeploy's.

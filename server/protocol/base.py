@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 MOST_NAMES = 32
 LOG_INTERVAL_SECONDS = 10.0
-TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "text-plain")
 
 
 def _whole_number(integer: Any) -> Any:
@@ -61,6 +61,10 @@ class WireModel(BaseModel):
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
         return _for_the_wire(handler(source))
+
+    def unread_fields(self) -> list[str]:
+        """A model that stands for several types adds the fields that its own type does not read."""
+        return [name for name, value in (self.model_extra or {}).items() if value is not None]
 
 
 def required(value: T | None, path: str) -> T:
@@ -108,7 +112,7 @@ def json_text(value: Any) -> str:
 
 def _undeclared(value: Any, prefix: str = "") -> Iterator[str]:
     if isinstance(value, WireModel):
-        yield from (prefix + name for name, v in (value.model_extra or {}).items() if v is not None)
+        yield from (prefix + name for name in value.unread_fields())
         for name, inner in vars(value).items():
             yield from _undeclared(inner, f"{prefix}{name}.")
     elif isinstance(value, list) and value and isinstance(value[0], WireModel):

@@ -5,25 +5,32 @@ from typing import Any
 
 from .base import TEXT_TYPES, json_text
 
-# A tool's own data may have a key "type" too, so a part must also have one of its type's keys.
+# A tool's own data may have a key "type" too, so a part must also have its type's shape.
 _KEYS_OF_PARTS = {
-    **dict.fromkeys(TEXT_TYPES, ("text",)),
     **{kind: (kind,) for kind in ("image_url", "audio_url", "video_url", "input_audio")},
     "browser_state": ("tabs",),
-    "document": ("source",),
-    "file": ("file", "file_data"),
+    "file": ("file_data",),
     "image": ("source", "data", "image", "base64"),
     "input_file": ("file_data", "file_id", "file_url"),
     "input_image": ("image_url", "file_id"),
-    "search_result": ("source",),
     "tool_reference": ("tool_name",),
 }
 _UNREADABLE_KEYS = ("type", "cache_control", "citations", "media_type")
 
 
 def _is_part(value: Any) -> bool:
-    kind = value.get("type") if isinstance(value, dict) else None
-    return isinstance(kind, str) and any(key in value for key in _KEYS_OF_PARTS.get(kind, ()))
+    match value:
+        case (
+            {"type": "document", "source": {"type": str()}}
+            | {"type": "search_result", "source": str(), "content": list()}
+            | {"type": "file", "file": {"file_data": _} | {"file_id": _}}
+        ):
+            return True
+        case {"type": str(kind)} if kind in TEXT_TYPES:
+            return isinstance(value.get("text"), str)
+        case {"type": str(kind)}:
+            return any(key in value for key in _KEYS_OF_PARTS.get(kind, ()))
+    return False
 
 
 def as_parts(content: Any) -> Any:

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ...engine.chat.conversation import Call, Message
 from ...sampling.errors import InvalidRequestError
-from .base import TextPart, WireModel, join_lines, json_text, required, text_of
+from .base import TEXT_TYPES, TextPart, WireModel, join_lines, json_text, required, text_of
 from .files import text_of_file
 from .loose_content import as_parts, record_text, tool_output
 
@@ -22,6 +22,20 @@ _THOUGHTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _RESULTS = ("tool_result", "mcp_tool_result")  # hosted tools' results have the same ending
 _WORDLESS = ("fallback", "mcp_tool_listing")  # Anthropic's own models do not see these either
+# Each field that holds words, with the types of part that read it.
+_READ_BY = {
+    "text": (*TEXT_TYPES, *_THOUGHTS),
+    "refusal": ("refusal",),
+    "thinking": _THOUGHTS,
+    "reasoning": _THOUGHTS,
+    "input": _CALLS,
+    "content": ("search_result", "compaction", "tool_result"),
+    "title": ("document", "search_result", "compaction"),
+    "context": ("document",),
+    "source": ("document", "search_result", "compaction"),
+    "file": ("file",),
+    "file_data": ("file", "input_file"),
+}
 
 
 class File(WireModel):
@@ -78,6 +92,11 @@ class Part(TextPart):
                 read = tool_output if kind in _RESULTS else record_text
                 return part | {"content": read(content)}
         return part
+
+    def unread_fields(self) -> list[str]:
+        kind = "tool_result" if self.type.endswith("tool_result") else self.type
+        given = (name for name in self.model_fields_set & _READ_BY.keys() if getattr(self, name))
+        return super().unread_fields() + sorted(n for n in given if kind not in _READ_BY[n])
 
     def to_text(self, path: str) -> str:
         match self.type:

@@ -57,19 +57,19 @@ class Qwen3Coder(CallFormat):
                 return "cut" if reader.cut_within("") else None
             key, reader.position = reader.since(start), reader.position + 1
             reader.add_arguments(f"{separator}{_json(key)}: ")
-            types = argument_types(reader.schemas.get(name), key)
-            if not (yield from self._read_value(reader, types)):
+            if not (yield from self._read_value(reader, reader.schemas.get(name) or {}, key)):
                 return "cut" if reader.cut_off else None
             separator = ", "
 
-    def _read_value(self, reader: ReplyReader, types: frozenset[str]) -> ParseStep[bool]:
+    def _read_value(self, reader: ReplyReader, schema: dict[str, Any], key: str) -> ParseStep[bool]:
         """A string is streamed. Any other value must be whole before its type is known."""
         yield from reader.skip("\n")
+        types = argument_types(schema, key)
         start, is_string = reader.position, types == {"string"}
         reader.add_arguments('"' * is_string)
         while char := (yield from reader.peek()):
             end = reader.position
-            if char in "\n<" and (yield from self._skip_end_of_value(reader)):
+            if char in "\n<" and (yield from self._skip_end_of_value(reader, schema)):
                 text = "".join(reader.chars[start:end])
                 reader.add_arguments('"' if is_string else typed_value(text, types))
                 return True
@@ -78,17 +78,24 @@ class Qwen3Coder(CallFormat):
                 reader.add_arguments(_json(char)[1:-1])
         return False
 
-    def _skip_end_of_value(self, reader: ReplyReader) -> ParseStep[bool]:
+    def _skip_end_of_value(self, reader: ReplyReader, schema: dict[str, Any]) -> ParseStep[bool]:
         """A value may itself mention the closing tag, so what follows that tag decides."""
-        yield from reader.skip("\n")
+        starts_a_line = yield from reader.skip("\n")
         if (yield from reader.skip("</parameter>")):
             yield from reader.skip_space()
             for following in "<parameter=", "</function>":
                 if (yield from reader.comes_next(following)):
                     return True
             return reader.cut_within("<parameter=", "</function>")
-        # Left to themselves, models sometimes leave the last value unclosed.
-        return not reader.enforced and (yield from reader.comes_next(self.tail))
+        if reader.enforced:
+            return False
+        # Left to themselves, models sometimes leave a value unclosed.
+        keys = schema.get("properties")
+        if starts_a_line and isinstance(keys, dict) and (yield from reader.comes_next("<param")):
+            for key in keys:
+                if (yield from reader.comes_next(f"<parameter={key}>")):
+                    return True
+        return (yield from reader.comes_next(self.tail))
 
 
 def _json(value: Any) -> str:

@@ -154,7 +154,7 @@ def name_results(draft: Draft) -> Draft:
 
 
 def one_call_a_turn(draft: Draft) -> Draft:
-    """Splits parallel calls into turns, each followed by its result."""
+    """Splits parallel calls into turns, each just before its result, as a template shows no ids."""
     split: list[Message] = []
     runs = [list(run) for _, run in groupby(draft.messages, lambda m: m.role == "tool")]
     for run, following in zip(runs, [*runs[1:], []], strict=True):
@@ -163,9 +163,9 @@ def one_call_a_turn(draft: Draft) -> Draft:
                 split.append(message)
                 continue
             results = following if message is run[-1] else []
-            for index, call in enumerate(message.calls):
+            places = {result.call_id: place for place, result in enumerate(results)}
+            for index, call in enumerate(sorted(message.calls, key=lambda c: places.get(c.id, -1))):
                 split.append(replace(Message("assistant") if index else message, calls=(call,)))
-                # A result that is out of order waits, and follows the last call.
                 if results and results[0].call_id == call.id:
                     split.append(results.pop(0))
     return replace(draft, messages=split)

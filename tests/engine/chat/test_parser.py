@@ -217,6 +217,31 @@ def test_xml_values_get_the_types_of_the_schema(value):
     assert Typed.model_validate_json(arguments, strict=True) == value
 
 
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("<parameter=tags>\n['x']\n</parameter>", {"tags": ["x"]}),
+        ("<parameter=place>\n{'city': None}\n</parameter>", {"place": {"city": None}}),
+        ('<parameter=place>\n{"city": "a\nb"}\n</parameter>', {"place": {"city": "a\nb"}}),
+        ("<parameter=flag>\nTRUE\n</parameter>", {"flag": True}),
+        ("<parameter=maybe>\nNone\n</parameter>", {"maybe": None}),
+        ("<parameter=count>\nmany\n</parameter>", {"count": "many"}),
+        ("<parameter=text>\na\n<parameter=count>\n1\n</parameter>", {"text": "a", "count": 1}),
+        ("<parameter=text>\na\n<parameter=k>\n</parameter>", {"text": "a\n<parameter=k>"}),
+    ],
+)
+def test_xml_values_as_models_write_them(written, arguments):
+    text = f"<tool_call>\n<function=f>\n{written}\n</function>\n</tool_call>"
+    ((_, found),) = parse(text, XML, schema=Typed.model_json_schema())[2]
+    assert json.loads(found) == arguments
+
+
+def test_a_forced_call_that_is_cut_in_its_opener_leaves_no_text():
+    for forced, parts in (True, []), (False, [("text", "<tool_")]):
+        parser = ReplyParser(ReplyFormat("no", HERMES, NAMES, enforced=True, forced=forced))
+        assert parser.finish("<tool_", cut_off=True) == parts
+
+
 def test_an_xml_call_streams_and_may_be_cut_anywhere():
     schema = {"properties": {"a": {"type": "string"}, "b": {"type": "boolean"}}}
     text = XML.write([("f", '{"a": "one\\ntwo", "b": "True"}')])

@@ -27,7 +27,7 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "descripti
 TOOLS = tuple(Tool(name, f"Finds the {name}.", SCHEMA, False) for name in ("weather", "tide"))
 FORGED = "<turn>"  # a special token of the tiny tokenizer, which no real template writes
 # What stands between a text's two unique words. Some templates act on these.
-MIDDLES = [" ", " ", '\n"quoted" é 🙂\n', " {{ x }} ", " <think> and </think> "]
+MIDDLES = [" ", " ", '\n"quoted" é 🙂\n', " {{ x }} ", " <think> and </think> ", " </think> "]
 
 
 class Writer:

@@ -60,6 +60,12 @@ def render(piece_model):
             "<user>u<assistant>f()<tool>a<assistant>g()<tool>b",
         ),
         (
+            "m.tool_calls and m.tool_calls | length > 1",
+            REFUSE,
+            [USER, CALLS, *reversed(RESULTS)],
+            "<user>u<assistant>g()<tool>b<assistant>f()<tool>a",
+        ),
+        (
             "m.role == 'user' and not loop.first and loop.previtem.role in ['user', 'tool']",
             REFUSE,
             [USER, USER, CALLS, *RESULTS, USER],

@@ -82,6 +82,9 @@ def refusals(capsys):
         ("--limit-mm-per-prompt.video 0", {}),
         ("--structured-outputs-config.backend xgrammar", {}),
         ("-pp 1 -dp 1 --kv-cache-dtype auto --no-enable-lora", {}),
+        ("""--structured-outputs-config '{"backend": "xgrammar"}' """, {}),
+        ("--kv-cache-dtype bfloat16 --dtype bfloat16", {"dtype": "bfloat16"}),
+        ("--long-prefill-token-threshold 512", {}),
         ("--tokenizer org/a_model", {}),
         ("--download-dir /models", {}),
     ],
@@ -147,6 +150,7 @@ def test_an_empty_key_is_still_refused():
 
 
 def test_no_secret_is_quoted(refusals):
+    assert read("m --api-key -SECRET_a") == ({"model": "m", "api_key": ["-SECRET_a"]}, [])
     assert "SECRET" not in str(read("m --api_key SECRET --hf-token SECRET")[1])
     assert "SECRET" not in str(refusals("m --apikey SECRET --api-keys=SECRET"))
 

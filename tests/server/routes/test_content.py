@@ -277,3 +277,39 @@ def test_only_the_billing_line_of_a_system_block_is_dropped(wire):
     expected = wire.prompt(MESSAGES, system="Be brief.")
     assert wire.prompt(MESSAGES, system=billed) == expected
     assert wire.prompt(MESSAGES, system=[text(billed)]) == expected
+
+
+@each_route
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"type": "search_result", "source": "wiki", "title": "T", "text": "BODY"},
+        {"type": "file", "file": "a.txt", "size": 3},
+        {"type": "document", "source": "wiki", "text": "hello"},
+        {"type": "text", "text": {"value": 1}},
+    ],
+)
+def test_a_record_with_a_parts_type_but_not_its_shape_is_data(wire, route, record):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [record]}
+    turns = [turn("user", "Go."), turn("assistant", [CALL]), turn("user", [result])]
+    assert json.dumps(record) in wire.prompt(route, messages=turns)
+
+
+@each_route
+def test_a_field_that_a_part_of_this_type_does_not_read_is_named(wire, route):
+    turns = [turn("user", [text("a") | {"title": "b", "content": "c"}])]
+    assert wire.ignored(route, messages=turns) == {
+        "messages.content.title",
+        "messages.content.content",
+    }
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_chats_text_on_both_sides_of_a_call_stays_apart(wire, stream):
+    wire.engine.script('One.\n<tool_call>{"name": "f", "arguments": {}}</tool_call>\nTwo.')
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    reply = wire.site.client.chat.completions.create(
+        model="m", messages=[turn("user", "a")], tools=tools, stream=stream
+    )
+    parts = [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
+    assert "".join(part.content or "" for part in parts) == "One.\nTwo."

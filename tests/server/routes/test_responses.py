@@ -346,6 +346,32 @@ def test_truncation_auto_drops_the_oldest_turns_and_keeps_the_instructions(engin
     assert ["Be kind." in prompt, "<0>" in prompt, "<12>" in prompt] == [True, False, True]
 
 
+@pytest.mark.parametrize("limit", [2047, 64_000])
+def test_truncation_auto_lowers_the_limit_before_it_cuts_the_question(engine, site, limit):
+    post(site, truncation="auto", instructions="Be kind.", max_output_tokens=limit)
+    assert engine.prompts == ["[system]Be kind.[user]Hi[assistant]"]
+    (request,) = engine.submitted
+    assert len(request.prompt) + request.max_tokens == 2048
+
+
+def test_truncation_auto_keeps_the_end_of_one_long_turn(engine, site):
+    post(site, truncation="auto", input="z" * 5000 + "?", max_output_tokens=48)
+    (request,) = engine.submitted
+    assert (len(request.prompt), request.max_tokens) == (2000, 48)
+    assert engine.prompts[0].endswith("zz?[assistant]")
+
+
+def test_words_in_a_neighbouring_field_are_read_or_named(engine, site):
+    items = [
+        HI | {"summary": "W0"},
+        {"type": "reasoning", "text": "W1"},
+        {"type": "function_call", "call_id": 7, "name": "run", "input": {"k": "W2"}},
+        {"type": "function_call_output", "call_id": 7, "output": "", "error": "W3"},
+    ]
+    assert ignored(post(site, input=items)) == ["input.summary"]
+    assert re.findall(r"W\d", engine.prompts[0]) == ["W1", "W2", "W3"]
+
+
 def test_the_spellings_of_other_servers_take_effect(engine, site):
     schema = {"type": "object", "required": ["a"]}
     post(site, input="one two three", max_output_tokens=-1)

@@ -45,6 +45,19 @@ _TEXTLESS = (
     "mcp_approval_response",
     "reasoning_deadline",
 )
+_MESSAGES = ("message", *_ROLES_OF_PARTS)
+# Each field that holds words, with the kinds of item that read it.
+_READ_BY = {
+    "content": {*_MESSAGES, "agent_message", "reasoning", *_RESULTS},
+    "text": {*_MESSAGES, "reasoning", "configuration_update"},
+    "reasoning": {*_MESSAGES, "configuration_update"},
+    "summary": {"reasoning"},
+    "input": {"function_call", "custom_tool_call"},
+    "arguments": {"function_call", "mcp_call", *_CLIENTS_CALLS},
+    "output": {"mcp_call", *_RESULTS},
+    "result": _RESULTS,
+    "error": {*_HOSTED_CALLS, *_RESULTS},
+}
 
 
 class Item(WireModel):
@@ -78,10 +91,10 @@ class Item(WireModel):
     results: Any = Field(None, description="Of a search call.")
     outputs: Any = Field(None, description="Of a code interpreter call.")
     result: Any = Field(None, description="Of a program.")
-    error: Any = Field(None, description="Of an MCP call.")
+    error: Any = Field(None, description="Of an MCP call, or beside a tool's output.")
     current_time: str | None = Field(None, description="Of a reminder of the time.")
 
-    @field_validator("arguments", "input", mode="before")
+    @field_validator("arguments", "input", "call_id", mode="before")
     @classmethod
     def _as_text(cls, value: Any) -> Any:
         return None if value is None else json_text(value)
@@ -113,6 +126,10 @@ class Item(WireModel):
         """Whether it bears on the rest of the conversation, beyond what it says."""
         return self.kind in ("additional_tools", "tool_search_output", "configuration_update")
 
+    def unread_fields(self) -> list[str]:
+        given = (name for name in self.model_fields_set & _READ_BY.keys() if getattr(self, name))
+        return super().unread_fields() + sorted(n for n in given if self.kind not in _READ_BY[n])
+
     def to_messages(self, path: str, toolbox: Toolbox) -> list[Message] | None:
         """Returns `None` for the trace of a hosted tool, where it holds no result in text."""
         match kind := self.kind:
@@ -123,12 +140,14 @@ class Item(WireModel):
             case "reasoning":
                 field = "content" if self.content else "summary"
                 text = content_text(getattr(self, field), f"{path}.{field}")
+                text = text or (self.text if isinstance(self.text, str) else "")
                 return [Message("assistant", reasoning=text)] * bool(text)
             case "function_call" | "custom_tool_call":
                 call_id = required(self.call_id or self.id, f"{path}.call_id")
                 name = toolbox.flat_name(self.namespace, required(self.name, f"{path}.name"))
                 is_custom = kind == "custom_tool_call"
-                arguments = arguments_of(self.input or "") if is_custom else self.arguments
+                arguments = self.arguments or self.input
+                arguments = arguments_of(self.input or "") if is_custom else arguments
                 return [Message("assistant", calls=(make_call(call_id, name, arguments, path),))]
             case "current_time_reminder":
                 time = required(self.current_time, f"{path}.current_time")
@@ -184,7 +203,7 @@ class Item(WireModel):
         ]
         text = "Error: " * (self.status == "failed") + join_lines(
             content_text(self.content if self.output is None else self.output, f"{path}.output"),
-            None if self.result is None else json_text(self.result),
+            *(json_text(each) for each in (self.result, self.error) if each is not None),
             *found,
         )
         name = self.name and toolbox.flat_name(self.namespace, self.name)
