@@ -27,7 +27,7 @@ def _is_part(value: Any) -> bool:
         ):
             return True
         case {"type": str(kind)} if kind in TEXT_TYPES:
-            return isinstance(value.get("text"), str)
+            return "text" in value and not isinstance(value["text"], dict | list)
         case {"type": str(kind)}:
             return any(key in value for key in _KEYS_OF_PARTS.get(kind, ()))
     return False

@@ -73,7 +73,10 @@ class Qwen3Coder(CallFormat):
                 text = "".join(reader.chars[start:end])
                 reader.add_arguments('"' if is_string else typed_value(text, types))
                 return True
-            reader.position = end + 1
+            reader.position = end
+            if reader.cut_within("\n</parameter>", "</parameter>"):
+                return False
+            reader.position += 1
             if is_string:
                 reader.add_arguments(_json(char)[1:-1])
         return False

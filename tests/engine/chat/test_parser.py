@@ -250,7 +250,7 @@ def test_an_xml_call_streams_and_may_be_cut_anywhere():
     for end in range(text.index("f>") + 2, text.index("</tool_call>")):
         _, rest, ((_, arguments),) = parse([text[:end]], XML, cut_off=True, schema=schema)
         assert not rest
-        assert whole.startswith(arguments) or "</parameter>".startswith(text[:end].split()[-1])
+        assert whole.startswith(arguments)
     parser = ReplyParser(ReplyFormat("no", XML, NAMES, schemas={"f": schema}), 0)
     assert parser.feed(text[: text.index("wo")])[-1] == ("arguments", whole[: whole.index("wo")])
 
