@@ -18,9 +18,9 @@ from .patterns import Pattern, Ranges
 
 MAX_STATES_IF_BASIC = 300  # past this, a basic pattern is converted operator by operator
 MAX_STATES = 2500
-FEW_REPEATS = 8  # in raw text, a broad class repeated at most this often is unrolled into states
+FEW_REPEATS = 8  # a broad class repeated at most this often is unrolled into states
 SHORT_TEXT = 32  # a maximum length up to this is always counted exactly
-LONG_TEXT = 256  # in raw text, a broad class with a higher minimum is counted by xgrammar
+LONG_TEXT = 256  # a broad class with a higher minimum is counted by xgrammar
 
 # What may follow a backslash in JSON. Lone surrogates are left out, since parsers refuse them.
 JSON_ESCAPE = (
@@ -57,7 +57,14 @@ class PatternConverter:
         """
         if _is_broad_repeat(pattern):
             low, high = pattern.counts
-            return self._counted(pattern.parts[0], max(low, min_length), min(high, max_length))
+            low, high = max(low, min_length), min(high, max_length)
+            return self._counted(pattern.parts[0], low, high, exact=high - low <= SHORT_TEXT)
+        if pattern.kind == "concat" and _is_broad_repeat(tail := pattern.parts[-1]):
+            head = p.concat(*pattern.parts[:-1])
+            if head.min_length == head.max_length and tail.counts[1] > SHORT_TEXT:
+                # The tail's maximum is then one on the whole length, which needs no states.
+                max_length = min(max_length, pattern.max_length)
+                pattern = p.concat(head, p.repeat(tail.parts[0], tail.counts[0]))
         if pattern.min_length < min_length:
             pattern = p.intersection(pattern, p.repeat(p.ANY_CHARACTER, min_length))
         if pattern.max_length <= max_length:
@@ -81,21 +88,19 @@ class PatternConverter:
             limit //= 2
         return self.rule(_up_to(pattern, max_length))
 
-    def _counted(self, character: Pattern, low: int, high: float) -> Rule:
+    def _counted(self, character: Pattern, low: int, high: float, *, exact: bool) -> Rule:
         """Return a rule for `low` to `high` characters of a broad class.
 
         xgrammar's own repeats are quick only for a plain class, which leaves no room for escapes.
-        So the minimum is counted in states, and a long maximum is left to `max_chars`.
+        So the minimum is counted in states, and the maximum too if it must be `exact`. Otherwise it
+        is left to `max_chars`, which holds only if the rule has one place to start: a whole string.
         """
         if low > high:
             return self._builder.add()
         if low > MAX_STATES:
-            plain = char_class(p.subtract(character.ranges, _MUST_ESCAPE if self._in_json else ()))
-            first = Repeat(self._builder.add([plain]), low - MAX_STATES, low - MAX_STATES)
-            return self._builder.add(
-                [first, self._counted(character, MAX_STATES, high - first.min_count)]
-            )
-        exact = high - low <= SHORT_TEXT
+            extra = low - MAX_STATES
+            rest = self._counted(character, MAX_STATES, high - extra, exact=exact)
+            return self._builder.add([self._unescaped(character, extra, extra), rest])
         encodings = looping = self._encodings(character.ranges)
         budgeted = not exact and high < math.inf
         if budgeted and self._in_json and character is p.ANY_CHARACTER:
@@ -112,12 +117,21 @@ class PatternConverter:
             rule = self._builder.add(*ending, *([*encoding, rule] for encoding in encodings))
         return rule
 
+    def _unescaped(self, character: Pattern, low: int, high: float) -> Rule:
+        """Return xgrammar's own repeat of a class, less the characters that need an escape."""
+        ranges = p.subtract(character.ranges, _MUST_ESCAPE if self._in_json else ())
+        exact = self._in_json and character is not p.ANY_CHARACTER
+        single = self._builder.add([char_class(ranges, exact=exact)])
+        return self._builder.add([Repeat(single, low, high)])
+
     def _convert(self, pattern: Pattern) -> Rule:
-        if self._in_json and _is_broad_repeat(pattern):
-            return self._counted(pattern.parts[0], *pattern.counts)
-        if _is_counted_broad_class(pattern):
-            character = self._builder.add([char_class(pattern.parts[0].ranges)])
-            return self._builder.add([Repeat(character, *pattern.counts)])
+        if _is_broad_repeat(pattern):
+            (character,), (low, high) = pattern.parts, pattern.counts
+            is_quick = not self._in_json and char_class(character.ranges).startswith("[^")
+            is_long = low > LONG_TEXT or FEW_REPEATS < high < math.inf
+            if (is_quick and is_long) or MAX_STATES < high < math.inf:
+                return self._unescaped(character, low, high)
+            return self._counted(character, low, high, exact=high < math.inf)
         states = build_dfa(pattern, MAX_STATES_IF_BASIC if pattern.is_basic else MAX_STATES)
         if states is not None:
             return self._from_dfa(states)
@@ -178,11 +192,3 @@ def _is_broad_repeat(pattern: Pattern) -> bool:
     r"""Whether the pattern repeats a class that goes beyond ASCII, such as `.` or `\p{L}`."""
     ranges = pattern.parts[0].ranges if pattern.kind == "repeat" else ()
     return bool(ranges) and ranges[-1][1] > 128
-
-
-def _is_counted_broad_class(pattern: Pattern) -> bool:
-    """Whether the pattern repeats a class like `.` or `[^x]` with a large bound on the count."""
-    if pattern.kind != "repeat" or not p.contains(pattern.parts[0].ranges, p.CODE_POINT_END - 1):
-        return False
-    min_count, max_count = pattern.counts
-    return min_count > LONG_TEXT or FEW_REPEATS < max_count < math.inf

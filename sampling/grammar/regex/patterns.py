@@ -140,7 +140,7 @@ def intersection(*patterns: Pattern) -> Pattern:
     parts = sorted(set(_flatten("intersection", patterns)) - {ANYTHING}, key=id)
     if NOTHING in parts:
         return NOTHING
-    if EPSILON in parts:
+    if EPSILON in parts and not any(part.looks_back for part in parts):
         return EPSILON if all(part.nullable for part in parts) else NOTHING
     if len(parts) > 1:
         return _pattern("intersection", tuple(parts))

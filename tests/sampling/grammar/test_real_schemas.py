@@ -122,6 +122,8 @@ INNER = {"$defs": {"n": {"type": "null"}}, "items": {"$ref": "#/$defs/n"}}
         ({"multipleOf": 0.05, "minimum": 0}, [0.15, 1.1], [0.16, -0.05]),
         ({"pattern": "^[^<>]{1,100}$"}, ['a "b"\n'], ["<", "a" * 101]),
         ({"pattern": "^a.{0,400}b$"}, ['a"b'], ["a\nb", "a" * 402 + "b"]),
+        ({"pattern": "^(.{1,200},?){1,2}$"}, ["a" * 250], ["a" * 403]),
+        ({"pattern": r"^\p{Lu}\p{L}{1,99}$"}, ["A" * 100], ["A", "A" * 101]),
         ({"dependentRequired": {"a": ["b"]}}, [{"b": 1}, {"a": 1, "b": 1}], [{"a": 1}]),
         (
             {"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False},
