@@ -6,13 +6,17 @@ Each keeps every text, and the texts' order.
 import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
+from itertools import groupby, islice, takewhile
 
 from ..conversation import Call, Message, parse_arguments
 from ..formats.base import CallFormat
 from ..tools import Tool
 
 _SYSTEM_ROLES = "system", "developer"
+_HOW_TO_CALL = (
+    "If no tool helps, answer in plain text. To use a tool, your reply MUST be a function call in"
+    " this format, with the values that the user's request needs:"
+)
 
 
 @dataclass(frozen=True)
@@ -204,8 +208,12 @@ def tools_as_text(draft: Draft) -> Draft:
     lines.append("You can call these tools:")
     lines += (json.dumps(t.for_template()["function"], ensure_ascii=False) for t in draft.tools)
     if draft.calls_are_optional:
-        example = draft.form.write([("tool_name", '{"argument_name": "value"}')])
-        lines += ["To call one, write:", example, "If you need no tool, answer in plain text."]
+        # Small models copy the example, so it calls a real tool.
+        first = draft.tools[0]
+        keys = first.schema.get("properties")
+        blanks = dict.fromkeys(islice(keys, 3) if isinstance(keys, dict) else (), "...")
+        example = draft.form.write([(first.name, json.dumps(blanks, ensure_ascii=False))])
+        lines += ["", _HOW_TO_CALL, example]
     return replace(draft, messages=[Message("system", "\n".join(lines)), *messages], tools=[])
 
 

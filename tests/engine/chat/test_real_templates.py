@@ -16,7 +16,9 @@ from tokenloom.engine.chat.renderer import Renderer
 from tokenloom.engine.chat.tools import Tool, ToolUse
 from tokenloom.engine.tokenizer.tokenizer import Tokenizer
 
-FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+if (TRL := find_spec("trl")) is None:
+    pytest.skip("`make test` installs trl, for its templates", allow_module_level=True)
+FOLDER = Path(TRL.origin).parent / "chat_templates"
 QUICK = {"deepseek_r1_distill", "gemma", "gemma3", "gptoss", "llama3_1", "mistral_medium_3_5"}
 QUICK |= {"qwen3", "qwen3_coder", "smollm2"}
 TEMPLATES = [
