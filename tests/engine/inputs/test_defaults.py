@@ -75,7 +75,7 @@ def test_a_file_with_a_bom_and_crlf_reads_as_a_clean_one(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("content", "settings", "words"),
     [
-        ({"top_p": 7}, {}, ["generation_config.json", "top_p", "at most 1"]),
+        ({"top_p": 7}, {}, ["generation_config.json", "top_p", "0 to 1"]),
         ({"temperature": "0.5"}, {}, ["generation_config.json", "temperature", "number"]),
         ({"repetition_detection": {"max_pattern_size": 2}}, {}, ["config.json", "min_count"]),
         (b'{"top_p": 0.5,}', {}, ["generation_config.json", "line 1"]),
