@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 from .reader import strict_json
 
@@ -21,22 +22,28 @@ def argument_types(parameters: Any, key: str) -> frozenset[str]:
     """The JSON types that a tool's `parameters` admit for `key`. Where it is unclear, all."""
     visits = 0
 
-    def types(schema: Any, inside: bool) -> frozenset[str]:
-        """With `inside`, these are the types of the schema's member, and not its own."""
+    def types(schema: Any, scopes: list[Any], inside: bool) -> frozenset[str]:
+        """With `inside`, these are the types of the schema's member, and not its own.
+
+        `scopes` are the enclosing schemas, since a property may keep its own `$defs`.
+        """
         nonlocal visits
         if not isinstance(schema, dict) or (visits := visits + 1) > _MAX_VISITS:
             return ANY
-        found = types(_member(schema, key), False) if inside else _stated_types(schema)
-        for part in [_referenced(parameters, schema.get("$ref")), *_listed(schema.get("allOf"))]:
-            found &= types(part, inside)
+        scopes, found = [*scopes, schema], ANY if inside else _stated_types(schema)
+        if inside and (members := _members(schema, key)):
+            found = frozenset().union(*(types(member, scopes, False) for member in members))
+        targets = (_referenced(scope, schema.get("$ref")) for scope in scopes)
+        for part in [next(filter(None, targets), None), *_listed(schema.get("allOf"))]:
+            found &= types(part, scopes, inside)
         for keyword in "anyOf", "oneOf":
-            branches = [types(branch, inside) for branch in _listed(schema.get(keyword))]
+            branches = [types(branch, scopes, inside) for branch in _listed(schema.get(keyword))]
             # A branch that does not mention the member says nothing of its type.
             if branches := [each for each in branches if not (inside and each == ANY)]:
                 found &= frozenset().union(*branches)
         return found | {"null"} if schema.get("nullable") is True and not inside else found
 
-    return types(parameters, True) or ANY
+    return types(parameters, [], True) or ANY
 
 
 def typed_value(text: str, types: frozenset[str]) -> str:
@@ -73,21 +80,25 @@ def _stated_types(schema: dict[str, Any]) -> frozenset[str]:
     return found & {_NAMES[type(value)] for value in values} if values else found
 
 
-def _member(schema: dict[str, Any], key: str) -> Any:
-    properties = schema.get("properties")
+def _members(schema: dict[str, Any], key: str) -> list[Any]:
+    """The schemas that may apply to a key. A client's patterns are not run outside the sandbox."""
+    properties, patterns = schema.get("properties"), schema.get("patternProperties")
     if isinstance(properties, dict) and key in properties:
-        return properties[key]
-    return None if schema.get("patternProperties") else schema.get("additionalProperties")
+        return [properties[key]]
+    others = [*patterns.values()] if isinstance(patterns, dict) else []
+    return others + [each for each in [schema.get("additionalProperties")] if each]
 
 
-def _referenced(root: Any, reference: Any) -> Any:
+def _referenced(scope: Any, reference: Any) -> Any:
     if not isinstance(reference, str) or not re.match(r"#(/|$)", reference):
         return None
-    for step in reference.split("/")[1:]:
-        root = (
-            root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-        )
-    return root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            scope = scope[int(key) if isinstance(scope, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return scope
 
 
 def _listed(value: Any) -> list[Any]:

@@ -135,11 +135,15 @@ class CallFormat:
         return grammar if tool.strict else grammar | {"best_effort": f"tools.{tool.name}"}
 
 
-def _enforced_schema(tool: Tool, use: ToolUse) -> dict[str, Any]:
+def _enforced_schema(tool: Tool, use: ToolUse) -> dict[str, Any] | None:
+    """For `None`, a best-effort grammar permits any object, and names the tool as not enforced."""
     if not (tool.strict or use.mode == "required"):
         return {"type": "object"}
     kinds = tool.schema.get("type") or "object"
-    if tool.strict and "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+        if not tool.strict:
+            return None
         raise invalid("tools", f": the parameters of {tool.name!r} must be an object")
-    closed = {"additionalProperties": False} if tool.schema.get("properties") == {} else {}
+    takes_nothing = tool.schema.get("properties") == {} and not tool.schema.get("required")
+    closed = {"additionalProperties": False} if takes_nothing else {}
     return closed | tool.schema | {"type": "object"}

@@ -5,13 +5,14 @@ to the converter and to jsonschema alike.
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
 from ...constraints import GrammarError
 from ..regex.dialect import RegexError, compile_regex
 from .formats import DRAFT_7_FORMATS
-from .keywords import DEFINITIONS, ONE_SCHEMA, SCHEMA_LISTS, SCHEMA_MAPS, SHAPES
+from .keywords import DEFINITIONS, KEYWORDS_BY_TYPE, ONE_SCHEMA, SCHEMA_LISTS, SCHEMA_MAPS, SHAPES
 from .schema import Schema, cannot_enforce, keys_of, pointer
 
 
@@ -45,6 +46,7 @@ class Reader:
         self._is_old = any(f"json-schema.org/draft-0{n}" in draft for n in "467")
         self._formats = DRAFT_7_FORMATS if "draft-07" in draft else {}
         self._id_keyword = "id" if "draft-04" in draft else "$id"
+        self._may_be_pydantics = draft == "None"  # Zod names its draft, and Pydantic does not
         self._dropped = dropped
         self._read: dict[str, Schema] = {}  # by path
         top = _Place(document, "#", "")
@@ -99,6 +101,8 @@ class Reader:
         if "patternProperties" in given and "patternProperties" not in schema:
             schema.pop("additionalProperties", None)  # it would now apply to the matching keys
         self._respell(schema, given)
+        if self._may_be_pydantics and _is_limited_decimal(branches := schema.get("anyOf", ())):
+            branches[1]["contentSchema"] = branches[0]
         if schema.pop("nullable", False):
             # Zod does not add null to the `enum` of a nullable type, so null is a branch apart.
             others = Schema(schema, schema.path)
@@ -193,6 +197,18 @@ class Reader:
         else:
             schema["$ref"] = f"urn:target:{len(self.targets)}"
             self.targets[schema["$ref"]] = self._schema(target)
+
+
+def _is_limited_decimal(branches: Sequence[Schema]) -> bool:
+    """Pydantic writes a `Decimal` as a number or any string, though that must spell such a number.
+
+    Without a limit on the number, it cannot be told from `float | str`.
+    """
+    match branches:
+        case [{"type": "number"} as number, string, *others] if string == {"type": "string"}:
+            is_limited = bool(number.keys() & KEYWORDS_BY_TYPE["number"])
+            return is_limited and others in ([], [{"type": "null"}])
+    return False
 
 
 def _resolve(base: str, reference: str) -> tuple[str, str]:

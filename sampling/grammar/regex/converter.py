@@ -59,7 +59,8 @@ class PatternConverter:
             low, high = pattern.counts
             low, high = max(low, min_length), min(high, max_length)
             return self._counted(pattern.parts[0], low, high, exact=high - low <= SHORT_TEXT)
-        if pattern.kind == "concat" and _is_broad_repeat(tail := pattern.parts[-1]):
+        has_tail = pattern.kind == "concat" and bool(pattern.parts)  # the empty text has none
+        if has_tail and _is_broad_repeat(tail := pattern.parts[-1]):
             head = p.concat(*pattern.parts[:-1])
             if head.min_length == head.max_length and tail.counts[1] > SHORT_TEXT:
                 # The tail's maximum is then one on the whole length, which needs no states.

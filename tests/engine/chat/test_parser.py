@@ -3,6 +3,7 @@ import math
 from itertools import pairwise
 from typing import Literal
 
+import jsonschema
 import pydantic
 import pytest
 from hypothesis import given
@@ -234,6 +235,31 @@ def test_xml_values_as_models_write_them(written, arguments):
     text = f"<tool_call>\n<function=f>\n{written}\n</function>\n</tool_call>"
     ((_, found),) = parse(text, XML, schema=Typed.model_json_schema())[2]
     assert json.loads(found) == arguments
+
+
+DIGITS = {"type": "string", "pattern": "^[0-9]{1,3}$"}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"x": {"$defs": {"d": DIGITS}, "$ref": "#/properties/x/$defs/d"}}},
+        {"properties": {"y": {"anyOf": [DIGITS]}, "x": {"$ref": "#/properties/y/anyOf/0"}}},
+        {"patternProperties": {"^x$": DIGITS}},
+        {"properties": {"x": {"enum": ["", None, "1"]}}},
+    ],
+)
+def test_a_forced_xml_call_parses_to_arguments_that_satisfy_the_schema(schema):
+    schema = schema | {"required": ["x"]}
+    use = ToolUse((Tool("f", None, schema, True),), "required", parallel=False)
+    for text in texts(compiled("structural_tag", {"format": XML.reply_grammar(use)}), closing=300):
+        ((_, arguments),) = parse([text], XML, schema=schema)[2]
+        jsonschema.validate(json.loads(arguments), schema)
+
+
+def test_an_xml_value_finds_its_type_in_its_propertys_own_definitions():
+    schema = {"properties": {"x": {"$defs": {"d": DIGITS}, "$ref": "#/$defs/d"}}}
+    assert parse(XML.write([("f", '{"x": "1"}')]), XML, schema=schema)[2] == [["f", '{"x": "1"}']]
 
 
 def test_a_forced_call_that_is_cut_in_its_opener_leaves_no_text():

@@ -35,6 +35,9 @@ IN_PYDANTICS_SCHEMA = [
     (dict[Annotated[str, Field(pattern="^a+$")], int], {"aa": 1}),
     (Annotated[float, Field(multiple_of=0.01)], -1234567.07),
     (Annotated[str, Field(pattern=r"^\p{Lu}\p{Ll}+$", max_length=50)], "Émile"),
+    (Annotated[Decimal, Field(multiple_of=Decimal("0.01"))], "4.5"),
+    (Annotated[Decimal, Field(gt=0)] | None, "4.50"),
+    (Annotated[str, Field(pattern="^$")], ""),
     (pydantic.IPvAnyAddress, "2001:db8::1"),
     (pydantic.IPvAnyInterface, "192.0.2.7/24"),
     (IPv4Network, "172.16.0.0/12"),
@@ -86,6 +89,13 @@ def test_an_escape_counts_as_one_character_at_every_bound(limit, minimum):
     for length in {max(low - 1, 0), low, limit, limit + 1}:
         text = ('a"\né\\😀\x01' * 200)[:length]
         assert accepts(grammar, json.dumps(text)) == (low <= length <= limit)
+
+
+def test_a_string_beside_a_number_stays_free_unless_they_are_a_decimal():
+    union = {"anyOf": [{"type": "number"}, {"type": "string"}]}
+    limited = {"anyOf": [{"type": "number", "minimum": 0}, {"type": "string"}]}
+    schemas = union, DRAFT_7 | limited, limited
+    assert [accepts(compiled("json", each), '"$4"') for each in schemas] == [True, True, False]
 
 
 def test_an_escape_is_not_taken_for_another_character_by_a_second_branch():
