@@ -195,7 +195,10 @@ class Document:
 
 
 def _dependency(node: Schema, name: str) -> list[Schema]:
-    """Return the two cases of a dependency: the property is absent, or its schema applies."""
+    """Return the two cases of a dependency: the property is absent, or its schema applies.
+
+    Only an object has properties, so the schema evaluates no item of an array.
+    """
     absent = {"properties": {name: FALSE}}
-    present = {"required": [name], "allOf": [node["dependentSchemas"][name]]}
+    present = {"type": "object", "required": [name], "allOf": [node["dependentSchemas"][name]]}
     return [Schema(keywords, node.path, implied=True) for keywords in (absent, present)]

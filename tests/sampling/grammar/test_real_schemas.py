@@ -140,6 +140,12 @@ INNER = {"$defs": {"n": {"type": "null"}}, "items": {"$ref": "#/$defs/n"}}
             [{"a": 1}],
             [{"a": 1, "b": 1}],
         ),
+        (
+            {"type": "array", "unevaluatedItems": {"const": 1}}
+            | {"dependentSchemas": {"a": {"items": {"const": 2}}}},
+            [[1]],
+            [[2]],
+        ),
     ],
     ids=lambda value: ascii(value)[:60],
 )
