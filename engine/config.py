@@ -100,6 +100,12 @@ class EngineConfig:
         "else what is free)",
         group="capacity",
     )
+    kv_cache_dtype: str = setting(
+        "auto",
+        OneOf(("auto", "fp8", "fp8_e4m3")),
+        "fp8 rounds keys and values to one byte (default: %(default)s, the --dtype)",
+        group="capacity",
+    )
     gpu_memory_utilization: float | None = setting(
         None,
         Number(0, 1, above=True),
@@ -223,12 +229,17 @@ class SliceConfig:
 class Numerics:
     """The number formats and kernels that start-up chose from the settings and the device."""
 
-    dtype: str  # of the inputs to matrix products, and of the KV cache
+    dtype: str  # of the inputs to matrix products, and usually of the KV cache
     platform: str  # cpu, gpu or tpu; matrix products are written differently for each
     int8: bool = False
     expert_kernel: bool = False  # experts use the GPU's grouped matmul kernel, or the TPU's tiles
     native: bool = False  # the CPU kernels serve; their arithmetic is float32 whatever the `dtype`
     stored_dtype: str | None = None  # set where the CPU kernels keep the checkpoint's own type
+    fp8_cache: bool = False
+
+    @property
+    def cache_dtype(self) -> str:
+        return "float8_e4m3fn" if self.fp8_cache else self.dtype
 
     @property
     def weight_dtype(self) -> str:

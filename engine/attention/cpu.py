@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float
-from ..kernels.cpu import ops
+from ..kernels.cpu.attention import attend
+from ..kernels.cpu.call import LANES
 from .backend import AttentionMetadata, Heads, Windows
 
 
@@ -23,7 +24,7 @@ class NativeAttention:
         # The cache holds raw bits as unsigned integers, so that XLA never converts it.
         # The head size is padded to whole SIMD vectors.
         bits = jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
-        width = head_size + -head_size % ops.LANES
+        width = head_size + -head_size % LANES
         return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, width), bits)
 
     def plan(self, batch: AttentionMetadata, heads: Heads, windows: Windows) -> AttentionMetadata:
@@ -40,4 +41,4 @@ class NativeAttention:
         logit_softcap: float | None,
     ) -> tuple[Float[Array, "tokens heads size"], Array]:
         q, k, v = (each.astype(jnp.float32) for each in (queries, keys, values))
-        return ops.attend((q, k, v), cache, plan, window, logit_softcap)
+        return attend((q, k, v), cache, plan, window, logit_softcap)

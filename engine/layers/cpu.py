@@ -11,7 +11,11 @@ from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture
 from ..config import Numerics
 from ..distributed.sharding import AXIS, all_gather_columns, all_to_all_rows, heads_per_device
-from ..kernels.cpu import ops
+from ..kernels.cpu.call import pad_axis
+from ..kernels.cpu.heads import split_heads
+from ..kernels.cpu.linear import linear, lookup, pack
+from ..kernels.cpu.routing import mix, route
+from ..kernels.cpu.rowwise import NormWeights, normalise
 from .linear import add_residual
 from .norm import Norm
 from .params import Tensors, concat_tensors
@@ -21,15 +25,13 @@ from .rotary import CosSin
 
 class NativeNorm(Norm):
     def __call__(self, x: Float[Array, "rows size"], num_valid: Array) -> Float[Array, "rows size"]:
-        return ops.normalise(x, num_valid, _norm_weights(self))
+        return normalise(x, num_valid, _norm_weights(self))
 
 
-def _norm_weights(norm: Norm | None) -> ops.NormWeights:
+def _norm_weights(norm: Norm | None) -> NormWeights:
     if norm is None:
-        return ops.NormWeights()
-    return ops.NormWeights(
-        norm.weight[...], None if norm.bias is None else norm.bias[...], norm.eps
-    )
+        return NormWeights()
+    return NormWeights(norm.weight[...], None if norm.bias is None else norm.bias[...], norm.eps)
 
 
 class NativeLinear(nnx.Module):
@@ -59,10 +61,10 @@ class NativeLinear(nnx.Module):
         self.outputs, self.inputs = weight.shape[axis] // (1 + self.gated), weight.shape[-1]
         self.gathers = split_inputs and devices > 1
         if self.gathers:
-            weight = all_to_all_rows(ops.pad_axis(weight, axis, devices))
+            weight = all_to_all_rows(pad_axis(weight, axis, devices))
             per_output = [None if x is None else _local_columns(x) for x in per_output]
         self.local_outputs = weight.shape[axis] // (1 + self.gated)
-        self.matrix = nnx.data(ops.pack(weight, *per_output, gated=self.gated))
+        self.matrix = nnx.data(pack(weight, *per_output, gated=self.gated))
 
     def __call__(
         self,
@@ -74,7 +76,7 @@ class NativeLinear(nnx.Module):
         high_precision: bool = False,
         experts: Int[Array, "rows choices"] | None = None,
     ) -> Float[Array, "rows out"]:
-        y = ops.linear(
+        y = linear(
             all_gather_columns(x) if self.gathers else x,
             num_valid,
             self.matrix,
@@ -91,12 +93,12 @@ class NativeLinear(nnx.Module):
         return add_residual(residual, all_gather_columns(y)[..., : self.outputs])
 
     def lookup(self, rows: Int[Array, "tokens"]) -> Float[Array, "tokens in"]:
-        return ops.lookup(self.matrix, rows, self.inputs)
+        return lookup(self.matrix, rows, self.inputs)
 
 
 def _local_columns(x: Array) -> Array:
     devices = lax.axis_size(AXIS)
-    shards = ops.pad_axis(x, -1, devices).reshape(*x.shape[:-1], devices, -1)
+    shards = pad_axis(x, -1, devices).reshape(*x.shape[:-1], devices, -1)
     return shards[..., lax.axis_index(AXIS), :]
 
 
@@ -106,14 +108,14 @@ class NativeSplitHeads(SplitHeads):
     ) -> tuple[Array, Array, Array]:
         heads = heads_per_device(self.arch, lax.axis_size(AXIS))
         norms = _norm_weights(self.query_norm), _norm_weights(self.key_norm)
-        return ops.split_heads(qkv, num_valid, heads, norms, cos_sin, self.arch.query_scale)
+        return split_heads(qkv, num_valid, heads, norms, cos_sin, self.arch.query_scale)
 
 
 class NativeSparseMoe(nnx.Module):
     def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
         assert arch.moe is not None
         self.moe = arch.moe
-        self.router = nnx.data(ops.pack(tensors["router.weight"].astype(jnp.float32)))
+        self.router = nnx.data(pack(tensors["router.weight"].astype(jnp.float32)))
         self.up = NativeLinear(
             tensors, numerics, "expert_gate", "expert_up", activation=arch.activation
         )
@@ -123,9 +125,7 @@ class NativeSparseMoe(nnx.Module):
         self, x: Array, num_valid: Array, *, norm: Norm, residual: Array | None = None
     ) -> Float[Array, "tokens hidden"]:
         moe, x = self.moe, norm(x, num_valid)
-        logits = ops.linear(x, num_valid, self.router, moe.experts)
-        topk_weights, topk_ids = ops.route(
-            logits, num_valid, moe.experts_per_token, moe.renormalize
-        )
+        logits = linear(x, num_valid, self.router, moe.experts)
+        topk_weights, topk_ids = route(logits, num_valid, moe.experts_per_token, moe.renormalize)
         outputs = self.down(self.up(x, num_valid, experts=topk_ids), num_valid, experts=topk_ids)
-        return add_residual(residual, ops.mix(outputs, topk_weights, num_valid))
+        return add_residual(residual, mix(outputs, topk_weights, num_valid))

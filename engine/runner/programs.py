@@ -26,7 +26,7 @@ from ..distributed.sharding import (
     heads_per_device,
     shard_rows,
 )
-from ..kernels.cpu.ops import SAMPLER_KERNELS
+from ..kernels.cpu.sampler import SAMPLER_KERNELS
 from ..layers.rotary import CosSin, rotary_cos_sin
 from ..models.decoder import EmbedAndHead, Hidden
 from .input_batch import FROM_DEVICE, fields

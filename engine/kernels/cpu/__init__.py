@@ -1,1 +1,1 @@
-"""The native CPU kernels: their C++ source, its build, and their JAX calls in `ops.py`."""
+"""The native CPU kernels. Each header has a Python file of the same name, with its JAX calls."""

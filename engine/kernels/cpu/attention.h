@@ -10,12 +10,13 @@
 #include <numeric>
 #include <vector>
 
+#include "ffi.h"
 #include "threads.h"
 #include "tile.h"
 
 namespace tokenloom {
 
-// The dtypes of the KV cache. A new one needs a struct here and a line in `bindings.cc`.
+// The dtypes of the KV cache. A new one needs a struct here and a line in `attend`.
 struct Float32Cache {
   using Element = float;
   static INLINE Floats load(const Element* from) { return Floats::load(from); }
@@ -302,5 +303,28 @@ class PagedAttention {
   std::vector<Item> items_;
   int64_t partial_floats_ = 0;
 };
+
+namespace kernels {
+
+// The cache is updated in place: its argument and its result alias one buffer.
+void attend(Options options, Array queries, Array keys, Array values, Array /* cache */,
+            Array positions, Array write_pages, Array row_count, Array query_starts, Array slots,
+            Array page_table, Array out, Array cache) {
+  Attention job;
+  job.queries = queries.floats(), job.keys = keys.floats(), job.values = values.floats();
+  job.out = out.floats(), job.cache = cache.data, job.page_size = cache.size(3);
+  job.heads = queries.size(1), job.kv_heads = keys.size(1), job.size = keys.size(2);
+  job.window = options[0], job.logit_softcap = options[1];
+  job.positions = positions.ints(), job.write_pages = write_pages.ints();
+  job.query_starts = query_starts.ints(), job.slots = slots.ints(),
+  job.row_count = *row_count.ints();
+  job.page_table = page_table.ints(), job.table_width = page_table.size(1);
+  if (cache.type == ffi::U32) PagedAttention<Float32Cache>(job).run();
+  else PagedAttention<Bfloat16Cache>(job).run();
+}
+
+}  // namespace kernels
+
+EXPORT(attend);
 
 }  // namespace tokenloom

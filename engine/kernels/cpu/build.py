@@ -143,7 +143,7 @@ def why_unavailable() -> str | None:
 
 @functools.cache
 def ffi_target(kernel: str) -> str:
-    """Registers a handler of `bindings.cc` with XLA, and returns its name there."""
+    """Registers a kernel that `ffi.h` exports with XLA, and returns its name there."""
     name = f"tokenloom_{kernel}"
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(load()[name]), platform="cpu")
     return name

@@ -8,7 +8,7 @@
 //   pack     turns a row of activations into one 32-bit word for each term, and passes each 16
 //            words to `store(first_word, words)`
 //   scaled   dequantizes a finished accumulator
-// A new weight format needs a struct here and a line in `bindings.cc`.
+// A new weight format needs a struct here and a line in `linear.h`'s binding.
 #pragma once
 
 #include <cmath>

@@ -6,6 +6,8 @@
 
 #include <vector>
 
+#include "activation.h"
+#include "ffi.h"
 #include "formats.h"
 #include "rowwise.h"
 #include "tile.h"
@@ -182,5 +184,31 @@ class Product {
   std::vector<Rows> tiles_;
   std::vector<Block> blocks_;
 };
+
+namespace kernels {
+
+void linear(Options options, Array x, Array num_valid, Array experts, Array norm_weight,
+            Array norm_bias, Array weight, Array bias, Array residual, Array y, Array packed) {
+  const int64_t choices = experts.data ? experts.size(1) : 1, input_bits = options[3];
+  Linear job;
+  job.x = x.floats(), job.inputs = x.size(-1), job.copies = x.rank == 2 ? choices : 1;
+  job.rows = *num_valid.ints() * choices, job.experts = experts.ints();
+  job.norm = {norm_weight.floats(), norm_bias.floats(), float(options[0])};
+  job.weight = weight.as<char>(), job.expert_count = experts.data ? weight.size(0) : 1;
+  job.panels = weight.size(-4), job.lines = weight.size(-3) / kLanes * kLanes;
+  job.bias = bias.floats(), job.activation = Activation(options[1]), job.gated = options[2];
+  job.residual = residual.floats(), job.y = y.floats(), job.outputs = y.size(-1);
+  job.input_bits = input_bits, job.packed = packed.floats();
+  if (weight.type == ffi::F32) Product<Float32>(job).run();
+  else if (weight.type == ffi::F16) Product<Float16>(job).run();
+  else if (weight.type == ffi::BF16) Product<Bfloat16>(job).run();
+  else if (input_bits == 8) Product<Int8ByInt8>(job).run();
+  else if (input_bits == 16) Product<Int8ByInt16>(job).run();
+  else Product<Int8ByFloats>(job).run();
+}
+
+}  // namespace kernels
+
+EXPORT(linear);
 
 }  // namespace tokenloom

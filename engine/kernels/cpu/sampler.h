@@ -8,6 +8,7 @@
 #include <functional>
 #include <vector>
 
+#include "ffi.h"
 #include "threads.h"
 
 namespace tokenloom {
@@ -277,5 +278,58 @@ inline float score(const float* logits, int64_t size, int32_t token, int64_t cou
   std::transform(top, top + count, top, logprob);
   return logprob(logits[std::clamp<int64_t>(token, 0, size - 1)]);
 }
+
+namespace kernels {
+
+void penalise_and_mask(Options, Array raw, Array counts, Array slots, Array prompt_mask,
+                       Array repetition, Array frequency, Array presence, Array permitted,
+                       Array logits) {
+  parallel_for(raw.size(0), [&](int64_t row) {
+    const Penalties penalties{*repetition.floats(row), *frequency.floats(row),
+                              *presence.floats(row), counts.ints(*slots.ints(row)),
+                              prompt_mask.ints(row)};
+    tokenloom::penalise_and_mask(raw.floats(row), raw.size(1), penalties, permitted.ints(row),
+                                 logits.floats(row));
+  });
+}
+
+void best(Options, Array logits, Array raw, Array peaks, Array tokens, Array broken) {
+  parallel_for(logits.size(0), [&](int64_t row) {
+    *tokens.ints(row) = tokenloom::best(logits.floats(row), logits.size(1));
+    // A penalty may overflow to infinity, which a ban then turns into NaN. Such a row must fail,
+    // and not be sampled from.
+    const bool failed = is_broken(logits.floats(row), logits.size(1));
+    *peaks.floats(row) = failed ? kInfinity : logits.floats(row)[*tokens.ints(row)];
+    *broken.as<bool>(row) = is_broken(raw.floats(row), raw.size(1));
+  });
+}
+
+void filter_and_draw(Options, Array logits, Array peaks, Array random, Array temperature,
+                     Array top_k, Array top_p, Array min_p, Array keys, Array positions,
+                     Array tokens, Array floors) {
+  parallel_for(logits.size(0), [&](int64_t row) {
+    if (!*random.as<bool>(row)) return;
+    const Filters filters{*temperature.floats(row), *top_k.ints(row), *top_p.floats(row),
+                          *min_p.floats(row)};
+    const Draw draw(logits.floats(row), logits.size(1), *peaks.floats(row), filters);
+    *tokens.ints(row) = draw.token(GumbelNoise(keys.as<uint32_t>(row), *positions.ints(row)));
+    *floors.floats(row) = draw.lowest_kept_logit();
+  });
+}
+
+void score(Options, Array logits, Array tokens, Array logprobs, Array top_ids, Array top_logprobs) {
+  parallel_for(logits.size(0), [&](int64_t row) {
+    *logprobs.floats(row) =
+        tokenloom::score(logits.floats(row), logits.size(1), *tokens.ints(row), top_ids.size(1),
+                         top_ids.ints(row), top_logprobs.floats(row));
+  });
+}
+
+}  // namespace kernels
+
+EXPORT(penalise_and_mask);
+EXPORT(best);
+EXPORT(filter_and_draw);
+EXPORT(score);
 
 }  // namespace tokenloom

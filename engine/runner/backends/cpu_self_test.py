@@ -19,7 +19,7 @@ from ....sampling.shapes import Array
 from ...architecture import Architecture, LayerKind
 from ...config import Numerics
 from ...distributed.sharding import AXIS, REPLICATED
-from ...kernels.cpu.ops import SAMPLER_KERNELS
+from ...kernels.cpu.sampler import SAMPLER_KERNELS
 from ...layers.rotary import rotary_cos_sin
 from ...loader.assemble import quantize_group
 from ...models.decoder import EmbedAndHead, Layer

@@ -16,7 +16,7 @@ from ....sampling.ops.state import SamplerState
 from ....sampling.params import MAX_TOP_LOGPROBS
 from ....sampling.shapes import Array
 from ...distributed.devices import find_devices
-from ...kernels.cpu.ops import SAMPLER_KERNELS
+from ...kernels.cpu.sampler import SAMPLER_KERNELS
 from ...runner.layout import ModelLayout
 from .ceilings import median_seconds, queue_depth
 

@@ -17,7 +17,7 @@ from tests.disks import small_disk
 from tests.engine.helpers import greedy, needs_cpu_kernels, random_prompts
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.distributed import devices
-from tokenloom.engine.kernels.cpu import build, ops
+from tokenloom.engine.kernels.cpu import build
 from tokenloom.engine.runner.backends import backend_selector
 
 HERE = Path(__file__).parent
@@ -67,7 +67,7 @@ def test_the_kernels_pass_under_the_address_sanitizer(target):
     )
     # Only the integer products differ without VNNI.
     only = ["-k", "int8 or integer"] if target == "AVX-512" else []
-    command = sys.executable, "-c", script, "-qxs", "--noconftest", HERE / "test_cpu.py", *only
+    command = sys.executable, "-c", script, "-qxs", "--noconftest", HERE / "cpu", *only
     run = subprocess.run(command, capture_output=True, text=True, timeout=1200, env=environment)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[:5000]
     assert run.stdout.startswith(f"{target.split()[0]} on ")
@@ -248,13 +248,17 @@ def test_a_containers_quota_bounds_the_threads(files, quotas, tmp_path):
 def test_a_faulty_kernel_is_reported_and_not_used(
     kernel, named, byte_model, byte_reference, one_bucket, unchecked, monkeypatch, caplog
 ):
-    def faulty(name, *arguments, right=ops._call, **options):
-        if name == kernel == "best":
+    def faulty(target, *shapes, right=jax.ffi.ffi_call, **settings):
+        if target == "tokenloom_best" and kernel == "best":
             raise build.BuildError("c++ failed")
-        results = right(name, *arguments, **options)
-        return (results[0] * 1.05, *results[1:]) if name == kernel else results
 
-    monkeypatch.setattr(ops, "_call", faulty)
+        def call(*arguments, **options):
+            first, *rest = right(target, *shapes, **settings)(*arguments, **options)
+            return first * 1.05, *rest
+
+        return call if target == f"tokenloom_{kernel}" else right(target, *shapes, **settings)
+
+    monkeypatch.setattr(jax.ffi, "ffi_call", faulty)
     jax.clear_caches()
     try:
         assert served_by(byte_model, byte_reference) == "xla"

@@ -1,0 +1,69 @@
+"""A layer's view of its state during one step."""
+
+from typing import Any, NamedTuple
+
+from ...sampling.shapes import Array, Float, Int
+from ..state import PagedState
+from .backend import AttentionBackend, AttentionMetadata, Heads
+
+
+class PagedCache(NamedTuple):
+    """One layer's pages, with the backend that lays them out and its plan for this step."""
+
+    backend: AttentionBackend
+    state: PagedState
+    plan: Any
+    arrays: tuple[Array, ...]
+    pending: Any = None
+
+    def write(
+        self,
+        keys: Float[Array, "tokens kv_heads size"],
+        values: Float[Array, "tokens kv_heads size"] | None,
+    ) -> "PagedCache":
+        """Store this step's keys and values. A latent cache takes no values."""
+        return self._replace(pending=(keys, values))
+
+    def attend(
+        self, queries: Float[Array, "tokens heads size"], sinks: Float[Array, "heads"] | None = None
+    ) -> tuple[Float[Array, "tokens heads value_size"], "PagedCache"]:
+        state = self.state
+        out, array = self.backend.attend(
+            queries, *self.pending, self.arrays[0], self.plan, state.window, state.logit_softcap
+        )
+        return out, self._replace(arrays=(array,))
+
+
+def page_shapes(backend: AttentionBackend, pages: int, state: PagedState, dtype: str) -> Any:
+    """The arrays that hold this many pages of one layer on one device, with pages on axis 0."""
+    return (backend.cache_shape(pages, state.kv_heads, state.head_size, dtype),)
+
+
+def plan_attention(
+    backend: AttentionBackend, batch: AttentionMetadata, state: PagedState, dtype: str
+) -> Any:
+    """`dtype` is that of the queries."""
+    heads = Heads(state.heads, state.kv_heads, state.head_size, dtype)
+    return backend.plan(batch, heads, [state.window])
+
+
+class RecurrentMetadata(NamedTuple):
+    """Says which entry of a recurrent state each row starts from, and which ones it writes.
+
+    Entry 0 is reserved, and may hold anything. A row's last token always writes an entry. Several
+    rows may read one entry, and a row may overwrite the entry that it alone reads, with its last
+    token. No other entry is both read and written in a step.
+    """
+
+    row_count: Int[Array, ""]  # rows that are not padding
+    decode_count: Int[Array, ""]  # this many leading rows have one token each
+    query_starts: Int[Array, "rows+1"]  # as in `AttentionMetadata`
+    read_entries: Int[Array, "rows"]  # 0 means a state of zeros, as at a sequence's start
+    write_entries: Int[Array, "tokens"]  # where the state after each token goes; 0 is nowhere
+
+
+class RecurrentCache(NamedTuple):
+    """One layer's recurrent state: its declared arrays, each with a leading axis of entries."""
+
+    batch: RecurrentMetadata
+    arrays: tuple[Array, ...]
