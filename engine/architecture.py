@@ -1,30 +1,82 @@
-"""The hyperparameters of a decoder, in one form for every model family."""
+"""The hyperparameters of a decoder, in one form for every model family.
+
+A layer is a mixer, which passes information between tokens, and then an MLP. Each kind of either is
+one file of layers/, with a frozen config that implements a protocol below.
+"""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Protocol, Self
+
+from .specs import Specs
+from .state import LayerState
+
+Methods = tuple[tuple[str, Any], ...]  # pairs of a module's name and its quantization method
 
 
 @dataclass(frozen=True)
 class RotaryConfig:
     frequencies: tuple[float, ...]  # `inv_freq` in transformers, with RoPE scaling applied
     scale: float = 1.0  # multiplies cos and sin; YaRN's attention factor
+    long_frequencies: tuple[float, ...] | None = None  # for sequences beyond `rotary_switch`
+
+
+class Block(Protocol):
+    """What the configs of mixers and of MLPs have in common."""
+
+    def specs(self, arch: "Architecture") -> Specs: ...
+
+    def build(self, tensors: Any, arch: "Architecture", numerics: Any) -> Any:
+        """Make the module from one device's shard of the tensors, for these `Numerics`."""
+        ...
+
+    def temporaries(self, arch: "Architecture", devices: int) -> int:
+        """Estimate the bytes that each token takes on one device, at the block's widest stage."""
+        ...
+
+    def narrowed(self) -> Self:
+        """A small copy with the same options, for start-up's self-test."""
+        ...
+
+
+class MixerConfig(Block, Protocol):
+    """Its module is called as `mixer(x, cache, step, norm=, residual=)`, and returns `(y, cache)`.
+
+    The cache is a `PagedCache` or a `RecurrentCache`, as `state` declares.
+    """
+
+    @property
+    def rotary(self) -> RotaryConfig | None: ...
+
+    @property
+    def head_counts(self) -> tuple[int, int]:
+        """Heads that devices share out, and KV heads, which are repeated if there are too few."""
+        ...
+
+    def state(self, devices: int) -> LayerState: ...
+
+
+class MlpConfig(Block, Protocol):
+    """Its module is called as `mlp(x, num_valid, norm=, residual=)`."""
+
+    @property
+    def intermediate_size(self) -> int: ...
+
+    @property
+    def experts(self) -> int:
+        """It is 0 for a dense MLP."""
+        ...
+
+    @property
+    def experts_per_token(self) -> int: ...
 
 
 @dataclass(frozen=True)
 class LayerKind:
     """Everything that may differ between the layers of one model."""
 
-    rotary: RotaryConfig | None
-    window: int | None = None  # the sliding window, which counts the token's own position
-    sparse: bool = False  # the layer has a mixture of experts in place of a dense MLP
-
-
-@dataclass(frozen=True, kw_only=True)
-class MoeConfig:
-    experts: int
-    experts_per_token: int
-    intermediate_size: int
-    renormalize: bool  # scale the top-k routing weights to sum to 1
+    mixer: MixerConfig
+    mlp: MlpConfig
+    methods: Methods = ()  # how its quantized modules are held
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,26 +85,25 @@ class Architecture:
 
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
     layers: tuple[LayerKind, ...]
-    heads: int
-    kv_heads: int
-    head_size: int
     context_length: int
     norm_eps: float
-    query_scale: float  # multiplies the queries; usually head_size ** -0.5
     tied_embeddings: bool
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
-    gated: bool = True  # the MLP has a gate projection, as in SwiGLU
-    moe: MoeConfig | None = None
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
     layer_norm: bool = False  # LayerNorm, with a bias, in place of RMSNorm
     norm_offset: float = 0.0  # added to the stored weight of each norm
-    qk_norm: bool = False
-    post_norms: bool = False  # extra norms on the outputs of attention and of the MLP
+    post_norms: bool = False  # extra norms on the outputs of the mixer and of the MLP
     learned_positions: bool = False
     embedding_scale: float = 1.0
-    attn_logit_softcap: float | None = None
+    per_layer_input_size: int = 0  # each layer also embeds the token, in this many dimensions
+    rotary_switch: int | None = None  # LongRoPE: a longer sequence has other frequencies throughout
     final_logit_softcap: float | None = None
+    methods: Methods = ()  # of the embeddings and the head
+
+    @property
+    def moe(self) -> MlpConfig | None:
+        """The mixture of experts, which is the same in every layer that has one."""
+        return next((kind.mlp for kind in self.layers if kind.mlp.experts), None)
+
+    def states(self, devices: int) -> list[LayerState]:
+        return [kind.mixer.state(devices) for kind in self.layers]

@@ -44,7 +44,11 @@ class EngineConfig:
         None, TEXT, "the text of a config.json, for random weights", group=None
     )
     quantization: str | None = setting(
-        None, OneOf(("int8",)), "int8 weights, by output channel (default: none)", group="model"
+        None,
+        OneOf(("int8", "fp8", "compressed-tensors", "mxfp4", "awq", "gptq")),
+        "int8 quantizes weights as they load; the others only check that the checkpoint is of "
+        "that kind (default: as stored)",
+        group="model",
     )
     dtype: str = setting(
         "auto",
@@ -148,6 +152,12 @@ class EngineConfig:
     tpu_expert_tiling: bool = setting(
         True, BOOLEAN, "give the experts' product a tiling (on unless turned off)", group="devices"
     )
+    tpu_quantized_kernel: bool = setting(
+        True,
+        BOOLEAN,
+        "multiply by quantized checkpoints' weights with a kernel (on unless turned off)",
+        group="devices",
+    )
     step_timeout: int = setting(
         300,
         Integer(1),
@@ -233,9 +243,15 @@ class Numerics:
     platform: str  # cpu, gpu or tpu; matrix products are written differently for each
     int8: bool = False
     expert_kernel: bool = False  # experts use the GPU's grouped matmul kernel, or the TPU's tiles
-    native: bool = False  # the CPU kernels serve; their arithmetic is float32 whatever the `dtype`
+    kernels: str = "xla"  # the backend whose kernels serve: cpu, gpu, tpu, or xla for none
     stored_dtype: str | None = None  # set where the CPU kernels keep the checkpoint's own type
+    quantized_kernel: bool = False  # quantized matrices use the GPU's or the TPU's own kernel
     fp8_cache: bool = False
+
+    @property
+    def native(self) -> bool:
+        """The CPU kernels serve. Their arithmetic is float32, whatever the `dtype`."""
+        return self.kernels == "cpu"
 
     @property
     def cache_dtype(self) -> str:

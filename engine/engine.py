@@ -121,12 +121,18 @@ def _report(layout: ModelLayout) -> None:
         logger.info("CPU kernels: %s", build.describe())
     logger.info(
         "KV cache: %s tokens of %s in %s; context %s tokens; %d requests at once",
-        f"{limits.num_pages * limits.page_size:,}",
-        layout.numerics.dtype,
+        f"{layout.cache_tokens:,}",
+        layout.numerics.cache_dtype,
         gigabytes(layout.cache_bytes_per_device * mesh.size),
         f"{limits.max_model_len:,}",
-        limits.max_num_seqs,
+        min(limits.max_num_seqs, limits.state_entries or limits.max_num_seqs),
     )
+    if limits.state_entries:
+        logger.info(
+            "Of that, %s are %d recurrent states: one for each request, and the rest as snapshots",
+            gigabytes(limits.state_entries * layout.costs.entry_bytes * mesh.size),
+            limits.state_entries,
+        )
 
 
 def _vocabulary(arch: Architecture, tokenizer: Tokenizer | None, end_ids: set[int]) -> Vocabulary:

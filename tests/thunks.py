@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from tokenloom.engine.runner.executor import idle_row
+from tokenloom.engine.runner.input_batch import pack_pairs
 from tokenloom.engine.runner.model_runner import RECOUNT_TOKENS
 from tokenloom.engine.runner.precompile import Tracer
 from tokenloom.engine.runner.programs import Programs
@@ -29,9 +30,11 @@ def every_program(layout):
     """Trace all that the executor can dispatch, at every bucket."""
     programs = Programs(layout)
     tracer = Tracer(layout, programs)
-    table, state = tracer._page_table, tracer._state
-    row = np.pad(flatten_row(idle_row(layout.arch.vocab_size)), (1 + table.shape[1], 0))
-    yield programs.admit.trace(row, table, state)
+    tables, state, limits = tracer._page_tables, tracer._state, layout.limits
+    pages = sum(table.shape[1] for table in tables)
+    row = np.pad(flatten_row(idle_row(layout.arch.vocab_size)), (1 + pages, 0))
+    yield programs.admit.trace(row, tables, state)
+    yield programs.hold.trace(tracer._hidden, pack_pairs([], limits.max_num_seqs, 0), tracer._held)
     yield programs.recount.trace(np.zeros(1 + RECOUNT_TOKENS, np.int32), state)
     yield from tracer.every_bucket()
 

@@ -3,16 +3,13 @@
 import time
 from concurrent.futures import Future
 
-import numpy as np
-
 from ...sampling.grammar.compiler import Grammar, GrammarCompiler
-from ...sampling.grammar.matcher import GrammarMatcher
 from ..client import Sink
 from ..messages import EngineRequest, RequestId
+from ..runner.input_batch import HELD
 from ..runner.model_runner import ModelRunner
 from ..runner.profiler import Profiler
-from ..scheduler.scheduler import Chunk, Scheduler
-from ..scheduler.sequence import Sequence
+from ..scheduler.scheduler import Chunk, Scheduler, SchedulerOutput
 from ..tokenizer.tokenizer import Tokenizer
 from .grammar_masks import POLL_SECONDS, GrammarMaskFiller
 from .output_processor import InFlight, OutputProcessor, PromptLogprobs
@@ -70,9 +67,9 @@ class EngineCore:
             self.runner.forward(step.chunks)
         self._outputs.process(self._in_flight)
         self._fill_masks(step.chunks, deliver)
-        self._in_flight = self._sample(step.chunks)
+        self._in_flight = self._sample(step)
         self._flush(deliver)
-        if not step.chunks and self.busy:  # all that is left waits for a grammar's threads
+        if not (step.chunks or step.resumed) and self.busy:  # all wait for a grammar's threads
             time.sleep(POLL_SECONDS)
 
     def close(self) -> None:
@@ -98,38 +95,36 @@ class EngineCore:
             self._flush(deliver)  # step N's text need not wait for the masks
             self._masks.fill(matchers, self.runner.forward_is_done)
 
-    def _sample(self, chunks: list[Chunk]) -> InFlight:
-        flight, pairs, masks, end = InFlight(), [], {}, 0
-        for chunk in chunks:
+    def _sample(self, step: SchedulerOutput) -> InFlight:
+        flight, pairs, masks, late, end = InFlight(), [], {}, [], 0
+        due = [(sequence, HELD) for sequence in step.resumed]
+        for chunk in step.chunks:
             sequence, _, size, samples = chunk
             end += size
-            if sequence.slot is None:  # it ended in the step just read, so this chunk is surplus
-                continue
-            if sequence.pending_prompt_logprobs:
+            if sequence.pending_prompt_logprobs and sequence.slot is not None:
                 flight.prompts += self._score_prompt(chunk, end - size)
-            if not samples:
+            if samples:
+                due.append((sequence, end - 1))
+        for sequence, index in due:
+            if sequence.slot is None:  # it ended in the step just read, so its chunk is surplus
                 continue
-            if sequence.matcher is not None:
-                if (mask := self._take_mask(sequence, sequence.matcher)) is None:
+            if (matcher := sequence.matcher) is not None:
+                sequence.mask_was_late = (mask := matcher.mask) is None
+                if mask is None:
+                    late.append((index, sequence.slot))
+                    continue
+                if matcher.error is not None:
+                    self._outputs.fail(sequence, matcher.error)
                     continue
                 masks[len(pairs)] = mask
             sequence.in_flight = 1
             flight.rows.append(sequence)
-            pairs.append((end - 1, sequence.slot))
+            pairs.append((index, sequence.slot))
         if pairs:
             flight.sampled = self.runner.sample(pairs, masks)
+        if late:  # a recurrent state has moved on, so their last tokens cannot be computed again
+            self.runner.hold(late)
         return flight
-
-    def _take_mask(self, sequence: Sequence, matcher: GrammarMatcher) -> np.ndarray | None:
-        """A sequence whose mask is late is sampled in a later step. One whose mask failed ends."""
-        if (mask := matcher.mask) is None:
-            self.scheduler.postpone_sampling(sequence)
-            return None
-        sequence.mask_was_late = False
-        if matcher.error is not None:
-            self._outputs.fail(sequence, matcher.error)
-            return None
-        return mask
 
     def _score_prompt(self, chunk: Chunk, first_index: int) -> list[PromptLogprobs]:
         """Dispatches logprobs for the prompt tokens that this chunk predicts, some at a time.

@@ -17,8 +17,9 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ...sampling.shapes import Array
-from ..architecture import Architecture
+from ..architecture import Architecture, MixerConfig
 from ..errors import StartupError, first_line
+from ..specs import Spec
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Split(Enum):
     PADDING_TO_TILES = auto()  # to whole tiles of 128, so that the shards join without a shift
 
 
-# The sharding rules, by the logical axes of `models/tensors.py`. Other axes are replicated.
+# The sharding rules, by the logical axes that layers declare. Other axes are replicated.
 # The KV cache follows "kv_heads". Every device holds a shard of every expert, so none is ever idle.
 RULES = {
     "heads": Split.EVENLY,
@@ -48,7 +49,15 @@ RULES = {
 
 
 def can_shard_over(arch: Architecture, devices: int) -> bool:
-    return arch.heads % devices == 0 and 0 in (arch.kv_heads % devices, devices % arch.kv_heads)
+    return all(
+        heads % devices == 0 and 0 in (kv_heads % devices, devices % kv_heads)
+        for heads, kv_heads in {kind.mixer.head_counts for kind in arch.layers}
+    )
+
+
+def _describe_heads(arch: Architecture) -> str:
+    counts = dict.fromkeys(kind.mixer.head_counts for kind in arch.layers)
+    return ", and elsewhere ".join(f"{heads} heads and {kv} KV heads" for heads, kv in counts)
 
 
 def choose_mesh(
@@ -68,14 +77,14 @@ def choose_mesh(
         size = possible[-1]
         if size < len(devices):
             logger.warning(
-                "Using %d of %d devices: %d heads and %d KV heads do not divide among more",
-                *(size, len(devices), arch.heads, arch.kv_heads),
+                "Using %d of %d devices: %s do not divide among more",
+                *(size, len(devices), _describe_heads(arch)),
             )
     elif size > len(devices):
         raise StartupError(f"--tensor-parallel-size is {size}, but JAX sees {len(devices)} devices")
     elif size not in possible:
         raise StartupError(
-            f"{arch.heads} heads and {arch.kv_heads} KV heads do not divide among {size} devices; "
+            f"{_describe_heads(arch)} do not divide among {size} devices; "
             f"--tensor-parallel-size may be {', '.join(map(str, possible))}"
         )
     return Mesh(np.array(ring_order(devices[:size])), (AXIS,))
@@ -114,33 +123,35 @@ def expert_shapes_per_device(arch: Architecture, devices: int) -> list[tuple[int
     return [(hidden, 2 * inner), (inner, hidden)]
 
 
-def heads_per_device(arch: Architecture, devices: int) -> tuple[int, int]:
+def heads_per_device(mixer: MixerConfig, devices: int) -> tuple[int, int]:
     """The number of query heads and of KV heads that each device holds."""
-    return arch.heads // devices, max(1, arch.kv_heads // devices)
+    heads, kv_heads = mixer.head_counts
+    return heads // devices, max(1, kv_heads // devices)
 
 
 def partition_spec(axes: Sequence[str]) -> PartitionSpec:
     return PartitionSpec(*(AXIS if axis in RULES else None for axis in axes))
 
 
-def loading_sharding(mesh: Mesh, axes: Sequence[str], shape: Sequence[int]) -> NamedSharding:
+def loading_sharding(mesh: Mesh, spec: Spec) -> NamedSharding:
     """The sharding in which a checkpoint tensor is loaded: replicated if it splits unevenly."""
+    axes, shape = spec.axes, spec.shape
     even = all(n % mesh.size == 0 for axis, n in zip(axes, shape, strict=True) if axis in RULES)
     return NamedSharding(mesh, partition_spec(axes) if even else REPLICATED)
 
 
-def make_divisible(tensor: Array, axes: Sequence[str], arch: Architecture, devices: int) -> Array:
+def make_divisible(tensor: Array, spec: Spec, devices: int) -> Array:
     """Pad or replicate the sharded axes of `tensor` as `RULES` says, so that they split evenly."""
-    for index, axis in enumerate(axes):
+    for index, axis in enumerate(spec.axes):
         before, size, after = tensor.shape[:index], tensor.shape[index], tensor.shape[index + 1 :]
         rule = RULES.get(axis, Split.EVENLY)
         unit = {Split.PADDING: devices, Split.PADDING_TO_TILES: 128 * devices}.get(rule)
         if unit and size % unit and devices > 1:
             zeros = jnp.zeros((*before, -size % unit, *after), tensor.dtype)
             tensor = jnp.concatenate([tensor, zeros], axis=index)
-        elif rule is Split.REPEATING_HEADS and devices > arch.kv_heads:
-            heads = tensor.reshape(*before, arch.kv_heads, -1, *after)
-            tensor = heads.repeat(devices // arch.kv_heads, index).reshape(*before, -1, *after)
+        elif rule is Split.REPEATING_HEADS and devices > spec.kv_heads:
+            heads = tensor.reshape(*before, spec.kv_heads, -1, *after)
+            tensor = heads.repeat(devices // spec.kv_heads, index).reshape(*before, -1, *after)
     return tensor
 
 

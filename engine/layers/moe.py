@@ -1,5 +1,8 @@
 """A mixture of experts, in which each token is multiplied only by the experts chosen for it."""
 
+from dataclasses import dataclass, replace
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,53 +12,53 @@ from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture
 from ..config import Numerics
 from ..distributed.sharding import all_reduce_sum
-from ..kernels.matmul import dot, precision_for
+from ..kernels.cpu.linear import linear, pack
+from ..kernels.cpu.routing import mix, route
+from ..kernels.matmul import dot
 from ..kernels.tiling import assign_tiles, exclusive_cumsum
-from ..kernels.tpu.grouped_matmul import ragged_dot as tiled_ragged_dot
+from ..specs import Specs, matrix, small
 from .activation import activate
-from .linear import add_residual
+from .linear.cpu import NativeLinear
+from .linear.experts import ExpertMatrices
+from .linear.xla import add_residual
 from .norm import Norm
-from .params import Tensors, concat_tensors, optional_param
+from .params import Tensors, concat_tensors
 
 MAX_TILE_ROWS = 128
 
 
-class ExpertMatrices(nnx.Module):
-    """One projection of all experts, stacked as [experts, inputs, outputs].
+@dataclass(frozen=True, kw_only=True)
+class MoeConfig:
+    experts: int
+    experts_per_token: int
+    intermediate_size: int
+    renormalize: bool  # scale the top-k routing weights to sum to 1
 
-    With the last two axes the other way round, a TPU would copy the weights at every step.
-    """
+    def specs(self, arch: Architecture) -> Specs:
+        experts, hidden, inner = self.experts, arch.hidden_size, self.intermediate_size
+        return (
+            small("router", experts=experts, hidden=hidden)
+            | matrix("expert_gate", experts=experts, expert_mlp=inner, hidden=hidden)
+            | matrix("expert_up", experts=experts, expert_mlp=inner, hidden=hidden)
+            | matrix("expert_down", experts=experts, hidden=hidden, expert_mlp=inner)
+        )
 
-    def __init__(self, tensors: Tensors, numerics: Numerics, *names: str) -> None:
-        self.numerics, self.dtype = numerics, numerics.dtype
-        weight = concat_tensors(tensors, names, "weight", self.dtype, 1)
-        self.weight = nnx.Param(weight.swapaxes(1, 2))
-        self.scale = optional_param(tensors, names, "scale", 1)
+    def build(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> nnx.Module:
+        return (NativeSparseMoe if numerics.native else SparseMoe)(tensors, arch, self, numerics)
 
-    def ragged(
-        self, x: Float[Array, "rows in"], experts: Int[Array, "rows"], sizes: Int[Array, "experts"]
-    ) -> Float[Array, "rows out"]:
-        """Run a grouped matmul. The rows are sorted by expert, and `sizes` counts each one's."""
-        x, weight = x.astype(self.dtype), self.weight[...]
-        if self.numerics.expert_kernel and self.numerics.platform == "tpu":
-            y = tiled_ragged_dot(x, weight, sizes)
-        elif self.numerics.expert_kernel:
-            from ..kernels.gpu.grouped_matmul import ragged_dot  # Triton may be missing
+    def temporaries(self, arch: Architecture, devices: int) -> int:
+        per_row = 10 * self.intermediate_size // devices + 4 * arch.hidden_size
+        return self.experts_per_token * per_row
 
-            y = ragged_dot(x, weight, sizes, interpret=self.numerics.platform == "cpu")
-        else:
-            y = lax.ragged_dot(x, weight, sizes, precision_for(x), jnp.float32)
-        return y if self.scale is None else y * self.scale[...][experts]
-
-    def single(self, x: Float[Array, "rows in"], expert: Array) -> Float[Array, "rows out"]:
-        x, weight = x.astype(self.dtype), self.weight[...][expert].astype(self.dtype)
-        y = jnp.dot(x, weight, precision=precision_for(x), preferred_element_type=jnp.float32)
-        return y if self.scale is None else y * self.scale[...][expert]
+    def narrowed(self) -> Self:
+        return replace(self, experts=5, experts_per_token=2, intermediate_size=40)
 
 
 class SparseMoe(nnx.Module):
-    def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
-        self.arch, self.numerics = arch, numerics
+    def __init__(
+        self, tensors: Tensors, arch: Architecture, moe: MoeConfig, numerics: Numerics
+    ) -> None:
+        self.arch, self.moe, self.numerics = arch, moe, numerics
         self.router = nnx.Param(concat_tensors(tensors, ("router",), "weight", "float32"))
         self.up = ExpertMatrices(tensors, numerics, "expert_gate", "expert_up")
         self.down = ExpertMatrices(tensors, numerics, "expert_down")
@@ -63,8 +66,7 @@ class SparseMoe(nnx.Module):
     def __call__(
         self, x: Array, num_valid: Array, *, norm: Norm, residual: Array | None = None
     ) -> Float[Array, "tokens hidden"]:
-        moe, x = self.arch.moe, norm(x, num_valid)
-        assert moe is not None
+        moe, x = self.moe, norm(x, num_valid)
         probabilities = jax.nn.softmax(dot(x, self.router[...]))
         topk_weights, topk_ids = lax.top_k(probabilities, moe.experts_per_token)
         if moe.renormalize:
@@ -104,3 +106,24 @@ class SparseMoe(nnx.Module):
             return lax.dynamic_update_slice_in_dim(out, y, start, 0)
 
         return lax.fori_loop(0, tiles.sum(), run_tile, jnp.zeros_like(rows))[:count]
+
+
+class NativeSparseMoe(nnx.Module):
+    def __init__(
+        self, tensors: Tensors, arch: Architecture, moe: MoeConfig, numerics: Numerics
+    ) -> None:
+        self.moe = moe
+        self.router = nnx.data(pack(tensors["router.weight"].astype(jnp.float32)))
+        self.up = NativeLinear(
+            tensors, numerics, "expert_gate", "expert_up", activation=arch.activation
+        )
+        self.down = NativeLinear(tensors, numerics, "expert_down", split_inputs=True)
+
+    def __call__(
+        self, x: Array, num_valid: Array, *, norm: Norm, residual: Array | None = None
+    ) -> Float[Array, "tokens hidden"]:
+        moe, x = self.moe, norm(x, num_valid)
+        logits = linear(x, num_valid, self.router, moe.experts)
+        topk_weights, topk_ids = route(logits, num_valid, moe.experts_per_token, moe.renormalize)
+        outputs = self.down(self.up(x, num_valid, experts=topk_ids), num_valid, experts=topk_ids)
+        return add_residual(residual, mix(outputs, topk_weights, num_valid))

@@ -6,6 +6,8 @@ from jax import lax
 
 from ...sampling.shapes import Array, Float
 from ..architecture import Architecture
+from ..config import Numerics
+from ..kernels.cpu.rowwise import NormWeights, normalise
 from .params import Tensors, concat_tensors, optional_param
 
 
@@ -24,3 +26,18 @@ class Norm(nnx.Module):
             x = x - x.mean(axis=-1, keepdims=True)
         x = x * lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps) * self.weight[...]
         return x if self.bias is None else x + self.bias[...]
+
+
+class NativeNorm(Norm):
+    def __call__(self, x: Float[Array, "rows size"], num_valid: Array) -> Float[Array, "rows size"]:
+        return normalise(x, num_valid, norm_weights(self))
+
+
+def make_norm(tensors: Tensors, arch: Architecture, numerics: Numerics, name: str) -> Norm:
+    return (NativeNorm if numerics.native else Norm)(tensors, arch, name)
+
+
+def norm_weights(norm: Norm | None) -> NormWeights:
+    if norm is None:
+        return NormWeights()
+    return NormWeights(norm.weight[...], None if norm.bias is None else norm.bias[...], norm.eps)

@@ -9,8 +9,15 @@ from ..architecture import RotaryConfig
 CosSin = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
 
 
-def rotary_cos_sin(positions: Int[Array, "tokens"], rotary: RotaryConfig) -> CosSin:
-    angles = positions[:, None, None].astype(jnp.float32) * np.array(rotary.frequencies, np.float32)
+def rotary_cos_sin(
+    positions: Int[Array, "tokens"], rotary: RotaryConfig, long: Int[Array, "tokens"] | None = None
+) -> CosSin:
+    """`long` marks the tokens of sequences that are beyond LongRoPE's switch."""
+    frequencies = np.array(rotary.frequencies, np.float32)
+    if long is not None:
+        stretched = np.array(rotary.long_frequencies, np.float32)
+        frequencies = jnp.where(long[:, None, None], stretched, frequencies)
+    angles = positions[:, None, None].astype(jnp.float32) * frequencies
     return jnp.cos(angles) * rotary.scale, jnp.sin(angles) * rotary.scale
 
 

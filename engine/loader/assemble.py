@@ -24,7 +24,8 @@ from ..distributed.sharding import (
 )
 from ..layers.quantization import quantize_weights
 from ..models.decoder import EmbedAndHead, Layer
-from ..models.tensors import SCALE, Spec, WeightGroup, specs, weight_groups
+from ..models.tensors import SCALE, WeightGroup, specs, weight_groups
+from ..specs import Spec
 
 # A reader yields the tensors of a weight group, under the names of `models/tensors.py`.
 Reader = Callable[[WeightGroup], Iterable[tuple[str, Any]]]
@@ -66,7 +67,7 @@ def _assemble(
     if numerics.int8:
         tensors = quantize_group(tensors, tensor_specs)
     axes = {name: tensor_specs[name].axes for name in tensors}
-    padded = {name: make_divisible(tensors[name], axes[name], arch, mesh.size) for name in axes}
+    padded = {name: make_divisible(tensors[name], tensor_specs[name], mesh.size) for name in axes}
     in_specs = ({name: partition_spec(axes[name]) for name in axes},)
     on_each_device = jax.shard_map(
         build, mesh=mesh, in_specs=in_specs, out_specs=SHARDED, check_vma=False
@@ -80,7 +81,7 @@ def load_weights(read: Reader, arch: Architecture, numerics: Numerics, mesh: Mes
         tensor_specs, tensors = specs(arch, group.kind, numerics.int8), {}
         for name, tensor in read(group):
             if isinstance(tensor, np.ndarray):
-                sharding = loading_sharding(mesh, *tensor_specs[name])
+                sharding = loading_sharding(mesh, tensor_specs[name])
                 # Waiting keeps the host from reading ahead of the transfers.
                 tensor = host_to_device(tensor, sharding).block_until_ready()
             tensors[name] = tensor

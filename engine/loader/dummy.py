@@ -32,7 +32,7 @@ def _random_group(
             tensor = (noise * math.sqrt(3 / spec.shape[-1])).astype(dtype)
         else:
             tensor = 0.1 * noise + (1 - arch.norm_offset if name.endswith("norm.weight") else 0)
-        tensors[name] = lax.with_sharding_constraint(tensor, loading_sharding(mesh, *spec))
+        tensors[name] = lax.with_sharding_constraint(tensor, loading_sharding(mesh, spec))
     return tensors
 
 

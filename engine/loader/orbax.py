@@ -17,7 +17,8 @@ import numpy as np
 from ..architecture import Architecture
 from ..disk import is_disk_full
 from ..errors import StartupError, first_line
-from ..models.tensors import Spec, WeightGroup, specs, weight_groups
+from ..models.tensors import WeightGroup, specs, weight_groups
+from ..specs import Spec
 from .manifest import MANIFEST
 
 _FLOATS = ("float32", "float16", "bfloat16")

@@ -15,7 +15,8 @@ from safetensors import SafetensorError, safe_open
 from ..architecture import Architecture
 from ..errors import StartupError, first_line
 from ..models.family import Family
-from ..models.tensors import Spec, WeightGroup, specs, weight_groups
+from ..models.tensors import WeightGroup, specs, weight_groups
+from .locate import Location, locate
 
 logger = logging.getLogger(__name__)
 
@@ -29,15 +30,6 @@ class _StoredTensor(NamedTuple):
     shape: tuple[int, ...]
 
 
-class _Location(NamedTuple):
-    """Where one of the decoder's tensors is in the checkpoint."""
-
-    names: list[str]  # one stored tensor, or one for each expert
-    shape: tuple[int, ...]  # the stored shape of each of them
-    transposed: bool
-    rows: slice  # our part of a fused tensor, such as GPT-2's QKV, after transposing
-
-
 class SafetensorsReader:
     """A `Reader` that checks every name, shape and dtype up front, before it loads a tensor.
 
@@ -49,7 +41,9 @@ class SafetensorsReader:
         self._stored = {
             self._canonical_name(each.name): each for file in files for each in _list_tensors(file)
         }
-        embedding, head = (family.names[module] + ".weight" for module in ("embedding", "head"))
+        embedding, head = (
+            family.spellings(module)[0].name + ".weight" for module in ("embedding", "head")
+        )
         if arch.tied_embeddings and embedding not in self._stored and head in self._stored:
             self._stored[embedding] = self._stored.pop(head)  # either name may be the one saved
         if arch.tied_embeddings and head in self._stored:
@@ -59,8 +53,8 @@ class SafetensorsReader:
                 arch = replace(arch, tied_embeddings=False)
         self.arch, unused = arch, dict(self._stored)
         for group in weight_groups(arch):
-            for name, spec in specs(arch, group.kind).items():
-                location = self._locate(group, name, spec)
+            for name in specs(arch, group.kind):
+                location = self._locate(group, name)
                 for stored_name in location.names:
                     self._check(stored_name, location.shape)
                     unused.pop(stored_name, None)
@@ -71,7 +65,7 @@ class SafetensorsReader:
 
     def __call__(self, group: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
         for name, spec in specs(self.arch, group.kind).items():
-            yield name, self._load(self._locate(group, name, spec), spec)
+            yield name, self._load(self._locate(group, name)).reshape(spec.shape)
 
     def matrix_dtypes(self) -> set[str]:
         return {
@@ -79,15 +73,16 @@ class SafetensorsReader:
             for group in weight_groups(self.arch)
             for name, spec in specs(self.arch, group.kind).items()
             if spec.is_large
-            for stored_name in self._locate(group, name, spec).names
+            for stored_name in self._locate(group, name).names
         }
 
-    def _load(self, location: _Location, spec: Spec) -> np.ndarray:
-        parts = (_read(self._stored[stored_name]) for stored_name in location.names)
-        if len(spec.shape) == 3:
-            return np.stack(list(parts))
-        tensor = next(parts).T if location.transposed else next(parts)
-        return np.ascontiguousarray(tensor[location.rows])
+    def _load(self, location: Location) -> np.ndarray:
+        def load(stored_name: str) -> np.ndarray:
+            tensor = _read(self._stored[stored_name]).reshape(location.shape)
+            return (tensor.swapaxes(-1, -2) if location.transposed else tensor)[location.part]
+
+        parts = list(map(load, location.names))
+        return np.stack(parts) if len(parts) > 1 else np.ascontiguousarray(parts[0])
 
     def _canonical_name(self, name: str) -> str:
         for prefix, canonical in self._family.renames.items():
@@ -95,22 +90,9 @@ class SafetensorsReader:
                 return canonical + name.removeprefix(prefix)
         return name
 
-    def _locate(self, group: WeightGroup, name: str, spec: Spec) -> _Location:
-        module, part = name.split(".")
-        template = f"{self._family.names[module]}.{part}"
-        if len(spec.shape) == 3:
-            names = [template.format(layer=group.layer, expert=e) for e in range(spec.shape[0])]
-            return _Location(names, spec.shape[1:], False, slice(None))
-        fused = [m for m, t in self._family.names.items() if t == self._family.names[module]]
-        size, start = spec.shape[0], spec.shape[0] * fused.index(module)
-        shape = (size * len(fused), *spec.shape[1:])
-        transposed = self._family.transposed and group.layer is not None
-        return _Location(
-            [template.format(layer=group.layer)],
-            shape[::-1] if transposed else shape,
-            transposed,
-            slice(start, start + size),
-        )
+    def _locate(self, group: WeightGroup, name: str) -> Location:
+        places = locate(self._family, self.arch, group, name)
+        return next((each for each in places if each.names[0] in self._stored), places[0])
 
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         if (stored := self._stored.get(name)) is None:
@@ -119,7 +101,7 @@ class SafetensorsReader:
             raise StartupError(
                 f"the tensor {stored.name} is {stored.dtype}, which is not supported"
             )
-        if stored.shape != shape:
+        if [n for n in stored.shape if n != 1] != [n for n in shape if n != 1]:
             raise StartupError(
                 f"the tensor {stored.name} has shape {stored.shape}; the config says {shape}"
             )

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..architecture import Architecture
+import numpy as np
+
+from ..architecture import Architecture, LayerKind, MlpConfig
 from ..errors import StartupError
 
 Config = Mapping[str, Any]
@@ -19,19 +21,85 @@ _ACTIVATIONS = {
 }
 
 
+@dataclass(frozen=True)
+class Stored:
+    """How a checkpoint stores one of our modules. A plain string stands for just the `name`.
+
+    Modules that share a name are fused: their outputs follow each other, in the order of
+    `Family.names`. An expert's module with no {expert} in its name is stacked, experts first.
+    """
+
+    name: str  # with {layer} and {expert}
+    suffixes: Mapping[str, str] | None = None  # by part, in place of ".weight" and ".bias"
+    transposed: bool = False  # a matrix is stored as [inputs, outputs]
+    # A fused tensor may be cut into equal blocks, such as heads, each with a share of every module.
+    blocks: Callable[[LayerKind], int] | None = None
+    order: Callable[[LayerKind], np.ndarray] | None = None  # which stored output each of ours is
+    all_layers_along: int | None = None  # the tensor has every layer's, side by side on this axis
+
+
+BARE = {"weight": "", "bias": "_bias"}  # the suffixes of parameters that belong to no module
+Spellings = str | Stored | tuple[str | Stored, ...]  # of several, the first that is there is read
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """Maps a Hugging Face config and its tensor names onto the one decoder."""
 
+    architecture: str  # as in config.json's `architectures`
     model_type: str
     describe: Callable[[Config], Architecture]
-    # For each module of `tensors.py`, its name in a checkpoint, with {layer} and {expert}.
-    # Modules that share a name split that fused tensor equally, in the order given here.
-    names: Mapping[str, str]
+    names: Mapping[str, Spellings]  # by module, as the layers declare them
     defaults: Config = field(default_factory=dict)  # transformers' defaults for absent keys
     renames: Mapping[str, str] = field(default_factory=dict)  # rewrites prefixes of tensor names
-    transposed: bool = False  # the layers' matrices are stored as [inputs, outputs]
     unused: str = r"\.inv_freq$"  # a regex for checkpoint tensors that may be left unloaded
+
+    def spellings(self, module: str) -> list[Stored]:
+        given = self.names[module]
+        listed = given if isinstance(given, tuple) else (given,)
+        return [Stored(each) if isinstance(each, str) else each for each in listed]
+
+    def inside(self, architecture: str, model_type: str, unused: str, tied: bool) -> "Family":
+        """This family as the text half of a multimodal one, whose other tensors match `unused`.
+
+        The outer config says whether the head is `tied`, and that is the default.
+        """
+
+        def describe(config: Config) -> Architecture:
+            ties = {"tie_word_embeddings": config.get("tie_word_embeddings", tied)}
+            return self.describe({**self.defaults, **config["text_config"], **ties})
+
+        return Family(
+            architecture=architecture,
+            model_type=model_type,
+            describe=describe,
+            names=self.names,
+            renames={"language_model.": "", "model.language_model.": "model."},
+            unused=f"{self.unused}|{unused}",
+        )
+
+
+def with_mixers(
+    arch: Architecture, where: list[bool] | None = None, **changes: Any
+) -> Architecture:
+    """Change the mixer's config in every layer, or in those that `where` marks."""
+    mixers: list[Any] = [kind.mixer for kind in arch.layers]
+    layers = (
+        replace(kind, mixer=replace(mixers[index], **changes))
+        if not where or where[index]
+        else kind
+        for index, kind in enumerate(arch.layers)
+    )
+    return replace(arch, layers=tuple(layers))
+
+
+def with_mlps(arch: Architecture, mlp: MlpConfig, where: list[bool] | None = None) -> Architecture:
+    """Put `mlp` in every layer, or in those that `where` marks."""
+    layers = (
+        replace(kind, mlp=mlp) if not where or where[index] else kind
+        for index, kind in enumerate(arch.layers)
+    )
+    return replace(arch, layers=tuple(layers))
 
 
 def read_size(config: Config, key: str, default: int | None = None) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..architecture import Architecture, LayerKind
+from ..architecture import Architecture
 from .family import (
     Config,
     Family,
@@ -12,6 +12,7 @@ from .family import (
     read_sliding_layers,
     read_window,
     refuse_if_set,
+    with_mixers,
 )
 from .llama import LAYER, NAMES, describe_plain, with_attention_bias
 from .rope_scaling import read_rotary
@@ -43,24 +44,20 @@ def _describe_shared(config: Config) -> Architecture:
         for key in ("attn_logit_softcapping", "final_logit_softcapping")
     )
     arch = with_attention_bias(describe_plain(config), config)
+    query_scale = read_positive(config, "query_pre_attn_scalar") ** -0.5
     return replace(
-        arch,
+        with_mixers(arch, query_scale=query_scale, logit_softcap=attn_logit_softcap),
         activation=read_activation(config, "hidden_activation"),
-        query_scale=read_positive(config, "query_pre_attn_scalar") ** -0.5,
         embedding_scale=arch.hidden_size**0.5,
         norm_offset=1.0,
         post_norms=True,
-        attn_logit_softcap=attn_logit_softcap,
         final_logit_softcap=final_logit_softcap,
     )
 
 
 def describe_gemma2(config: Config) -> Architecture:
-    arch = _describe_shared(config)
-    full = arch.layers[0]
-    local = replace(full, window=read_window(config))
     sliding = read_sliding_layers(config, lambda index: index % 2 == 0)
-    return replace(arch, layers=tuple(local if slides else full for slides in sliding))
+    return with_mixers(_describe_shared(config), sliding, window=read_window(config))
 
 
 def describe_gemma3(config: Config) -> Architecture:
@@ -69,25 +66,19 @@ def describe_gemma3(config: Config) -> Architecture:
     scaling = {**by_type.get("full_attention", {}), **(config.get("rope_scaling") or {})}
     arch = _describe_shared({**config, "rope_parameters": None, "rope_scaling": scaling})
     rope = {"rope_theta": config["rope_local_base_freq"], **by_type.get("sliding_attention", {})}
-    rotary = read_rotary({**config, "rope_scaling": rope}, arch.head_size)
-    full, local = arch.layers[0], LayerKind(rotary, read_window(config))
+    rotary = read_rotary({**config, "rope_scaling": rope}, read_size(config, "head_dim"))
     period = read_size(config, "sliding_window_pattern", 6)
     sliding = read_sliding_layers(config, lambda index: (index + 1) % period != 0)
+    arch = with_mixers(arch, sliding, rotary=rotary, window=read_window(config))
     return replace(
-        arch,
-        qk_norm=True,
-        layers=tuple(local if slides else full for slides in sliding),
+        with_mixers(arch, qk_norm=True),
         # Gemma 3 states its length with RoPE scaling already applied.
         context_length=read_size(config, "max_position_embeddings"),
     )
 
 
-def describe_gemma3_text_half(config: Config) -> Architecture:
-    tied = {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
-    return describe_gemma3({**GEMMA3.defaults, **config["text_config"], **tied})
-
-
 GEMMA2 = Family(
+    architecture="Gemma2ForCausalLM",
     model_type="gemma2",
     describe=describe_gemma2,
     names=_NAMES,
@@ -96,6 +87,7 @@ GEMMA2 = Family(
     | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
 )
 GEMMA3 = Family(
+    architecture="Gemma3ForCausalLM",
     model_type="gemma3_text",
     describe=describe_gemma3,
     names=_NAMES,
@@ -103,10 +95,6 @@ GEMMA3 = Family(
     | {"vocab_size": 262_208, "max_position_embeddings": 131_072}
     | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
 )
-GEMMA3_MULTIMODAL = Family(
-    model_type="gemma3",
-    describe=describe_gemma3_text_half,
-    names=_NAMES,
-    renames={"language_model.": "", "model.language_model.": "model."},
-    unused="vision_tower|multi_modal_projector",
+GEMMA3_MULTIMODAL = GEMMA3.inside(
+    "Gemma3ForConditionalGeneration", "gemma3", "vision_tower|multi_modal_projector", tied=True
 )

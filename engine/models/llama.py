@@ -1,9 +1,17 @@
 """Llama 2 and 3, and the models that share their layout. Most other families start from it."""
 
-from dataclasses import replace
-
 from ..architecture import Architecture, LayerKind
-from .family import Config, Family, read_activation, read_positive, read_size
+from ..layers.attention import AttentionConfig
+from ..layers.mlp import DenseConfig
+from .family import (
+    Config,
+    Family,
+    read_activation,
+    read_positive,
+    read_size,
+    with_mixers,
+    with_mlps,
+)
 from .rope_scaling import read_context, read_rotary
 
 LAYER = "model.layers.{layer}."
@@ -30,18 +38,23 @@ def describe_plain(config: Config, window: int | None = None) -> Architecture:
     hidden_size, heads = read_size(config, "hidden_size"), read_size(config, "num_attention_heads")
     head_size = read_size(config, "head_dim", hidden_size // heads)
     context = read_context(config)
-    kind = LayerKind(read_rotary(config, head_size), window)
-    return Architecture(
-        vocab_size=read_size(config, "vocab_size"),
-        hidden_size=hidden_size,
-        intermediate_size=read_size(config, "intermediate_size"),
-        layers=(kind,) * read_size(config, "num_hidden_layers"),
+    attention = AttentionConfig(
         heads=heads,
         kv_heads=read_size(config, "num_key_value_heads", heads),
         head_size=head_size,
+        query_scale=head_size**-0.5,
+        rotary=read_rotary(config, head_size),
+        window=window,
+    )
+    kind = LayerKind(
+        attention, DenseConfig(intermediate_size=read_size(config, "intermediate_size"))
+    )
+    return Architecture(
+        vocab_size=read_size(config, "vocab_size"),
+        hidden_size=hidden_size,
+        layers=(kind,) * read_size(config, "num_hidden_layers"),
         context_length=context,
         norm_eps=read_positive(config, "rms_norm_eps", 1e-6),
-        query_scale=head_size**-0.5,
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         activation=read_activation(config, "hidden_act"),
     )
@@ -49,14 +62,19 @@ def describe_plain(config: Config, window: int | None = None) -> Architecture:
 
 def with_attention_bias(arch: Architecture, config: Config) -> Architecture:
     biased = bool(config.get("attention_bias"))
-    return replace(arch, qkv_bias=biased, out_bias=biased)
+    return with_mixers(arch, qkv_bias=biased, out_bias=biased)
 
 
 def describe(config: Config) -> Architecture:
     arch = with_attention_bias(describe_plain(config), config)
-    return replace(arch, mlp_bias=bool(config.get("mlp_bias")))
+    size, biased = read_size(config, "intermediate_size"), bool(config.get("mlp_bias"))
+    return with_mlps(arch, DenseConfig(intermediate_size=size, bias=biased))
 
 
 LLAMA = Family(
-    model_type="llama", describe=describe, names=NAMES, defaults={"max_position_embeddings": 2048}
+    architecture="LlamaForCausalLM",
+    model_type="llama",
+    describe=describe,
+    names=NAMES,
+    defaults={"max_position_embeddings": 2048},
 )

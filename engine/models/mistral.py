@@ -1,9 +1,8 @@
 """Mistral, which is Llama with a sliding window, and Mixtral, which adds experts."""
 
-from dataclasses import replace
-
-from ..architecture import Architecture, MoeConfig
-from .family import Config, Family, read_size, read_window, refuse_if_set
+from ..architecture import Architecture
+from ..layers.moe import MoeConfig
+from .family import Config, Family, read_size, read_window, refuse_if_set, with_mlps
 from .llama import LAYER, NAMES, describe_plain
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
@@ -20,20 +19,21 @@ def describe_mixtral(config: Config) -> Architecture:
     moe = MoeConfig(
         experts=read_size(config, "num_local_experts", config.get("num_experts", 8)),
         experts_per_token=read_size(config, "num_experts_per_tok", 2),
-        intermediate_size=arch.intermediate_size,
+        intermediate_size=read_size(config, "intermediate_size"),
         renormalize=True,
     )
-    layers = tuple(replace(kind, sparse=True) for kind in arch.layers)
-    return replace(arch, moe=moe, layers=layers)
+    return with_mlps(arch, moe)
 
 
 MISTRAL = Family(
+    architecture="MistralForCausalLM",
     model_type="mistral",
     describe=describe_mistral,
     names=NAMES,
     defaults=_DEFAULTS | {"sliding_window": 4096},
 )
 MIXTRAL = Family(
+    architecture="MixtralForCausalLM",
     model_type="mixtral",
     describe=describe_mixtral,
     names=NAMES

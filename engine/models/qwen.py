@@ -1,9 +1,17 @@
 """Qwen2 and 2.5 (biased QKV), Qwen3 (QK norm) and Qwen3-MoE."""
 
-from dataclasses import replace
-
-from ..architecture import Architecture, MoeConfig
-from .family import Config, Family, read_size, read_sliding_layers, read_window, refuse_if_set
+from ..architecture import Architecture
+from ..layers.moe import MoeConfig
+from .family import (
+    Config,
+    Family,
+    read_size,
+    read_sliding_layers,
+    read_window,
+    refuse_if_set,
+    with_mixers,
+    with_mlps,
+)
 from .llama import LAYER, NAMES, describe_plain, with_attention_bias
 
 _DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096, "num_key_value_heads": 32}
@@ -18,16 +26,15 @@ def _describe_shared(config: Config) -> Architecture:
 def _describe_dense(config: Config) -> Architecture:
     arch = _describe_shared(config)
     sliding = read_sliding_layers(config, lambda i: i >= config.get("max_window_layers", 28))
-    kind = arch.layers[0]
-    return replace(arch, layers=tuple(kind if s else replace(kind, window=None) for s in sliding))
+    return with_mixers(arch, [not slides for slides in sliding], window=None)
 
 
 def describe_qwen2(config: Config) -> Architecture:
-    return replace(_describe_dense(config), qkv_bias=True)
+    return with_mixers(_describe_dense(config), qkv_bias=True)
 
 
 def describe_qwen3(config: Config) -> Architecture:
-    return replace(with_attention_bias(_describe_dense(config), config), qk_norm=True)
+    return with_mixers(with_attention_bias(_describe_dense(config), config), qk_norm=True)
 
 
 def describe_qwen3_moe(config: Config) -> Architecture:
@@ -39,18 +46,26 @@ def describe_qwen3_moe(config: Config) -> Architecture:
         renormalize=bool(config.get("norm_topk_prob")),
     )
     step, dense = read_size(config, "decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
-    layers = tuple(
-        replace(kind, sparse=index not in dense and (index + 1) % step == 0)
-        for index, kind in enumerate(arch.layers)
-    )
-    return replace(arch, qk_norm=True, moe=moe, layers=layers)
+    sparse = [index not in dense and (index + 1) % step == 0 for index in range(len(arch.layers))]
+    return with_mlps(with_mixers(arch, qk_norm=True), moe, sparse)
 
 
-QWEN2 = Family(model_type="qwen2", describe=describe_qwen2, names=NAMES, defaults=_DEFAULTS)
+QWEN2 = Family(
+    architecture="Qwen2ForCausalLM",
+    model_type="qwen2",
+    describe=describe_qwen2,
+    names=NAMES,
+    defaults=_DEFAULTS,
+)
 QWEN3 = Family(
-    model_type="qwen3", describe=describe_qwen3, names=NAMES, defaults=_DEFAULTS | {"head_dim": 128}
+    architecture="Qwen3ForCausalLM",
+    model_type="qwen3",
+    describe=describe_qwen3,
+    names=NAMES,
+    defaults=_DEFAULTS | {"head_dim": 128},
 )
 QWEN3_MOE = Family(
+    architecture="Qwen3MoeForCausalLM",
     model_type="qwen3_moe",
     describe=describe_qwen3_moe,
     names=NAMES

@@ -1,25 +1,18 @@
-"""Chooses the family that config.json names."""
+"""Chooses the family that config.json names. Every `Family` in this folder is found."""
+
+import pkgutil
+from importlib import import_module
+from pathlib import Path
 
 from ..architecture import Architecture
 from ..errors import StartupError
 from .family import Config, Family, refuse_if_set
-from .gemma import GEMMA2, GEMMA3, GEMMA3_MULTIMODAL
-from .gpt2 import GPT2
-from .llama import LLAMA
-from .mistral import MISTRAL, MIXTRAL
-from .qwen import QWEN2, QWEN3, QWEN3_MOE
 
 FAMILIES = {
-    "LlamaForCausalLM": LLAMA,
-    "MistralForCausalLM": MISTRAL,
-    "MixtralForCausalLM": MIXTRAL,
-    "Qwen2ForCausalLM": QWEN2,
-    "Qwen3ForCausalLM": QWEN3,
-    "Qwen3MoeForCausalLM": QWEN3_MOE,
-    "Gemma2ForCausalLM": GEMMA2,
-    "Gemma3ForCausalLM": GEMMA3,
-    "Gemma3ForConditionalGeneration": GEMMA3_MULTIMODAL,
-    "GPT2LMHeadModel": GPT2,
+    found.architecture: found
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)])
+    for found in vars(import_module(f".{module.name}", __package__)).values()
+    if isinstance(found, Family)
 }
 # A config that was saved without its model has no `architectures`, so `model_type` decides.
 _BY_MODEL_TYPE = {family.model_type: name for name, family in FAMILIES.items()}
@@ -40,10 +33,9 @@ def identify(config: Config) -> tuple[Family, Architecture]:
         raise StartupError(f"config.json lacks {error}") from None
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise StartupError(f"config.json holds a value that cannot be used: {error}") from None
-    if arch.heads % arch.kv_heads:
-        raise StartupError(
-            f"config.json: {arch.kv_heads} KV heads do not divide {arch.heads} heads"
-        )
+    for heads, kv_heads in {kind.mixer.head_counts for kind in arch.layers}:
+        if heads % kv_heads:
+            raise StartupError(f"config.json: {kv_heads} KV heads do not divide {heads} heads")
     if arch.moe and arch.moe.experts_per_token > arch.moe.experts:
         raise StartupError("config.json: num_experts_per_tok is more than there are experts")
     return family, arch
@@ -54,9 +46,3 @@ def _refuse_for_any_family(config: Config) -> None:
     refuse_if_set(config, "per_layer_config")
     if config.get("is_causal") not in (None, True):
         raise StartupError("config.json: is_causal: false is not supported")
-    for key in "quantization_config", "compression_config", "quantization":
-        if settings := config.get(key):
-            raise StartupError(
-                f"checkpoints quantised with {settings.get('quant_method', key)} are not "
-                "supported; load the original weights with --quantization int8"
-            )

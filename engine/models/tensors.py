@@ -1,25 +1,17 @@
 """The tensors of a decoder, as checkpoints hold them: the same for every family and every mesh.
 
 They are loaded in weight groups: one for each layer, and one for the embeddings, final norm and LM
-head. Converted checkpoints store these names and axes, so changing one changes that format.
+head. A layer's mixer and MLP declare their own.
 """
 
 import math
 from typing import NamedTuple
 
 from ..architecture import Architecture, LayerKind
+from ..specs import Specs
+from .decoder import embed_and_head_specs, layer_specs
 
 SCALE = ".scale"  # the suffix that names an int8 matrix's scales, in place of ".weight"
-
-
-class Spec(NamedTuple):
-    axes: tuple[str, ...]  # a matrix ends in (outputs, inputs)
-    shape: tuple[int, ...]
-
-    @property
-    def is_large(self) -> bool:
-        """Large tensors take the model's dtype, or int8. The others are always float32."""
-        return len(self.axes) > 1 and self.axes[-2] not in ("experts", "positions")
 
 
 class WeightGroup(NamedTuple):
@@ -45,66 +37,14 @@ def count_weights(arch: Architecture, kind: LayerKind | None) -> int:
     return sum(math.prod(spec.shape) for spec in specs(arch, kind).values())
 
 
-def specs(arch: Architecture, kind: LayerKind | None, int8: bool = False) -> dict[str, Spec]:
+def specs(arch: Architecture, kind: LayerKind | None, int8: bool = False) -> Specs:
     """List the tensors of a layer of this kind, or for `None` those outside the layers."""
-    sizes = {
-        "vocab": arch.vocab_size,
-        "positions": arch.context_length,
-        "hidden": arch.hidden_size,
-        "heads": arch.heads * arch.head_size,
-        "kv_heads": arch.kv_heads * arch.head_size,
-        "head_size": arch.head_size,
-        "mlp": arch.intermediate_size,
+    found = embed_and_head_specs(arch) if kind is None else layer_specs(arch, kind)
+    scales = {
+        name.removesuffix(".weight") + SCALE: spec._replace(
+            axes=spec.axes[:-1], shape=spec.shape[:-1], is_large=False
+        )
+        for name, spec in found.items()
+        if int8 and spec.is_large
     }
-    if arch.moe:
-        sizes |= {"experts": arch.moe.experts, "expert_mlp": arch.moe.intermediate_size}
-    found = {}
-    for module, (axes, biased) in (
-        _embed_and_head(arch) if kind is None else _layer(arch, kind)
-    ).items():
-        weight = found[f"{module}.weight"] = Spec(axes, tuple(sizes[axis] for axis in axes))
-        if biased:
-            found[f"{module}.bias"] = Spec(axes[:1], weight.shape[:1])
-        if int8 and weight.is_large:
-            found[module + SCALE] = Spec(axes[:-1], weight.shape[:-1])
-    return found
-
-
-Modules = dict[str, tuple[tuple[str, ...], bool]]  # a weight's axes, and whether it has a bias
-
-
-def _embed_and_head(arch: Architecture) -> Modules:
-    modules: Modules = {
-        "embedding": (("vocab", "hidden"), False),
-        "norm": (("hidden",), arch.layer_norm),
-    }
-    if arch.learned_positions:
-        modules["positions"] = ("positions", "hidden"), False
-    if not arch.tied_embeddings:
-        modules["head"] = ("vocab", "hidden"), False
-    return modules
-
-
-def _layer(arch: Architecture, kind: LayerKind) -> Modules:
-    norm = ("hidden",), arch.layer_norm
-    modules: Modules = {
-        "attention_norm": norm,
-        "query": (("heads", "hidden"), arch.qkv_bias),
-        "key": (("kv_heads", "hidden"), arch.qkv_bias),
-        "value": (("kv_heads", "hidden"), arch.qkv_bias),
-        "out": (("hidden", "heads"), arch.out_bias),
-        "mlp_norm": norm,
-    }
-    if arch.qk_norm:
-        modules["query_norm"] = modules["key_norm"] = ("head_size",), False
-    if arch.post_norms:
-        modules["attention_post_norm"] = modules["mlp_post_norm"] = norm
-    if kind.sparse:
-        modules["router"] = ("experts", "hidden"), False
-        modules["expert_gate"] = modules["expert_up"] = ("experts", "expert_mlp", "hidden"), False
-        modules["expert_down"] = ("experts", "hidden", "expert_mlp"), False
-    else:
-        for name in ("gate", "up") if arch.gated else ("up",):
-            modules[name] = ("mlp", "hidden"), arch.mlp_bias
-        modules["down"] = ("hidden", "mlp"), arch.mlp_bias
-    return modules
+    return found | scales

@@ -30,6 +30,7 @@ class Command(IntEnum):
     FORWARD = 2
     SAMPLE = 3
     SCORE = 4
+    HOLD = 5
 
 
 def idle_row(vocab_size: int) -> Rows:
@@ -38,14 +39,18 @@ def idle_row(vocab_size: int) -> Rows:
     return greedy.row([])
 
 
-def initial_state(layout: ModelLayout) -> tuple[SamplerState, Any, Any]:
-    """The sampler state, page table [slots, pages] and last tokens [slots] of an idle engine."""
+def initial_state(layout: ModelLayout) -> tuple[SamplerState, list[Any], Any, Any]:
+    """An idle engine's sampler state, page tables, last tokens and held hidden states, by slot."""
     limits, vocab_size = layout.limits, layout.arch.vocab_size
     slots = limits.max_num_seqs + 1  # one more for padding
     return (
         stack_rows([idle_row(vocab_size)] * slots, vocab_size),
-        np.zeros((slots, limits.pages_for(limits.max_model_len)), np.int32),
+        [
+            np.zeros((slots, limits.pages_for(limits.max_model_len)), np.int32)
+            for _ in limits.tables
+        ],
         np.zeros(slots, np.int32),
+        np.zeros((slots, layout.arch.hidden_size), np.float32),
     )
 
 
@@ -61,37 +66,47 @@ class Executor:
         self._programs = programs
         self._embed_and_head = weights.embed_and_head.leaves
         self._layer_weights = [
-            [weights.layers[i].leaves for i in group] for group in programs.layer_groups
+            [weights.layers[i].leaves for i in group.layers] for group in programs.layer_groups
         ]
-        cache = layout.cache
-        zeros = jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
-        self.caches = [[zeros() for _ in group] for group in self._layer_weights]
+        zeros = jax.jit(
+            jnp.zeros, static_argnums=(0, 1), out_shardings=NamedSharding(layout.mesh, SHARDED)
+        )
+        self.caches = jax.tree.map(lambda array: zeros(array.shape, array.dtype), layout.buffers)
         replicated = NamedSharding(layout.mesh, REPLICATED)
-        self._state, self._page_table, self._last_tokens = jax.tree.map(
+        self._state, self._page_tables, self._last_tokens, self._held = jax.tree.map(
             lambda leaf: host_to_device(np.array(leaf), replicated), initial_state(layout)
         )
         self.mask_words = grammar_word_count(layout.arch.vocab_size)
         no_masks = np.zeros((0, 1 + self.mask_words), np.int32)
         self._no_grammar = {n: self._bitmask(no_masks, n) for n in layout.limits.row_buckets}
         self.hidden: Any = None  # the hidden states of the last forward pass
-        self._commands = self._admit, self._recount, self._forward, self._sample, self._score
+        self._commands = (
+            self._admit,
+            self._recount,
+            self._forward,
+            self._sample,
+            self._score,
+            self._hold,
+        )
 
     def run(self, command: Command, *arrays: np.ndarray) -> Any:
         return self._commands[command](*arrays)
 
     def _admit(self, packed: np.ndarray) -> None:
-        self._page_table, self._state = self._programs.admit(packed, self._page_table, self._state)
+        self._page_tables, self._state = self._programs.admit(
+            packed, self._page_tables, self._state
+        )
 
     def _recount(self, packed: np.ndarray) -> None:
         self._state = self._programs.recount(packed, self._state)
 
     def _forward(self, packed: np.ndarray) -> None:
-        self.hidden, self._page_table, self.caches = self._programs.forward(
+        self.hidden, self._page_tables, self.caches = self._programs.forward(
             operator.call,
             self._embed_and_head,
             self._layer_weights,
             packed,
-            self._page_table,
+            self._page_tables,
             self._last_tokens,
             self.caches,
         )
@@ -100,12 +115,16 @@ class Executor:
         rows = len(pairs)
         grammar = self._bitmask(masks, rows) if len(masks) else self._no_grammar[rows]
         sampled, self._state, self._last_tokens = self._programs.sample(
-            self._embed_and_head, self.hidden, pairs, grammar, self._state, self._last_tokens
+            *(self._embed_and_head, self.hidden, self._held, pairs, grammar),
+            *(self._state, self._last_tokens),
         )
         return sampled
 
     def _score(self, pairs: np.ndarray) -> TokenLogprobs:
         return self._programs.score_prompt(self._embed_and_head, self.hidden, pairs)
+
+    def _hold(self, pairs: np.ndarray) -> None:
+        self._held = self._programs.hold(self.hidden, pairs, self._held)
 
     def _bitmask(self, masks: Int[np.ndarray, "n 1+words"], rows: int) -> jax.Array:
         """The batch's grammar bitmask, [rows, words]. Each of `masks` starts with its row's index.

@@ -1,19 +1,25 @@
 """Decides a model's backend, dtypes and sizes on its devices, before anything is allocated."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding
 
 from ..architecture import Architecture
 from ..attention.backend import AttentionBackend
+from ..attention.cache import page_shapes
 from ..config import EngineConfig, Numerics
-from ..distributed.sharding import SHARDED, heads_per_device
+from ..distributed.sharding import SHARDED
 from ..limits import Limits
 from ..loader.assemble import Weights, abstract_weights
 from ..loader.checkpoint import Checkpoint
+from ..state import LayerState, PagedState
 from .backends.backend_selector import ChooseBackend, backend_or_xla, choose_backend
+from .cache_layout import CacheLayout, arrange_cache
+from .cache_size import CacheCosts
 from .memory import choose_limits, choose_page_size, float32_fits, warn_of_reduced_limits
 
 
@@ -24,19 +30,35 @@ class ModelLayout:
     numerics: Numerics
     shapes: Weights  # abstract: shapes and shardings, with no data
     backend: AttentionBackend
+    cache: CacheLayout
+    costs: CacheCosts
     limits: Limits
 
     @property
-    def cache(self) -> jax.ShapeDtypeStruct:
-        """The shape of one layer's KV cache over all devices, the reserved page included."""
-        pages = self.limits.num_pages + 1
-        shard = _cache_shard(self.backend, pages, self.arch, self.numerics, self.mesh)
-        shape = (self.mesh.size * shard.shape[0], *shard.shape[1:])
-        return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=NamedSharding(self.mesh, SHARDED))
+    def buffers(self) -> list[tuple[jax.ShapeDtypeStruct, ...]]:
+        """The shapes of the cache over all devices, the reserved pages and entry included."""
+        limits, sharding = self.limits, NamedSharding(self.mesh, SHARDED)
+
+        def whole(shard: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            shape = (self.mesh.size * shard.shape[0], *shard.shape[1:])
+            return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=sharding)
+
+        found = []
+        for state, pool in self.cache.buffers:
+            count = limits.state_entries if pool is None else limits.pool_sizes[pool]
+            found.append(
+                tuple(map(whole, shard_shapes(state, count + 1, self.backend, self.numerics)))
+            )
+        return found
 
     @property
     def cache_bytes_per_device(self) -> int:
-        return _bytes(self.cache) * len(self.arch.layers) // self.mesh.size
+        return count_bytes(self.buffers) // self.mesh.size
+
+    @property
+    def cache_tokens(self) -> int:
+        """How many tokens the pages would hold if no layer had a window."""
+        return self.costs.tokens_in(self.limits.pool_sizes)
 
 
 def plan_layout(
@@ -77,7 +99,9 @@ def _choose_numerics(
     has_expert_kernel = backend.name == "gpu" or getattr(backend, "expert_tiling", False)
     numerics = replace(
         Numerics(source.dtype or "bfloat16", platform, int8=source.quantization == "int8"),
-        native=backend.name == "cpu",
+        kernels=backend.name,
+        quantized_kernel=backend.name == "gpu" or getattr(backend, "quantized_kernel", False),
+        fp8_cache=config.kv_cache_dtype != "auto",
         expert_kernel=has_expert_kernel and arch.moe is not None,
     )
     if source.dtype or platform != "cpu":
@@ -104,6 +128,9 @@ def _fit_to_memory(
 ) -> ModelLayout:
     """Size the KV cache and the buckets around the weights, or raise `DoesNotFitError`."""
     shapes = abstract_weights(arch, numerics, mesh)
+    states = arch.states(mesh.size)
+    cache = arrange_cache(states)
+    costs = _measure(cache, states, backend, numerics, choose_page_size(config, arch, platform))
     limits = choose_limits(
         config,
         arch,
@@ -111,18 +138,39 @@ def _fit_to_memory(
         native=numerics.native,
         devices=mesh.size,
         weight_bytes=shapes.bytes_per_device,
-        page_bytes=_bytes(_cache_shard(backend, 1, arch, numerics, mesh)) * len(arch.layers),
+        costs=costs,
         free=free,
     )
-    return ModelLayout(arch, mesh, numerics, shapes, backend, limits)
+    return ModelLayout(arch, mesh, numerics, shapes, backend, cache, costs, limits)
 
 
-def _cache_shard(
-    backend: AttentionBackend, pages: int, arch: Architecture, numerics: Numerics, mesh: Mesh
-) -> jax.ShapeDtypeStruct:
-    _, kv_heads = heads_per_device(arch, mesh.size)
-    return backend.cache_shape(pages, kv_heads, arch.head_size, numerics.dtype)
+def _measure(
+    cache: CacheLayout,
+    states: list[LayerState],
+    backend: AttentionBackend,
+    numerics: Numerics,
+    page_size: int,
+) -> CacheCosts:
+    def unit(state: LayerState) -> int:
+        return count_bytes(shard_shapes(state, 1, backend, numerics))
+
+    by_pool = Counter[int | None]()
+    for state, pool in cache.buffers:
+        by_pool[pool] += unit(state)
+    entry_bytes = by_pool.pop(None, 0)
+    paged = (each for each in states if isinstance(each, PagedState) and each.shared_from is None)
+    token_bytes = sum(map(unit, paged)) // page_size
+    return CacheCosts(cache.tables, page_size, tuple(by_pool.values()), entry_bytes, token_bytes)
 
 
-def _bytes(array: jax.ShapeDtypeStruct) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
+def shard_shapes(
+    state: LayerState, count: int, backend: AttentionBackend, numerics: Numerics
+) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """The arrays that hold this many pages or entries of one layer, on one device."""
+    if isinstance(state, PagedState):
+        return tuple(page_shapes(backend, count, state, numerics.cache_dtype))
+    return tuple(jax.ShapeDtypeStruct((count, *each.shape), each.dtype) for each in state.arrays)
+
+
+def count_bytes(arrays: Any) -> int:
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(arrays))

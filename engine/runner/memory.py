@@ -11,10 +11,10 @@ from ..config import (
     TPU_PAGE_SIZES,
     EngineConfig,
 )
-from ..distributed.sharding import heads_per_device
 from ..errors import StartupError
 from ..limits import Limits
 from ..models.tensors import count_weights
+from .cache_size import CacheCosts, size_cache
 
 logger = logging.getLogger(__name__)
 
@@ -50,16 +50,9 @@ def forward_temporaries(arch: Architecture, tokens: int, devices: int) -> int:
 
     Layers reuse each other's buffers, so the widest stage of one layer decides.
     """
-    heads, kv_heads = heads_per_device(arch, devices)
-    # Products give float32, and the next one's input is a narrower copy of that.
-    stages = [6 * (heads + 2 * kv_heads) * arch.head_size]
-    inner = 10 if arch.gated else 6
-    if not all(kind.sparse for kind in arch.layers):
-        stages.append(inner * arch.intermediate_size // devices)
-    if moe := arch.moe:  # a row for each chosen expert
-        per_row = inner * moe.intermediate_size // devices + 4 * arch.hidden_size
-        stages.append(moe.experts_per_token * per_row)
-    return tokens * (max(stages) + 3 * 4 * arch.hidden_size)  # and copies of the residual stream
+    blocks = {block for kind in arch.layers for block in (kind.mixer, kind.mlp)}
+    widest = max(block.temporaries(arch, devices) for block in blocks)
+    return tokens * (widest + 3 * 4 * arch.hidden_size)  # and copies of the residual stream
 
 
 def sampler_temporaries(arch: Architecture, rows: int, devices: int) -> int:
@@ -125,26 +118,32 @@ def choose_limits(
     native: bool,
     devices: int,
     weight_bytes: int,
-    page_bytes: int,
+    costs: CacheCosts,
     free: int,
 ) -> Limits:
-    """Raises `DoesNotFitError`. All sizes are bytes on one device; a page spans every layer."""
-    on_cpu, page_size = platform == "cpu", choose_page_size(config, arch, platform)
+    """Raises `DoesNotFitError`. All sizes are bytes on one device."""
+    on_cpu, page_size = platform == "cpu", costs.page_size
     max_num_batched_tokens, slots = _batch_limits(config, platform)
     context = _max_model_len(config, arch)
 
     fixed = weight_bytes + _workspace(arch, platform, max_num_batched_tokens, slots, devices)
     room = free - fixed
-    if config.kv_cache_tokens:
-        pages = -(-config.kv_cache_tokens // page_size)
-    else:
-        pages = max(
-            1, (min(room, CPU_CACHE_BYTES // devices) if on_cpu else room) // page_bytes - 1
-        )
-        pages = min(pages, slots * -(-arch.context_length // page_size))
-    if (cache_bytes := (pages + 1) * page_bytes) > room:
+    budget = min(room, CPU_CACHE_BYTES // devices) if on_cpu else room
+    if config.kv_cache_tokens:  # recurrent state comes on top of the pages that were asked for
+        budget = min(room, budget + config.kv_cache_tokens * costs.token_bytes)
+    cache = size_cache(
+        costs,
+        budget,
+        tokens=config.kv_cache_tokens,
+        context=context,
+        promised=config.max_model_len is not None,
+        longest=arch.context_length,
+        slots=slots,
+        chunk=max_num_batched_tokens,
+    )
+    if cache.bytes > room:
         remedy = "lower --kv-cache-tokens"
-        if room <= 2 * page_bytes:
+        if not config.kv_cache_tokens or room <= 2 * sum(costs.page_bytes) + 3 * costs.entry_bytes:
             narrower = "--quantization int8, " * (config.quantization is None)
             narrower += "--dtype bfloat16, " * (config.dtype == "float32")
             if not on_cpu:
@@ -152,11 +151,13 @@ def choose_limits(
             remedy = f"try {narrower}a lower --max-num-seqs, or more devices"
         raise DoesNotFitError(
             f"not enough memory: weights ({gigabytes(weight_bytes)}), cache "
-            f"({gigabytes(cache_bytes)}) and workspace ({gigabytes(fixed - weight_bytes)}) do not "
+            f"({gigabytes(cache.bytes)}) and workspace ({gigabytes(fixed - weight_bytes)}) do not "
             f"fit in the {gigabytes(free)} that can be used on each {platform.upper()}; {remedy}"
         )
-    context = min(context, pages * page_size)
-    max_num_batched_tokens = min(max_num_batched_tokens, max(slots, pages * page_size))
+    context = cache.context
+    most_tokens = sum(cache.pools) * page_size or max_num_batched_tokens
+    max_num_batched_tokens = min(max_num_batched_tokens, max(slots, most_tokens))
+    switch = arch.rotary_switch
     # The CPU kernels skip padding, so they need few buckets.
     first_buckets = (1, 4, 8, 16, 32, 64, 128, 192, 256) if on_cpu else (16,)
     row_buckets = _buckets((1, 4, 16) if on_cpu else (8,), slots)
@@ -165,7 +166,10 @@ def choose_limits(
         max_num_seqs=slots,
         max_num_batched_tokens=max_num_batched_tokens,
         page_size=page_size,
-        num_pages=pages,
+        pool_sizes=cache.pools,
+        tables=costs.tables,
+        state_entries=cache.entries,
+        rotary_switch=switch if switch and switch < context else None,
         token_buckets=_buckets((1, 4, 16, 64) if native else first_buckets, max_num_batched_tokens),
         # Row buckets round up to the device count, since sampling is sharded by row.
         row_buckets=tuple(sorted({_round_up(rows, devices) for rows in row_buckets})),

@@ -44,6 +44,7 @@ class ModelRunner:
             for bucket in limits.row_buckets:
                 self._sample([], {}, bucket).tokens.block_until_ready()
                 bar.update()
+            self.hold([])
             jax.block_until_ready(self.score([]))
             bar.update()
 
@@ -68,6 +69,11 @@ class ModelRunner:
         """Samples a row for each (token's index in the step, slot). `masks` is keyed by row."""
         return self._sample(pairs, masks, bucket_for(len(pairs), self.limits.row_buckets))
 
+    def hold(self, pairs: Pairs) -> None:
+        """Keeps the hidden state of each (token's index in the step, slot), to sample as `HELD`."""
+        limits = self.limits
+        self._run(Command.HOLD, pack_pairs(pairs, limits.max_num_seqs, limits.padding_slot))
+
     def score(self, pairs: Pairs) -> TokenLogprobs:
         """Takes prompt logprobs for pairs of (token's index in the step, next token)."""
         return self._run(
@@ -88,10 +94,13 @@ class ModelRunner:
         sampled.tokens.copy_to_host_async()
         return sampled
 
-    def _write_slot(self, slot: int, pages: list[int], row: Rows) -> None:
-        head = np.zeros(1 + self.limits.pages_for(self.limits.max_model_len), np.int32)
-        head[: 1 + len(pages)] = slot, *pages
-        self._run(Command.ADMIT, np.concatenate([head, flatten_row(row)]))
+    def _write_slot(self, slot: int, pages: list[list[int]], row: Rows) -> None:
+        limits = self.limits
+        tables = np.zeros((len(limits.tables), limits.pages_for(limits.max_model_len)), np.int32)
+        for table, held in enumerate(pages):
+            tables[table, : len(held)] = held
+        packed = np.concatenate([[slot], tables.reshape(-1), flatten_row(row)], dtype=np.int32)
+        self._run(Command.ADMIT, packed)
 
     def _recount(self, slot: int, tokens: list[int]) -> None:
         packed = np.full(1 + RECOUNT_TOKENS, -1, np.int32)

@@ -30,10 +30,10 @@ class Tracer:
 
     def __init__(self, layout: ModelLayout, programs: Programs) -> None:
         self._layout, self._programs, self._limits = layout, programs, layout.limits
+        self._caches: Any = layout.buffers
         self._embed_and_head = layout.shapes.embed_and_head.leaves
-        self._cache: Any = layout.cache
         state = jax.eval_shape(lambda: initial_state(layout))
-        self._state, self._page_table, self._last_tokens = self._replicated(state)
+        self._state, self._page_tables, self._last_tokens, self._held = self._replicated(state)
         self._hidden = self._array(
             (self._limits.max_num_batched_tokens, layout.arch.hidden_size), "float32"
         )
@@ -48,17 +48,17 @@ class Tracer:
             if program not in traced:
                 traced[program] = program.trace(*args)
             calls.append(traced[program])
-            # Only replicated outputs are passed on to another program.
-            return self._replicated(calls[-1].out_info)
+            outputs = calls[-1].out_info
+            return jax.tree.map(lambda x: self._array(x.shape, x.dtype, x.sharding.spec), outputs)
 
         self._programs.forward(
             trace,
             self._embed_and_head,
-            [[layout.shapes.layers[index].leaves for index in group] for group in groups],
+            [[layout.shapes.layers[index].leaves for index in group.layers] for group in groups],
             pack_step([], self._limits, tokens),
-            self._page_table,
+            self._page_tables,
             self._last_tokens,
-            [[self._cache] * len(group) for group in groups],
+            self._caches,
         )
         return calls
 
@@ -67,7 +67,7 @@ class Tracer:
         grammar = self._array((rows, words), "int32", SHARDED)
         pairs, state = pack_pairs([], rows, 0), (self._state, self._last_tokens)
         return self._programs.sample.trace(
-            self._embed_and_head, self._hidden, pairs, grammar, *state
+            self._embed_and_head, self._hidden, self._held, pairs, grammar, *state
         )
 
     def score_prompt(self) -> Traced:

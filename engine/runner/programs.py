@@ -16,24 +16,23 @@ from ...sampling.ops.blocks import pad_vocab
 from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import XLA_KERNELS, Sampled, advance, choose
 from ...sampling.ops.state import SamplerState, count_tokens, write_slot
-from ...sampling.shapes import Array, Int
+from ...sampling.shapes import Array, Float, Int
 from ..architecture import LayerKind
-from ..attention.backend import AttentionMetadata, Heads
-from ..distributed.sharding import (
-    REPLICATED,
-    SHARDED,
-    all_gather_rows,
-    heads_per_device,
-    shard_rows,
-)
+from ..attention.backend import AttentionMetadata
+from ..attention.cache import PagedCache, RecurrentCache, RecurrentMetadata, plan_attention
+from ..distributed.sharding import REPLICATED, SHARDED, all_gather_rows, shard_rows
 from ..kernels.cpu.sampler import SAMPLER_KERNELS
 from ..layers.rotary import CosSin, rotary_cos_sin
+from ..layers.step import StepInputs
 from ..models.decoder import EmbedAndHead, Hidden
-from .input_batch import FROM_DEVICE, fields
+from ..state import PagedState
+from .cache_layout import Plan
+from .input_batch import FROM_DEVICE, HELD, InputBatch, fields
+from .layer_groups import LayerGroup, Wiring, group_layers, one_group
 from .layout import ModelLayout
 
 Leaves = list[Array]  # a module's weights, flattened
-Caches = list[Array]  # the KV caches of a group of layers, one for each layer
+Caches = list[tuple[Array, ...]]  # the arrays of some of the cache's buffers
 
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_prefer_vector_width": 512},  # AVX-512, where the processor has it
@@ -51,16 +50,16 @@ _INPUT = _Arg(REPLICATED)
 _WEIGHTS = _Arg(SHARDED)
 _GRAMMAR_MASK = _Arg(SHARDED)
 _KV_CACHES = _Arg(SHARDED, donated=True)
-_PAGE_TABLE = _Arg(REPLICATED, donated=True)
+_PAGE_TABLES = _Arg(REPLICATED, donated=True)
 _SAMPLER_STATE = _Arg(REPLICATED, donated=True)
+_HELD_ROWS = _Arg(REPLICATED, donated=True)
 
 
 class ForwardContext(NamedTuple):
     """What `prepare_inputs` computes once in a step, for every layer to read."""
 
-    num_valid: Int[Array, ""]  # how many tokens are not padding
+    step: StepInputs  # but for its `cos_sin`
     cos_sin: list[CosSin | None]  # one for each distinct rotary setting of the model
-    attention_plan: Any
 
 
 class Programs:
@@ -71,30 +70,32 @@ class Programs:
         jit = functools.partial(_jit_on_mesh, layout.mesh)
 
         self.sample = jit(
-            model.sample, [_WEIGHTS, _INPUT, _INPUT, _GRAMMAR_MASK, _SAMPLER_STATE, _INPUT]
+            model.sample, [_WEIGHTS, _INPUT, _INPUT, _INPUT, _GRAMMAR_MASK, _SAMPLER_STATE, _INPUT]
         )
         self.score_prompt = jit(model.score_prompt, [_WEIGHTS, _INPUT, _INPUT])
-        self.admit = jit(model.admit, [_INPUT, _PAGE_TABLE, _SAMPLER_STATE])
+        self.admit = jit(model.admit, [_INPUT, _PAGE_TABLES, _SAMPLER_STATE])
         self.recount = jit(model.recount, [_INPUT, _SAMPLER_STATE])
+        self.hold = jit(model.hold, [_INPUT, _INPUT, _HELD_ROWS])
 
         # Calls to the native CPU kernels compile in no time, and each dispatch takes a core from
         # them. So there the forward pass is one fused program, and elsewhere it runs in stages.
         self._is_fused = layout.numerics.native
-        self.layer_groups = [range(len(kinds))] if self._is_fused else group_layers(kinds)
+        cut = one_group if self._is_fused else group_layers
+        self.layer_groups: list[LayerGroup] = cut(kinds, layout.cache)
         self._fused_forward = jit(
-            model.forward,
-            [_WEIGHTS, _WEIGHTS, _INPUT, _PAGE_TABLE, _INPUT, _KV_CACHES],
+            model.forward_of(self.layer_groups[0]),
+            [_WEIGHTS, _WEIGHTS, _INPUT, _PAGE_TABLES, _INPUT, _KV_CACHES],
             outputs=(REPLICATED, REPLICATED, SHARDED),
         )
-        self._prepare_inputs = jit(model.prepare_inputs, [_WEIGHTS, _INPUT, _PAGE_TABLE, _INPUT])
+        self._prepare_inputs = jit(model.prepare_inputs, [_WEIGHTS, _INPUT, _PAGE_TABLES, _INPUT])
         self._pad_hidden = jit(model.pad_hidden, [_INPUT])
 
-        @functools.cache  # groups with the same kinds of layer share one program
-        def jit_layers(kinds: tuple[LayerKind, ...]) -> Any:
-            args = [_WEIGHTS, _INPUT, _KV_CACHES, _INPUT]
-            return jit(model.layers_of(kinds), args, outputs=(REPLICATED, SHARDED))
+        @functools.cache  # groups that are wired alike share one program
+        def jit_layers(wiring: Wiring) -> Any:
+            args = [_WEIGHTS, _INPUT, _KV_CACHES, _INPUT, _INPUT]
+            return jit(model.layers_of(wiring), args, outputs=(REPLICATED, SHARDED))
 
-        self._layers = [jit_layers(tuple(kinds[i] for i in group)) for group in self.layer_groups]
+        self._layers = [jit_layers(group.wiring) for group in self.layer_groups]
 
     def forward(
         self,
@@ -102,27 +103,26 @@ class Programs:
         embed_and_head: Leaves,
         layer_weights: list[list[Leaves]],
         packed: Any,
-        page_table: Array,
+        page_tables: list[Array],
         last_tokens: Array,
-        caches: list[Caches],
-    ) -> tuple[Hidden, Array, list[Caches]]:
-        """Run the forward pass. Returns the padded hidden states, the page table and the caches.
+        caches: Caches,
+    ) -> tuple[Hidden, list[Array], Caches]:
+        """Run the forward pass. Returns the padded hidden states, the page tables and the caches.
 
         Each program goes through `call(program, *args)`: the executor runs it, and the tracer only
-        traces it. `layer_weights` and `caches` have one entry for each of `layer_groups`.
+        traces it. `layer_weights` has one entry for each of `layer_groups`.
         """
-        step = packed, page_table, last_tokens
+        step = packed, page_tables, last_tokens
         if self._is_fused:
-            hidden, page_table, written = call(
-                self._fused_forward, embed_and_head, layer_weights[0], *step, caches[0]
-            )
-            return hidden, page_table, [written]
-        x, context, page_table = call(self._prepare_inputs, embed_and_head, *step)
-        updated = []
-        for program, weights, group_caches in zip(self._layers, layer_weights, caches, strict=True):
-            x, written = call(program, weights, x, group_caches, context)
-            updated.append(written)
-        return call(self._pad_hidden, x), page_table, updated
+            return call(self._fused_forward, embed_and_head, layer_weights[0], *step, caches)
+        x, context, plans, page_tables = call(self._prepare_inputs, embed_and_head, *step)
+        for group, program, weights in zip(
+            self.layer_groups, self._layers, layer_weights, strict=True
+        ):
+            own_caches, own_plans = group.select(caches, plans)
+            x, written = call(program, weights, x, own_caches, context, own_plans)
+            caches = group.put_back(caches, written)
+        return call(self._pad_hidden, x), page_tables, caches
 
 
 def _jit_on_mesh(
@@ -143,81 +143,89 @@ def _jit_on_mesh(
     )
 
 
-def group_layers(kinds: Sequence[LayerKind]) -> list[range]:
-    """Split the layers into consecutive groups, each of which runs as one program.
-
-    Groups with the same kinds of layer share a program. Compile time grows with the layers in
-    distinct programs, and dispatch time with the number of groups, so their sum is minimised.
-    """
-
-    def cost(groups: list[range]) -> int:
-        return sum(map(len, {tuple(kinds[i] for i in group) for group in groups})) + len(groups)
-
-    layers = range(len(kinds))
-    options = ([layers[i : i + size] for i in layers[::size]] for size in range(1, len(kinds) + 1))
-    return min(options, key=cost)
-
-
 class _PerDevice:
     """The bodies of the programs, as one device runs them inside `shard_map`."""
 
     def __init__(self, layout: ModelLayout) -> None:
         self._layout, self._arch, self._limits = layout, layout.arch, layout.limits
-        self._rotaries = list(dict.fromkeys(kind.rotary for kind in layout.arch.layers))
+        self._rotaries = list(dict.fromkeys(kind.mixer.rotary for kind in layout.arch.layers))
         self._sampler_kernels = SAMPLER_KERNELS if layout.numerics.native else XLA_KERNELS
         # The inner jit makes JAX trace each kind of layer once, not once for each layer.
         self._layer = jax.jit(self.one_layer, static_argnums=0)
 
     def prepare_inputs(
-        self, weights: Leaves, packed: Array, page_table: Array, last_tokens: Array
-    ) -> tuple[Hidden, ForwardContext, Array]:
-        """Unpack the step's batch, embed its tokens, and plan its attention."""
-        layout, arch = self._layout, self._arch
-        step = fields(packed, self._limits.max_num_seqs)
+        self, weights: Leaves, packed: Array, page_tables: list[Array], last_tokens: Array
+    ) -> tuple[Hidden, ForwardContext, list[Any], list[Array]]:
+        """Unpack the step's batch, embed its tokens, and make the plans of its mixers."""
+        batch = fields(packed, self._limits)
         # A failed sample is a negative id. Its request ends, but the next step is already launched.
-        sampled = jnp.maximum(last_tokens[step.token_slots], 0)
-        ids = jnp.where(step.ids == FROM_DEVICE, sampled, step.ids)
-        # The page table stays on the device. A new page is entered when a token is written to it.
-        columns = step.positions // self._limits.page_size
-        page_table = page_table.at[step.token_slots, columns].set(step.write_pages)
+        sampled = jnp.maximum(last_tokens[batch.token_slots], 0)
+        ids = jnp.where(batch.ids == FROM_DEVICE, sampled, batch.ids)
+        # The page tables stay on the device. A new page is entered when a token is written to it.
+        columns = batch.positions // self._limits.page_size
+        page_tables = [
+            table.at[batch.token_slots, columns].set(batch.write_pages[index])
+            for index, table in enumerate(page_tables)
+        ]
+        long = batch.long if self._limits.rotary_switch else None
+        cos_sin = [each and rotary_cos_sin(batch.positions, each, long) for each in self._rotaries]
+        x = self._embed_and_head(weights).embed(ids, batch.positions)
+        step = StepInputs(batch.query_starts[-1], batch.positions, None)
+        if self._arch.per_layer_input_size:
+            step = step._replace(ids=ids, embeddings=x)
+        plans = [self._plan(plan, batch, page_tables) for plan in self._layout.cache.plans]
+        return x, ForwardContext(step, cos_sin), plans, page_tables
+
+    def _plan(self, plan: Plan, batch: InputBatch, page_tables: list[Array]) -> Any:
+        row_count, decode_count = batch.counts[0], batch.counts[1]
+        if plan.state is None or plan.table is None:
+            return RecurrentMetadata(
+                row_count, decode_count, batch.query_starts, batch.read_entries, batch.write_entries
+            )
         metadata = AttentionMetadata(
-            positions=step.positions,
-            write_pages=step.write_pages,
-            row_count=step.counts[0],
-            decode_count=step.counts[1],
-            query_starts=step.query_starts,
-            context_lengths=step.context_lengths,
-            slots=step.row_slots,
-            page_table=page_table,
+            positions=batch.positions,
+            write_pages=batch.write_pages[plan.table],
+            row_count=row_count,
+            decode_count=decode_count,
+            query_starts=batch.query_starts,
+            context_lengths=batch.context_lengths,
+            slots=batch.row_slots,
+            page_table=page_tables[plan.table],
         )
-        cos_sin = [rotary and rotary_cos_sin(step.positions, rotary) for rotary in self._rotaries]
-        x = self._embed_and_head(weights).embed(ids, step.positions)
-        heads = Heads(
-            *heads_per_device(arch, layout.mesh.size), arch.head_size, layout.numerics.dtype
-        )
-        windows = list(dict.fromkeys(kind.window for kind in arch.layers))
-        plan = layout.backend.plan(metadata, heads, windows)
-        return x, ForwardContext(step.query_starts[-1], cos_sin, plan), page_table
+        layout = self._layout
+        return plan_attention(layout.backend, metadata, plan.state, layout.numerics.dtype)
 
     def one_layer(
-        self, kind: LayerKind, weights: Leaves, x: Hidden, cache: Array, context: ForwardContext
-    ) -> tuple[Hidden, Array]:
+        self,
+        kind: LayerKind,
+        weights: Leaves,
+        x: Hidden,
+        arrays: tuple[Array, ...],
+        context: ForwardContext,
+        plan: Any,
+    ) -> tuple[Hidden, tuple[Array, ...]]:
         layout = self._layout
         layer = layout.shapes.layers[self._arch.layers.index(kind)].structure.unflatten(weights)
-        cos_sin = context.cos_sin[self._rotaries.index(kind.rotary)]
-        return layer(x, context.num_valid, cache, cos_sin, layout.backend, context.attention_plan)
+        if isinstance(state := kind.mixer.state(layout.mesh.size), PagedState):
+            cache = PagedCache(layout.backend, state, plan, arrays)
+        else:
+            cache = RecurrentCache(plan, arrays)
+        cos_sin = context.cos_sin[self._rotaries.index(kind.mixer.rotary)]
+        x, cache = layer(x, cache, context.step._replace(cos_sin=cos_sin))
+        return x, tuple(cache.arrays)
 
-    def layers_of(self, kinds: Sequence[LayerKind]) -> Callable[..., tuple[Hidden, Caches]]:
-        """The function that runs a group of consecutive layers of these kinds."""
+    def layers_of(self, wiring: Wiring) -> Callable[..., tuple[Hidden, Caches]]:
+        """The function that runs a group of consecutive layers."""
 
         def layers(
-            weights: list[Leaves], x: Hidden, caches: Caches, context: ForwardContext
+            weights: list[Leaves], x: Hidden, caches: Caches, context: ForwardContext, plans: Any
         ) -> tuple[Hidden, Caches]:
-            written = []
-            for kind, leaves, cache in zip(kinds, weights, caches, strict=True):
-                x, cache = self._layer(kind, leaves, x, cache, context)
-                written.append(cache)
-            return x, written
+            caches = list(caches)
+            for (kind, buffer, plan), leaves in zip(wiring, weights, strict=True):
+                x, caches[buffer] = self._layer(
+                    kind, leaves, x, caches[buffer], context, plans[plan]
+                )
+            return x, caches
 
         return layers
 
@@ -225,35 +233,41 @@ class _PerDevice:
         """Pad to [max_num_batched_tokens, hidden], so the sampler's shape ignores the bucket."""
         return jnp.pad(x, ((0, self._limits.max_num_batched_tokens - x.shape[0]), (0, 0)))
 
-    def forward(
-        self,
-        embed_and_head: Leaves,
-        layer_weights: list[Leaves],
-        packed: Array,
-        page_table: Array,
-        last_tokens: Array,
-        caches: Caches,
-    ) -> tuple[Hidden, Array, Caches]:
-        """The whole forward pass, fused into one program."""
-        x, context, page_table = self.prepare_inputs(
-            embed_and_head, packed, page_table, last_tokens
-        )
-        x, caches = self.layers_of(self._arch.layers)(layer_weights, x, caches, context)
-        return self.pad_hidden(x), page_table, caches
+    def forward_of(self, group: LayerGroup) -> Callable[..., tuple[Hidden, list[Array], Caches]]:
+        """The whole forward pass, fused into one program. `group` has all the layers."""
+
+        def forward(
+            embed_and_head: Leaves,
+            layer_weights: list[Leaves],
+            packed: Array,
+            page_tables: list[Array],
+            last_tokens: Array,
+            caches: Caches,
+        ) -> tuple[Hidden, list[Array], Caches]:
+            x, context, plans, page_tables = self.prepare_inputs(
+                embed_and_head, packed, page_tables, last_tokens
+            )
+            own, plans = group.select(caches, plans)
+            x, written = self.layers_of(group.wiring)(layer_weights, x, own, context, plans)
+            return self.pad_hidden(x), page_tables, group.put_back(caches, written)
+
+        return forward
 
     def sample(
         self,
         weights: Leaves,
         hidden: Hidden,
+        held: Float[Array, "slots hidden"],
         pairs: Int[Array, "rows 2"],
         grammar: Int[Array, "own_rows words"],
         state: SamplerState,
         last_tokens: Array,
     ) -> tuple[Sampled, SamplerState, Array]:
-        """Sample a token for each pair of an index into `hidden` and a slot."""
+        """Sample a token for each pair of an index into `hidden`, or `HELD`, and a slot."""
         slots = pairs[:, 1]
         num_valid = (slots != self._limits.padding_slot).sum(dtype=jnp.int32)
-        logits = self._embed_and_head(weights).logits(hidden[pairs[:, 0]], num_valid)
+        rows = jnp.where(pairs[:, :1] == HELD, held[slots], hidden[pairs[:, 0]])
+        logits = self._embed_and_head(weights).logits(rows, num_valid)
         chosen = choose(logits, state, grammar, shard_rows(slots), self._sampler_kernels)
         sampled = jax.tree.map(all_gather_rows, chosen)
         tokens = sampled.tokens
@@ -267,12 +281,18 @@ class _PerDevice:
         scores = self._sampler_kernels.score(pad_vocab(logits), shard_rows(pairs[:, 1]))
         return jax.tree.map(all_gather_rows, scores)
 
+    def hold(self, hidden: Hidden, pairs: Int[Array, "rows 2"], held: Array) -> Array:
+        """Keep a row of `hidden` in a slot, for each pair of its index and that slot."""
+        return held.at[pairs[:, 1]].set(hidden[pairs[:, 0]])
+
     def admit(
-        self, packed: Array, page_table: Array, state: SamplerState
-    ) -> tuple[Array, SamplerState]:
-        """Give a slot to a sequence. `packed` is the slot, its pages, then its sampler row."""
-        slot, pages, row = jnp.split(packed, [1, 1 + page_table.shape[1]])
-        return page_table.at[slot[0]].set(pages), write_slot(state, slot[0], row)
+        self, packed: Array, page_tables: list[Array], state: SamplerState
+    ) -> tuple[list[Array], SamplerState]:
+        """Give a slot to a sequence. `packed` is the slot, each table's pages, its sampler row."""
+        width = self._limits.pages_for(self._limits.max_model_len)
+        slot, *pages, row = jnp.split(packed, [*range(1, 2 + len(page_tables) * width, width)])
+        tables = [table.at[slot[0]].set(own) for table, own in zip(page_tables, pages, strict=True)]
+        return tables, write_slot(state, slot[0], row)
 
     def recount(self, packed: Array, state: SamplerState) -> SamplerState:
         """Add earlier output to a slot's penalty counts. `packed` is the slot, then the tokens."""

@@ -3,14 +3,14 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from ..limits import RESERVED_PAGE
 
 
-def root_hash(salt: str | None) -> bytes:
+def root_hash(salt: str | None, is_long: bool) -> bytes:
     """The parent hash of a first page. Its function differs, so no salt can pass for a prefix."""
-    return hashlib.blake2s((salt or "").encode()).digest()
+    return hashlib.blake2s(bytes([is_long]) + (salt or "").encode()).digest()
 
 
 def page_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -26,14 +26,20 @@ class PagePool:
         self._free = list(range(size, RESERVED_PAGE, -1))
         self._ref_counts = [0] * (size + 1)
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._page_by_key: dict[bytes, int] = {}
-        self._key_by_page: dict[int, bytes] = {}
+        self._page_by_key: dict[Hashable, int] = {}
+        self._key_by_page: dict[int, Hashable] = {}
 
     @property
     def available(self) -> int:
         return len(self._free) + len(self._evictable)
 
-    def match(self, keys: Iterable[bytes]) -> list[int]:
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._page_by_key
+
+    def is_held(self, page: int) -> bool:
+        return self._ref_counts[page] > 0
+
+    def match(self, keys: Iterable[Hashable]) -> list[int]:
         """The cached pages for the longest run of `keys` from the start."""
         pages = []
         for key in keys:
@@ -42,11 +48,9 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def acquire(
-        self, fresh: int, cached: Sequence[int] = (), watermark: int = 0
-    ) -> list[int] | None:
-        """Holds `cached` and `fresh` more pages, if that leaves `watermark` available."""
-        if fresh + watermark + sum(page in self._evictable for page in cached) > self.available:
+    def acquire(self, fresh: int, cached: Sequence[int] = ()) -> list[int] | None:
+        """Holds `cached` and `fresh` more pages, if that many are available."""
+        if fresh + sum(page in self._evictable for page in cached) > self.available:
             return None
         for page in cached:
             self._evictable.pop(page, None)
@@ -55,16 +59,19 @@ class PagePool:
             self._ref_counts[page] += 1
         return pages
 
-    def cache(self, page: int, key: bytes) -> None:
+    def cache(self, page: int, key: Hashable) -> None:
         """Offers a full page for reuse. If another page has the same hash, that one stays."""
         if key not in self._page_by_key:
             self._page_by_key[key], self._key_by_page[page] = page, key
 
-    def uncache(self, pages: Sequence[int]) -> None:
-        """Takes these held pages out of the prefix cache."""
-        for page in pages:
-            if page in self._key_by_page:
-                del self._page_by_key[self._key_by_page.pop(page)]
+    def uncache(self, keys: Iterable[Hashable]) -> None:
+        """Takes these out of the prefix cache, where they are in it."""
+        for key in keys:
+            if (page := self._page_by_key.pop(key, None)) is not None:
+                del self._key_by_page[page]
+                if page in self._evictable:
+                    del self._evictable[page]
+                    self._free.append(page)
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first: a prefix is useless without its start, so that is evicted last.

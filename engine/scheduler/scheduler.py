@@ -26,13 +26,14 @@ class SchedulerOutput:
 
     admitted: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    resumed: list[Sequence] = field(default_factory=list)  # their late masks have come
 
 
 class Scheduler:
     """`running` is oldest first, and only its last entry can be in mid-prefill.
 
     So walking it in order puts decodes first, and preempting from its end never undoes work of the
-    step being built. The oldest sequence is never preempted, which guarantees progress.
+    step being built. The oldest is never preempted for room, which guarantees progress.
     """
 
     def __init__(self, limits: Limits, stats: EngineStats, *, prefix_caching: bool) -> None:
@@ -55,25 +56,23 @@ class Scheduler:
         else:
             self._free(sequence)
 
-    def postpone_sampling(self, sequence: Sequence) -> None:
-        """Skips a sequence until its grammar mask is ready, and then recomputes its last token."""
-        sequence.num_computed_tokens -= 1
-        sequence.mask_was_late = True
-
     def schedule(self) -> SchedulerOutput:
         step, budget = SchedulerOutput(), self.limits.max_num_batched_tokens
         preemptions, page_size = self.stats.preemptions, self.limits.page_size
+        self.kv_cache.begin_step()
+        if self.limits.rotary_switch:
+            self._restart_long(self.limits.rotary_switch)
         for sequence in self.running:  # preemption shortens the list from its end
-            length = len(sequence.tokens) + sequence.in_flight
-            if length >= sequence.max_length or (
-                sequence.mask_was_late and sequence.waits_for_mask
-            ):
+            length, start = len(sequence.tokens) + sequence.in_flight, sequence.num_computed_tokens
+            if length >= sequence.max_length:
                 continue
-            if length - sequence.num_computed_tokens == 1 and length % page_size > 1:
-                # Fast path: a decode in mid-page has no page to allocate or to cache.
+            if sequence.mask_was_late:
+                step.resumed += [] if sequence.waits_for_mask else [sequence]
+            elif length - start == 1 and length % page_size > 1:
+                # Fast path: a decode in mid-page has nothing to allocate, free or cache.
                 sequence.num_computed_tokens, budget = length, budget - 1
-                step.chunks.append(tuple.__new__(Chunk, (sequence, length - 1, 1, True)))
-            elif len(sequence.pages) * page_size >= length or self._make_room(sequence, length):
+                step.chunks.append(tuple.__new__(Chunk, (sequence, start, 1, True)))
+            else:
                 budget -= self._add_chunk(step, sequence, length, budget)
         # Nothing is admitted after a preemption. The victim is first in line, but its last token
         # may still be in flight, and its slot cannot be rebuilt without that.
@@ -91,35 +90,40 @@ class Scheduler:
     def _add_chunk(
         self, step: SchedulerOutput, sequence: Sequence, length: int, budget: int
     ) -> int:
+        """Preempts the youngest until the chunk has its pages. Returns its size: 0 if preempted."""
         start = sequence.num_computed_tokens
-        size = length - start if length - start < budget else budget
-        assert size > 0
-        sequence.num_computed_tokens = end = start + size
-        step.chunks.append(Chunk(sequence, start, size, end == length))
-        if end // self.limits.page_size > sequence.num_cached_pages:
-            self.kv_cache.cache_full_pages(sequence)
-        return size
-
-    def _make_room(self, sequence: Sequence, length: int) -> bool:
-        """Preempts the youngest until `sequence` has its pages. False if it preempts itself."""
-        while len(sequence.pages) * self.limits.page_size < length:
-            if self.kv_cache.append_page(sequence):
-                continue
-            victim = self.running[-1]
-            self._free(victim)
-            self.waiting[victim] = None
-            self.waiting.move_to_end(victim, last=False)
-            self.stats.preemptions += 1
+        end = min(length, start + budget)
+        assert end > start
+        while not self.kv_cache.reserve(sequence, end):
+            self._preempt(victim := self.running[-1])
             if victim is sequence:
-                return False
-        return True
+                return 0
+        sequence.num_computed_tokens = end
+        step.chunks.append(Chunk(sequence, start, end - start, end == length))
+        self.kv_cache.cache_full_pages(sequence)
+        return end - start
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        self.stats.preemptions += 1
+
+    def _restart_long(self, switch: int) -> None:
+        """As in transformers, a sequence that outgrows LongRoPE's switch is computed again."""
+        for sequence in self.running[::-1]:
+            length = len(sequence.tokens) + sequence.in_flight
+            if switch < length < sequence.max_length and not sequence.is_long:
+                self._preempt(sequence)
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self._free_slots:
             return False
         assert not sequence.in_flight
-        # Keeping a page for each running sequence avoids admitting one only to preempt it.
-        if not self.kv_cache.allocate(sequence, watermark=len(self.running)):
+        switch = self.limits.rotary_switch
+        if switch and len(sequence.tokens) > switch and not sequence.is_long:
+            sequence.is_long, sequence.page_hashes = True, []
+        if not self.kv_cache.allocate(sequence, len(self.running)):
             return False
         sequence.slot = self._free_slots.pop()
         self.running.append(sequence)
@@ -144,4 +148,4 @@ class Scheduler:
         self.kv_cache.free(sequence)
         self.running.remove(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot = None
+        sequence.slot, sequence.mask_was_late = None, False

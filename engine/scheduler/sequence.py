@@ -6,6 +6,7 @@ from ...sampling.repetition import RepetitionDetector
 from ..messages import EngineRequest
 from ..results import TokenLogprob
 from ..tokenizer.detokenizer import IncrementalDetokenizer
+from .snapshots import StateEntries
 
 
 class Request:
@@ -54,11 +55,14 @@ class Sequence:
         scores_prompt = choice == 0 and params.prompt_logprobs is not None
         self.pending_prompt_logprobs = range(1, len(request.prompt) if scores_prompt else 1)
         self.slot: int | None = None
-        self.pages: list[int] = []
+        # One list for each page table. The reserved page stands in for those that left a window.
+        self.pages: list[list[int]] = []
+        self.state: StateEntries | None = None  # while it runs, in a model with recurrent layers
+        self.is_long = False  # it is beyond LongRoPE's switch, so all its tokens rotate otherwise
         self.page_hashes: list[bytes] = []  # for the full pages of `tokens`, computed on demand
         self.num_cached_pages = 0  # leading pages that have been offered to the prefix cache
         self.admissions = 0
-        self.mask_was_late = False  # it was not sampled in its last step, for lack of a mask
+        self.mask_was_late = False  # its last hidden state is kept on the device, to sample from
         self.finished = False
         self.top_logprobs = params.top_logprobs  # becomes None if its logprobs fail
         self.last_token_time: float | None = None

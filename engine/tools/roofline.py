@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from ..architecture import LayerKind
 from ..models.tensors import specs
-from ..runner.layout import ModelLayout
+from ..runner.layout import ModelLayout, count_bytes, shard_shapes
+from ..state import LayerState, PagedState
 
 
 class Peak(NamedTuple):
@@ -35,15 +36,20 @@ PUBLISHED = {  # by `device_kind`
 
 def decode_bytes(layout: ModelLayout, rows: int, context: int) -> float:
     """The bytes that one device reads: its weights and the batch's KV cache, each once."""
-    arch, limits = layout.arch, layout.limits
-    token_bytes = layout.cache_bytes_per_device / len(arch.layers) / (limits.num_pages + 1)
-    token_bytes /= limits.page_size
-    cached = sum(min(context, kind.window or context) for kind in arch.layers)
+    arch = layout.arch
+    cached = sum(_state_bytes(layout, each, context) for each in arch.states(layout.mesh.size))
     unread = 0.0 if arch.tied_embeddings else _weight_bytes(layout, None, "embedding.")
     if moe := arch.moe:  # an expert with no token is not read; routing is taken as uniform
         idle = (1 - moe.experts_per_token / moe.experts) ** rows
         unread += idle * sum(_weight_bytes(layout, kind, "expert_") for kind in arch.layers)
-    return layout.shapes.bytes_per_device - unread + rows * cached * token_bytes
+    return layout.shapes.bytes_per_device - unread + rows * cached
+
+
+def _state_bytes(layout: ModelLayout, state: LayerState, context: int) -> float:
+    unit = count_bytes(shard_shapes(state, 1, layout.backend, layout.numerics))
+    if isinstance(state, PagedState):
+        return unit * min(context, state.window or context) / layout.limits.page_size
+    return 2 * unit  # a recurrent state is read and written
 
 
 def _weight_bytes(layout: ModelLayout, kind: LayerKind | None, prefix: str) -> float:

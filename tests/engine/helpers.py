@@ -51,7 +51,7 @@ def assert_nothing_is_held(llm):
     scheduler = core.scheduler
     assert not scheduler.running
     assert not scheduler.waiting
-    assert scheduler.kv_cache.pool.available == scheduler.kv_cache.pool.size
+    assert all(pool.available == pool.size for pool in scheduler.kv_cache.all_pools)
 
 
 def slow(*values):

@@ -110,7 +110,7 @@ def test_nan_in_unused_pages_and_an_odd_budget_change_and_compile_nothing(byte_m
     with LLM(byte_model, **SMALL | {"max_num_batched_tokens": 19, "max_num_seqs": 3}) as llm:
         executor = llm._client.core.runner.executor
         # All ones is NaN in every float format.
-        executor.caches = [[~jnp.zeros_like(cache) for cache in group] for group in executor.caches]
+        executor.caches = [tuple(~jnp.zeros_like(x) for x in each) for each in executor.caches]
         compiled = compilation_count()
         assert tokens_of(llm.generate(PROMPTS, SEEDED)) == alone
         for length in range(1, 42):

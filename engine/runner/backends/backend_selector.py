@@ -16,9 +16,10 @@ from ...attention.self_test import FEW_TOKENS, MANY_TOKENS, SHORT_WINDOW, Case, 
 from ...attention.xla import XlaAttention
 from ...attention.xla_cpu import CpuAttention
 from ...config import EngineConfig, Numerics
-from ...distributed.sharding import expert_shapes_per_device, heads_per_device
+from ...distributed.sharding import expert_shapes_per_device
 from ...errors import StartupError
 from ...kernels.cpu import build
+from ...state import PagedState
 from . import cpu_self_test
 from .fallback import KernelError, describe_failure, report_fallback
 
@@ -132,14 +133,16 @@ def _first_fault(
     backend: AttentionBackend, arch: Architecture, numerics: Numerics, devices: int
 ) -> str | None:
     """Run the self-tests at this model's shapes, and describe the first that fails."""
-    case = Case(*heads_per_device(arch, devices), arch.head_size, numerics.dtype)
-    # The test's sequences are short, so a short sliding window stands in for the model's.
-    windows = {kind.window and min(kind.window, SHORT_WINDOW) for kind in arch.layers}
     # The CPU kernel runs the same code for few tokens as for many.
     batches = (MANY_TOKENS,) if backend.name == "cpu" else (FEW_TOKENS, MANY_TOKENS)
-    cases = (
-        replace(case, window=window, logit_softcap=arch.attn_logit_softcap, rows=rows)
-        for window in windows
+    cases = dict.fromkeys(
+        # The test's sequences are short, so a short sliding window stands in for the model's.
+        Case(
+            *(state.heads, state.kv_heads, state.head_size, numerics.dtype),
+            *(state.window and min(state.window, SHORT_WINDOW), state.logit_softcap, rows),
+        )
+        for state in arch.states(devices)
+        if isinstance(state, PagedState)
         for rows in batches
     )
     checks: list[tuple[str, Callable[[], float]]] = [
@@ -153,7 +156,7 @@ def _first_fault(
     if backend.name == "cpu":
         checks += [
             ("a layer", partial(cpu_self_test.layer_error_in_tolerances, arch, kind, numerics))
-            for kind in {kind.sparse: kind for kind in arch.layers}.values()
+            for kind in cpu_self_test.distinct_kinds(arch)
         ]
         checks.append(("the sampler", cpu_self_test.sampler_error_in_tolerances))
     return next(filter(None, (_run_self_test(*check) for check in checks)), None)

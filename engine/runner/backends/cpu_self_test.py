@@ -5,7 +5,7 @@ Attention has its own self-test, in attention/self_test.py.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,16 @@ from ....sampling.bitmask import ALL_ONES, grammar_word_count
 from ....sampling.ops.sampler import XLA_KERNELS, choose
 from ....sampling.shapes import Array
 from ...architecture import Architecture, LayerKind
+from ...attention.cache import RecurrentCache, RecurrentMetadata
 from ...config import Numerics
 from ...distributed.sharding import AXIS, REPLICATED
 from ...kernels.cpu.sampler import SAMPLER_KERNELS
 from ...layers.rotary import rotary_cos_sin
+from ...layers.step import StepInputs
 from ...loader.assemble import quantize_group
 from ...models.decoder import EmbedAndHead, Layer
 from ...models.tensors import specs
+from ...state import LayerState, PagedState
 
 ROWS = 32
 LIVE_ROWS = (*range(1, 13), 29)  # unpadded row counts: every tile height, then several tiles
@@ -37,23 +40,44 @@ FILTERS: list[dict[str, Any]] = [
 ]
 
 
-class _NoAttention:
-    """Stands in for a backend, with a result that depends on every query, key and value."""
+class _NoAttention(NamedTuple):
+    """Stands in for a `PagedCache`, with a result that depends on every query, key and value."""
 
-    def attend(self, q: Array, k: Array, v: Array, *_: Any) -> tuple[Array, None]:
-        return q + k + v, None
+    state: PagedState
+    written: Any = 0
+
+    def write(self, keys: Array, values: Array | None) -> "_NoAttention":
+        return self._replace(written=keys if values is None else keys + values)
+
+    def attend(self, queries: Array, sinks: Array | None = None) -> tuple[Array, "_NoAttention"]:
+        return (queries + self.written)[..., : self.state.latent_size], self
+
+
+def _empty_cache(state: LayerState, num_valid: Array) -> Any:
+    """A recurrent state takes the valid tokens as one sequence."""
+    if isinstance(state, PagedState):
+        return _NoAttention(state)
+    batch = RecurrentMetadata(
+        row_count=jnp.int32(1),
+        decode_count=jnp.int32(num_valid == 1),
+        query_starts=jnp.array([0, num_valid]),
+        read_entries=jnp.zeros(1, jnp.int32),
+        write_entries=jnp.int32(jnp.arange(ROWS) == num_valid - 1),
+    )
+    return RecurrentCache(batch, tuple(jnp.zeros((2, *a.shape), a.dtype) for a in state.arrays))
+
+
+def distinct_kinds(arch: Architecture) -> list[LayerKind]:
+    """A few layers that between them have each class of mixer and of MLP."""
+    by_mixer = {type(kind.mixer): kind for kind in arch.layers}
+    by_mlp = {type(kind.mlp): kind for kind in (*arch.layers, *by_mixer.values())}
+    return list(dict.fromkeys([*by_mixer.values(), *by_mlp.values()]))
 
 
 def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Numerics) -> float:
     """Compare one layer and the LM head, with random weights of the dtype that is served."""
-    moe = arch.moe and replace(arch.moe, experts=5, experts_per_token=2, intermediate_size=40)
-    narrow = {
-        "hidden_size": 72,
-        "intermediate_size": 100,
-        "vocab_size": 150,
-        "context_length": ROWS,
-    }
-    arch = replace(arch, **narrow, heads=2, kv_heads=1, moe=moe)
+    kind = replace(kind, mixer=kind.mixer.narrowed(), mlp=kind.mlp.narrowed())
+    arch = replace(arch, hidden_size=72, vocab_size=150, context_length=ROWS)
     rng, tensor_specs = np.random.default_rng(0), specs(arch, kind) | specs(arch, None)
     tensors = {
         name: rng.normal(0, spec.shape[-1] ** -0.5 if spec.is_large else 0.5, spec.shape)
@@ -62,13 +86,15 @@ def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Num
         for name, spec in tensor_specs.items()
     }
     x = rng.normal(0, 1, (ROWS, arch.hidden_size)).astype(np.float32)
-    backend: Any = _NoAttention()
 
     def compiled(numerics: Numerics) -> Any:
         def run(tensors: dict[str, Array], x: Array, num_valid: Array) -> Array:
             tensors = quantize_group(tensors, tensor_specs) if numerics.int8 else tensors
-            rotation = kind.rotary and rotary_cos_sin(jnp.arange(ROWS), kind.rotary)
-            y, _ = Layer(tensors, arch, kind, numerics)(x, num_valid, x, rotation, backend, None)
+            positions, rotary = jnp.arange(ROWS), kind.mixer.rotary
+            cos_sin = rotary and rotary_cos_sin(positions, rotary)
+            step = StepInputs(num_valid, positions, cos_sin, ids=positions, embeddings=x)
+            cache = _empty_cache(kind.mixer.state(1), num_valid)
+            y, _ = Layer(tensors, arch, kind, numerics)(x, cache, step)
             return jnp.concatenate(
                 [y, EmbedAndHead(tensors, arch, numerics).logits(x, num_valid)], axis=1
             )

@@ -12,9 +12,10 @@ from ...architecture import Architecture
 from ...attention.self_test import Case, error_in_tolerances
 from ...attention.tpu import TpuAttention
 from ...config import Numerics
-from ...distributed.sharding import expert_shapes_per_device, heads_per_device
+from ...distributed.sharding import expert_shapes_per_device
 from ...kernels.tpu import grouped_matmul
 from ...kernels.tpu.cache_write import find_runs, write_runs
+from ...state import PagedState
 
 # Each row is (cached tokens, new tokens). The first is long enough for a long context's blocks.
 LONG_ROWS = ((4200, 1), (16, 1), (61, 230))
@@ -30,7 +31,8 @@ class OptionCheck(NamedTuple):
 def option_checks(
     backend: TpuAttention, arch: Architecture, numerics: Numerics, devices: int
 ) -> Iterator[OptionCheck]:
-    case = Case(*heads_per_device(arch, devices), arch.head_size, numerics.dtype, rows=LONG_ROWS)
+    state = next(each for each in arch.states(devices) if isinstance(each, PagedState))
+    case = Case(state.heads, state.kv_heads, state.head_size, numerics.dtype, rows=LONG_ROWS)
     yield OptionCheck(
         "write_kernel", "the cache write", "XLA's scatter", lambda: write_error(backend, case)
     )

@@ -119,10 +119,7 @@ def _time_decoding(
     limits = engine.layout.limits
     # The first rows decode while the last are still prefilled.
     length = steps + 3 + 2 * -(-rows * context // max(1, limits.max_num_batched_tokens - rows + 1))
-    if (
-        rows > limits.max_num_seqs
-        or rows * (limits.pages_for(context + length) + 1) > limits.num_pages
-    ):
+    if rows > min(limits.max_num_seqs, limits.requests_at(context + length + limits.page_size)):
         raise StartupError(
             f"{rows} rows of {context + length:,} tokens cannot run at once; raise --max-num-seqs, "
             "--max-num-batched-tokens or --kv-cache-tokens, or lower --rows or --context"

@@ -47,7 +47,7 @@ def _check_attention(case: Case) -> Finding:
 def _check_cpu_layers(weight_dtype: str) -> Finding:
     int8 = weight_dtype == "int8"
     stored_dtype = None if int8 else weight_dtype
-    numerics = Numerics("float32", "cpu", int8, native=True, stored_dtype=stored_dtype)
+    numerics = Numerics("float32", "cpu", int8, kernels="cpu", stored_dtype=stored_dtype)
     models = [identify(config)[1] for config, _ in MODELS.values()]
     errors = [
         cpu_self_test.layer_error_in_tolerances(arch, arch.layers[0], numerics) for arch in models

@@ -1,13 +1,13 @@
 """One device's bytes, by use: as the compiler counts them, or else estimated from shapes."""
 
-import math
 from typing import Any
 
 import jax
 
 from ...runner.executor import initial_state
-from ...runner.layout import ModelLayout
+from ...runner.layout import ModelLayout, count_bytes
 from ...runner.memory import forward_temporaries, sampler_temporaries
+from ...runner.programs import Programs
 from .offline import Step
 
 
@@ -15,10 +15,15 @@ def compiled_footprint(layout: ModelLayout, step: Step[jax.stages.Compiled]) -> 
     """Arguments stay resident, while programs share scratch space."""
     programs = {step.prepare_inputs, *step.layers, step.sample, step.score_prompt}
     sizes: dict[Any, Any] = {program: program.memory_analysis() for program in programs}
-    cache = sum(sizes[program].alias_size_in_bytes for program in step.layers)
+    passed = sum(sizes[program].alias_size_in_bytes for program in step.layers)
     # Every group of layers is also passed the hidden states, which exist only once.
-    hidden = sum(sizes[p].output_size_in_bytes for p in step.layers) - cache
+    hidden = sum(sizes[p].output_size_in_bytes for p in step.layers) - passed
+    # So does a buffer of the cache that several groups are passed.
+    buffers = layout.buffers
+    uses = [buffers[index] for group in Programs(layout).layer_groups for index in group.buffers]
+    cache = passed * count_bytes(buffers) // count_bytes(uses)
     resident = sum(sizes[p].argument_size_in_bytes for p in (*step.layers, step.sample)) - hidden
+    resident -= passed - cache
     if not layout.arch.tied_embeddings:  # the sampler is not passed the embeddings
         resident += sizes[step.prepare_inputs].argument_size_in_bytes
     scratch = max(
@@ -38,13 +43,13 @@ def compiled_footprint(layout: ModelLayout, step: Step[jax.stages.Compiled]) -> 
 def estimated_footprint(layout: ModelLayout) -> dict[str, int]:
     """It lacks what only a compiler knows: the programs' code, and the padding of arrays."""
     arch, limits, devices = layout.arch, layout.limits, layout.mesh.size
-    state = jax.tree.leaves(jax.eval_shape(lambda: initial_state(layout)))
+    state = jax.eval_shape(lambda: initial_state(layout))
     hidden = 4 * limits.max_num_batched_tokens * arch.hidden_size
     prompt_logits = 4 * arch.vocab_size * limits.prompt_logprobs_rows // devices
     return {
         "weights": layout.shapes.bytes_per_device,
         "cache": layout.cache_bytes_per_device,
-        "other": hidden + sum(math.prod(each.shape) * each.dtype.itemsize for each in state),
+        "other": hidden + count_bytes(state),
         "temporaries": max(
             forward_temporaries(arch, limits.max_num_batched_tokens, devices),
             sampler_temporaries(arch, limits.row_buckets[-1], devices),

@@ -30,6 +30,7 @@ class Plan:
     settings: dict[str, Any] = field(default_factory=dict)
     bytes_per_device: dict[str, int] = field(default_factory=dict)
     cache_tokens: int | None = None
+    requests_at_max_model_len: int | None = None
     decode_ceiling: list[dict[str, int]] = field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
@@ -44,6 +45,7 @@ class Plan:
             lines.append(f"Memory of each device ({basis})")
             lines += [f"  {k:24}{gigabytes(v):>9}" for k, v in self.bytes_per_device.items()]
             lines.append(f"The cache holds {self.cache_tokens:,} tokens.")
+            lines.append(f"Requests of max_model_len that fit: {self.requests_at_max_model_len:,}")
             lines.append("Decode ceiling, from memory bandwidth alone; real speed is lower")
         lines += [
             "  {rows:>4} x {context:,} tokens: {tokens_per_second:,} tokens a second".format(**each)
@@ -80,18 +82,20 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
 
     limits, total = layout.limits, target.memory(config.gpu_memory_utilization, layout.mesh.size)
     memory |= {"headroom": total - sum(memory.values()), "total": total}
-    plan.bytes_per_device, plan.cache_tokens = memory, limits.num_pages * limits.page_size
+    plan.bytes_per_device, plan.cache_tokens = memory, layout.cache_tokens
+    plan.requests_at_max_model_len = limits.requests_at(limits.max_model_len)
     plan.settings = {
         "tensor_parallel_size": layout.mesh.size,
         "dtype": layout.numerics.dtype,
         "quantization": "int8" if layout.numerics.int8 else None,
+        "kv_cache_dtype": layout.numerics.cache_dtype,
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,
         "max_num_batched_tokens": limits.max_num_batched_tokens,
         "block_size": limits.page_size,
     }
     context = min(CEILING_CONTEXT, limits.max_model_len)
-    for rows in sorted({1, min(limits.max_num_seqs, plan.cache_tokens // context)}):
+    for rows in sorted({1, min(limits.max_num_seqs, limits.requests_at(context))}):
         rate = int(rows * target.chip.bandwidth / decode_bytes(layout, rows, context))
         plan.decode_ceiling.append({"rows": rows, "context": context, "tokens_per_second": rate})
     if memory["headroom"] < 0:

@@ -9,7 +9,7 @@ from tests.reference import Reference
 from tokenloom.engine import LLM
 from tokenloom.engine.config import Numerics
 from tokenloom.engine.kernels.vnni import unsigned_dot
-from tokenloom.engine.layers import linear
+from tokenloom.engine.layers.linear import xla as linear
 from tokenloom.engine.layers.quantization import quantize_activations, quantize_weights
 from tokenloom.engine.runner import layout
 

@@ -18,6 +18,7 @@ from tests.engine.helpers import (
     run_in_process,
     slow,
 )
+from tests.families import llama
 from tests.reference import Reference, check_entry
 from tests.tiny import CORPUS, edit_json
 from tokenloom.engine import LLM, StartupError
@@ -41,7 +42,8 @@ def check_against_transformers(llm, reference, prompts):
 
 
 def test_every_family_has_a_checkpoint():
-    assert {family.model_type for family in FAMILIES.values()} == families.CONFIGS.keys()
+    tested = {config["model_type"] for config in families.CONFIGS.values()}
+    assert {family.model_type for family in FAMILIES.values()} == tested
 
 
 @pytest.mark.parametrize("family", families.CONFIGS)
@@ -135,7 +137,7 @@ def test_overridden_scaling_keeps_the_models_rotary_base(stored, spelling, tmp_p
         **config | {"rope_parameters": yarn | {"rope_theta": 777.0}}
     )
     frequencies, _ = ROPE_INIT_FUNCTIONS["yarn"](expected, "cpu")
-    assert arch.layers[0].rotary.frequencies == pytest.approx(frequencies.tolist(), rel=1e-5)
+    assert arch.layers[0].mixer.rotary.frequencies == pytest.approx(frequencies.tolist(), rel=1e-5)
     assert arch.context_length == 512
 
 
@@ -186,7 +188,7 @@ GEMMA3 = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_windo
 @pytest.mark.parametrize(
     ("family", "old"),
     [
-        *((family, SIZES) for family in families.CONFIGS if family not in ("gemma3", "gpt2")),
+        *((family, SIZES) for family in llama.CONFIGS if family not in ("gemma3", "gpt2")),
         ("llama", SIZES | {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}}),
         ("qwen2", SIZES | {"rope_theta": 1e6, "rope_scaling": YARN, "use_sliding_window": True}),
         ("qwen3_moe", SIZES | {"num_experts": 16, "decoder_sparse_step": 2}),
@@ -224,8 +226,6 @@ def test_rotary_scaling_stretches_the_context_as_in_vllm(family, stated, scaling
         ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
-        ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
-        ("llama", {"quantization": {"bits": 4}}, "quantization"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("mistral", {"layer_types": ["full_attention"] * 2}, "layer_types"),
         ("mistral", {"sliding_window": 0}, "sliding_window"),

@@ -152,10 +152,10 @@ def test_the_cache_is_sized_again_for_the_xla_backend(past_the_self_test, monkey
         architecture = json.dumps(MODELS["dense"][0] | {"head_dim": 48})  # the kernels pad it to 64
         settings = {"max_model_len": 2**15, "max_num_seqs": 16, "attention_backend": backend}
         with LLM("tiny", architecture=architecture, load_format="dummy", **SMALL | settings) as llm:
-            return layout_of(llm).limits.num_pages
+            return layout_of(llm).limits.pool_sizes
 
     def compile_ahead(layout, *others, real=startup.compile_ahead):
-        planned.append(layout.limits.num_pages)
+        planned.append(layout.limits.pool_sizes)
         real(layout, *others)
 
     planned = []

@@ -30,7 +30,8 @@ def donated_by(executor, command, *arrays):
     held = {
         "weights": [executor._embed_and_head, executor._layer_weights],
         "caches": executor.caches,
-        "page table": executor._page_table,
+        "page table": executor._page_tables,
+        "held rows": executor._held,
         "sampler state": executor._state,
         "last tokens": executor._last_tokens,
         "hidden states": executor.hidden,
@@ -61,6 +62,7 @@ def test_each_command_donates_what_it_updates_and_nothing_else(backend, byte_mod
     pairs = pack_pairs([], limits.row_buckets[0], limits.padding_slot)
     no_masks = np.zeros((0, 1 + executor.mask_words), np.int32)
     assert donated_by(executor, Command.SAMPLE, pairs, no_masks) == {"sampler state"}
+    assert donated_by(executor, Command.HOLD, pack_pairs([], 4, 4)) == {"held rows"}
     assert (
         donated_by(executor, Command.SCORE, pack_pairs([], limits.prompt_logprobs_rows, 0)) == set()
     )

@@ -3,15 +3,15 @@
 import jax.numpy as jnp
 from flax import nnx
 
-from ...sampling.shapes import Array, Float, Int
-from ..config import Numerics
-from ..distributed.sharding import all_reduce_max, all_reduce_sum
-from ..kernels.matmul import dot, dot_on_cpu
-from ..kernels.vnni import has_vnni
-from .activation import activate
-from .norm import Norm
-from .params import Tensors, concat_tensors, optional_param
-from .quantization import quantize_activations
+from ....sampling.shapes import Array, Float, Int
+from ...config import Numerics
+from ...distributed.sharding import all_reduce_max, all_reduce_sum
+from ...kernels.matmul import dot, dot_on_cpu
+from ...kernels.vnni import has_vnni
+from ..activation import activate
+from ..norm import Norm
+from ..params import Tensors, concat_tensors, optional_param
+from ..quantization import quantize_activations
 
 
 def add_residual(residual: Array | None, y: Array) -> Array:

@@ -1,37 +1,19 @@
-"""The decoder's layers on the native CPU kernels. Each has the interface of its XLA counterpart.
+"""The linear layer on the native CPU kernel, with the interface of the XLA one.
 
 No reduction is split across devices, so any mesh gives the same bits as one device.
 """
 
-import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from ...sampling.shapes import Array, Float, Int
-from ..architecture import Architecture
-from ..config import Numerics
-from ..distributed.sharding import AXIS, all_gather_columns, all_to_all_rows, heads_per_device
-from ..kernels.cpu.call import pad_axis
-from ..kernels.cpu.heads import split_heads
-from ..kernels.cpu.linear import linear, lookup, pack
-from ..kernels.cpu.routing import mix, route
-from ..kernels.cpu.rowwise import NormWeights, normalise
-from .linear import add_residual
-from .norm import Norm
-from .params import Tensors, concat_tensors
-from .qkv import SplitHeads
-from .rotary import CosSin
-
-
-class NativeNorm(Norm):
-    def __call__(self, x: Float[Array, "rows size"], num_valid: Array) -> Float[Array, "rows size"]:
-        return normalise(x, num_valid, _norm_weights(self))
-
-
-def _norm_weights(norm: Norm | None) -> NormWeights:
-    if norm is None:
-        return NormWeights()
-    return NormWeights(norm.weight[...], None if norm.bias is None else norm.bias[...], norm.eps)
+from ....sampling.shapes import Array, Float, Int
+from ...config import Numerics
+from ...distributed.sharding import AXIS, all_gather_columns, all_to_all_rows
+from ...kernels.cpu.call import pad_axis
+from ...kernels.cpu.linear import linear, lookup, pack
+from ..norm import Norm, norm_weights
+from ..params import Tensors, concat_tensors
+from .xla import add_residual
 
 
 class NativeLinear(nnx.Module):
@@ -81,7 +63,7 @@ class NativeLinear(nnx.Module):
             num_valid,
             self.matrix,
             self.local_outputs,
-            norm=_norm_weights(norm),
+            norm=norm_weights(norm),
             activation=self.activation,
             gated=self.gated,
             residual=None if self.gathers else residual,
@@ -100,32 +82,3 @@ def _local_columns(x: Array) -> Array:
     devices = lax.axis_size(AXIS)
     shards = pad_axis(x, -1, devices).reshape(*x.shape[:-1], devices, -1)
     return shards[..., lax.axis_index(AXIS), :]
-
-
-class NativeSplitHeads(SplitHeads):
-    def __call__(
-        self, qkv: Array, num_valid: Array, cos_sin: CosSin | None
-    ) -> tuple[Array, Array, Array]:
-        heads = heads_per_device(self.arch, lax.axis_size(AXIS))
-        norms = _norm_weights(self.query_norm), _norm_weights(self.key_norm)
-        return split_heads(qkv, num_valid, heads, norms, cos_sin, self.arch.query_scale)
-
-
-class NativeSparseMoe(nnx.Module):
-    def __init__(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> None:
-        assert arch.moe is not None
-        self.moe = arch.moe
-        self.router = nnx.data(pack(tensors["router.weight"].astype(jnp.float32)))
-        self.up = NativeLinear(
-            tensors, numerics, "expert_gate", "expert_up", activation=arch.activation
-        )
-        self.down = NativeLinear(tensors, numerics, "expert_down", split_inputs=True)
-
-    def __call__(
-        self, x: Array, num_valid: Array, *, norm: Norm, residual: Array | None = None
-    ) -> Float[Array, "tokens hidden"]:
-        moe, x = self.moe, norm(x, num_valid)
-        logits = linear(x, num_valid, self.router, moe.experts)
-        topk_weights, topk_ids = route(logits, num_valid, moe.experts_per_token, moe.renormalize)
-        outputs = self.down(self.up(x, num_valid, experts=topk_ids), num_valid, experts=topk_ids)
-        return add_residual(residual, mix(outputs, topk_weights, num_valid))

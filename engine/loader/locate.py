@@ -1,0 +1,60 @@
+"""Finds where one of the decoder's tensors is in a Hugging Face checkpoint."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..architecture import Architecture
+from ..models.family import Family, Stored
+from ..models.tensors import WeightGroup, specs
+
+
+class Location(NamedTuple):
+    """The stored tensors that make up one of ours, and our part of them."""
+
+    names: list[str]  # one stored tensor, or one for each expert
+    shape: tuple[int, ...]  # the stored shape of each of them, but for axes of size 1
+    transposed: bool  # its last two axes are stored the other way round
+    part: tuple[slice | np.ndarray, ...]  # the index that selects ours, after transposing
+
+
+def locate(family: Family, arch: Architecture, group: WeightGroup, name: str) -> list[Location]:
+    """List the places where checkpoints of this family may keep the tensor `name`."""
+    module, part = name.split(".")
+    return [
+        _locate(family, arch, group, module, part, stored) for stored in family.spellings(module)
+    ]
+
+
+def _locate(
+    family: Family, arch: Architecture, group: WeightGroup, module: str, part: str, stored: Stored
+) -> Location:
+    tensor_specs = specs(arch, group.kind)
+    spec = tensor_specs[f"{module}.{part}"]
+    axis = int(spec.axes[0] == "experts" and tensor_specs[f"{module}.weight"].is_large)  # outputs
+    fused = {
+        other: tensor_specs[f"{other}.{part}"].shape[axis]
+        for other in family.names
+        if f"{other}.{part}" in tensor_specs
+        and stored.name in (each.name for each in family.spellings(other))
+    }
+    shape, index = list(spec.shape), list[slice | np.ndarray]([slice(None)] * len(spec.shape))
+    shape[axis] = sum(fused.values())
+    if group.kind is not None and (len(fused) > 1 or stored.order):
+        blocks = stored.blocks(group.kind) if stored.blocks else 1
+        start = sum(list(fused.values())[: list(fused).index(module)]) // blocks
+        by_block = np.arange(shape[axis]).reshape(blocks, -1)
+        outputs = by_block[:, start : start + fused[module] // blocks].reshape(-1)
+        index[axis] = outputs[stored.order(group.kind)] if stored.order else outputs
+    if group.layer is not None and (along := stored.all_layers_along) is not None:
+        index[along] = slice(group.layer * shape[along], (group.layer + 1) * shape[along])
+        shape[along] *= len(arch.layers)
+
+    template = stored.name + (stored.suffixes or {}).get(part, f".{part}")
+    experts = range(shape[0] if "{expert}" in template else 1)
+    if "{expert}" in template:
+        del shape[0], index[0]
+    if transposed := stored.transposed and spec.is_large:
+        shape[-2:] = shape[-1], shape[-2]
+    names = [template.format(layer=group.layer, expert=expert) for expert in experts]
+    return Location(names, tuple(shape), transposed, tuple(index))

@@ -1,0 +1,99 @@
+"""Shares the cache's memory among its pools: those of pages, and that of recurrent state."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..limits import Table, pages_by_pool
+
+MIN_ENTRIES = 2  # a sequence reads a snapshot while it writes its own entry
+ENTRIES_PER_REQUEST = 3  # its own, and the snapshots that it usually leaves
+
+
+class CacheCosts(NamedTuple):
+    """Sizes are bytes on one device."""
+
+    tables: tuple[Table, ...]
+    page_size: int
+    page_bytes: tuple[int, ...]  # of one page of each pool
+    entry_bytes: int  # of one entry of recurrent state, or 0 if the model has none
+    token_bytes: int  # of one token in every paged layer
+
+    def tokens_in(self, pools: Sequence[int]) -> int:
+        return _bytes(pools, self.page_bytes) // self.token_bytes if self.token_bytes else 0
+
+
+class CacheSize(NamedTuple):
+    pools: tuple[int, ...]
+    entries: int
+    context: int  # the longest sequence that fits alone
+    bytes: int  # with the reserved pages and the reserved entry
+
+
+def size_cache(
+    costs: CacheCosts,
+    budget: int,
+    *,
+    tokens: int | None,
+    context: int,
+    promised: bool,
+    longest: int,
+    slots: int,
+    chunk: int,
+) -> CacheSize:
+    """Fill `budget`, or give the pages the room of `tokens` in every layer. It may be exceeded.
+
+    A `promised` context comes before the number of requests. No pool gets more than `slots`
+    requests of the `longest` context can use.
+    """
+    tables, page_size, paged = costs.tables, costs.page_size, len(costs.page_bytes)
+    units = [*costs.page_bytes, *[costs.entry_bytes] * bool(costs.entry_bytes)]
+
+    def needs(length: int, entries: int, step: int = chunk) -> list[int]:
+        return [*pages_by_pool(tables, length, step, page_size), entries][: len(units)]
+
+    # Short and long requests fill the pools in different ratios. Each pool is weighted by the
+    # largest share that it has in either, so that no length is served much worse than another.
+    shares = [_shares(needs(length, 1, step=1), units) for length in (1, context)]
+    weights = [max(each) for each in zip(*shares, strict=True)]
+    ceilings = [slots * need for need in needs(longest, ENTRIES_PER_REQUEST, step=longest)]
+    floors = needs(1, MIN_ENTRIES)
+    if tokens:
+        pages = -(-tokens // page_size)
+        floors[:paged] = needs(min(context, pages * page_size), 0)[:paged]
+        asked = pages * page_size * costs.token_bytes
+        floors[:paged] = ceilings[:paged] = _fill(
+            asked, units[:paged], weights[:paged], floors[:paged], [asked] * paged
+        )
+    elif promised and _bytes(needs(context, MIN_ENTRIES), units) + sum(units) <= budget:
+        floors = needs(context, MIN_ENTRIES)
+    counts = _fill(budget - sum(units), units, weights, floors, ceilings)
+
+    def overflows(length: int) -> bool:
+        return any(need > count for need, count in zip(needs(length, 0), counts, strict=True))
+
+    fitting = bisect_right(range(1, context + 1), False, key=overflows)
+    total = _bytes(counts, units) + sum(units)
+    return CacheSize(tuple(counts[:paged]), sum(counts[paged:]), fitting, total)
+
+
+def _bytes(counts: Sequence[int], units: Sequence[int]) -> int:
+    return sum(count * unit for count, unit in zip(counts, units, strict=True))
+
+
+def _shares(counts: Sequence[int], units: Sequence[int]) -> list[float]:
+    return [count * unit / _bytes(counts, units) for count, unit in zip(counts, units, strict=True)]
+
+
+def _fill(
+    budget: int, units: list[int], weights: list[float], floors: list[int], ceilings: list[int]
+) -> list[int]:
+    """The largest counts that fit `budget`, with bytes in the ratio of `weights`, within bounds."""
+
+    def counts(scale: int) -> list[int]:
+        return [
+            max(floor, min(ceiling, int(scale * weight) // unit))
+            for unit, weight, floor, ceiling in zip(units, weights, floors, ceilings, strict=True)
+        ]
+
+    return counts(bisect_right(range(1, 2**62), budget, key=lambda s: _bytes(counts(s), units)))
