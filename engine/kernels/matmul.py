@@ -1,13 +1,17 @@
 """Matmuls in plain XLA, in the form that is exact and fast on each platform."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ...sampling.shapes import Array, Float
+from .quantized import QuantizedMatrix, dequantize
 from .vnni import unsigned_dot
 
 # Up to this many rows, a CPU's float32 matmul is nearly twice as fast with the weights on the left.
 FEW_ROWS = 64
+# How many weights `quantized_dot` widens at once. A CPU's slab stays in its cache.
+CPU_SLAB, ACCELERATOR_SLAB = 2**18, 2**24
 
 
 def precision_for(x: Array) -> lax.Precision | None:
@@ -31,3 +35,28 @@ def dot_on_cpu(x: Array, weight: Array) -> Array:
     if x.shape[0] == 1:  # in a narrow dtype, one row takes a far slower path than two
         return dot_on_cpu(jnp.tile(x, (2, 1)), weight)[:1]
     return (unsigned_dot if x.dtype == jnp.uint8 else dot)(x, weight)
+
+
+def quantized_dot(
+    x: Float[Array, "rows inputs"], matrix: QuantizedMatrix, platform: str
+) -> Float[Array, "rows outputs"]:
+    """Compute `x @ matrix.T`, widening one slab of outputs at a time to the dtype of `x`."""
+    on_cpu = platform == "cpu"
+    slabs = -(-matrix.outputs * matrix.inputs // (CPU_SLAB if on_cpu else ACCELERATOR_SLAB))
+    size = -(-matrix.outputs // slabs)
+
+    def product(slab: QuantizedMatrix) -> Array:
+        return (dot_on_cpu if on_cpu else dot)(x, dequantize(slab).astype(x.dtype))
+
+    def add_slab(index: Array, y: Array) -> Array:
+        # The barrier keeps XLA from widening a slab before it is done with the last one.
+        stored, y = lax.optimization_barrier((matrix, y))
+        start = jnp.minimum(index * size, matrix.outputs - size)  # the last slab may overlap
+        slab = jax.tree.map(lambda each: lax.dynamic_slice_in_dim(each, start, size), stored)
+        return lax.dynamic_update_slice_in_dim(y, product(slab), start, axis=1)
+
+    if slabs == 1:
+        return product(matrix)
+    # On a GPU, the host would wait for each turn of a loop.
+    y = jnp.zeros((len(x), matrix.outputs), jnp.float32)
+    return lax.fori_loop(0, slabs, add_slab, y, unroll=platform == "gpu")

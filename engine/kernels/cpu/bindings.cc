@@ -3,6 +3,7 @@
 #include "delta_rule.h"
 #include "heads.h"
 #include "linear.h"
+#include "quantized_linear.h"
 #include "routing.h"
 #include "rowwise.h"
 #include "sampler.h"

@@ -53,6 +53,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 using FloatRegister = float __attribute__((vector_size(REGISTER_BYTES)));
 using IntRegister = int32_t __attribute__((vector_size(REGISTER_BYTES)));
+using UnsignedRegister = uint32_t __attribute__((vector_size(REGISTER_BYTES)));
 using ShortRegister = int16_t __attribute__((vector_size(REGISTER_BYTES)));
 
 template <class T>
@@ -121,6 +122,9 @@ OPERATOR(Ints, Ints, <)
 #undef OPERATOR
 INLINE Ints operator<<(Ints a, int bits) { EACH_REGISTER(Ints, a[p] << bits); }
 INLINE Ints operator>>(Ints a, int bits) { EACH_REGISTER(Ints, a[p] >> bits); }
+INLINE Ints shift_in_zeros(Ints a, int bits) {
+  EACH_REGISTER(Ints, (IntRegister)((UnsignedRegister)a[p] >> bits));
+}
 
 INLINE Ints bits_of(Floats a) { EACH_REGISTER(Ints, (IntRegister)a[p]); }
 INLINE Floats from_bits(Ints a) { EACH_REGISTER(Floats, (FloatRegister)a[p]); }
@@ -159,7 +163,7 @@ INLINE float max(Floats a) {
 
 // For the functions that follow:
 //   fma(a, b, c)         a * b + c, rounded once.
-//   load_float16         loads 16 values and widens them, as does `load_bfloat16`.
+//   load_float16         loads 16 values and widens them, as do `load_bfloat16` and `load_int8`.
 //   dot_int16(a, b, c)   c plus the dot product of the two int16 in each lane.
 //   dot_int8(a, b, c)    the same for the four bytes in each lane, if the processor can. The bytes
 //                        of `a` are stored with `kInt8Bias` added.
@@ -174,6 +178,14 @@ INLINE Floats load_bfloat16(const void* from) {
   const auto* halves = static_cast<const X86Halves*>(from);
   EACH_REGISTER(
       Floats, (FloatRegister)((IntRegister)X86(cvtepu16_epi32)(read<X86Halves>(halves + p)) << 16));
+}
+INLINE Ints load_int8(const void* from) {
+  auto bytes = [&](int p) {
+    __m128i some = {};
+    std::memcpy(&some, static_cast<const char*>(from) + p * REGISTER_BYTES / 4, REGISTER_BYTES / 4);
+    return some;
+  };
+  EACH_REGISTER(Ints, (IntRegister)X86(cvtepi8_epi32)(bytes(p)));
 }
 #if defined(__AVX512BW__) && defined(__AVX512VNNI__)
 #define HAS_DOT_INT8
@@ -205,6 +217,12 @@ INLINE Floats load_bfloat16(const void* from) {
   EACH_REGISTER(
       Floats, (FloatRegister)vshll_n_u16(vld1_u16(static_cast<const uint16_t*>(from) + 4 * p), 16));
 }
+INLINE Ints load_int8(const void* from) {
+  const int8x16_t bytes = vld1q_s8(static_cast<const int8_t*>(from));
+  const int16x8_t shorts[] = {vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)};
+  EACH_REGISTER(Ints,
+                p % 2 ? vmovl_high_s16(shorts[p / 2]) : vmovl_s16(vget_low_s16(shorts[p / 2])));
+}
 INLINE Ints dot_int16(Ints a, Ints b, Ints c) {
   auto dot = [](int16x8_t x, int16x8_t y) {
     return vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
@@ -219,6 +237,17 @@ INLINE Ints dot_int8(Ints a, Ints b, Ints c) {
 }
 #endif
 #endif
+
+// Loads 16 int16, and widens `(each << left >> right) & mask` as float16.
+INLINE Floats load_float16_field(const void* from, int left, int right, int16_t mask) {
+  constexpr int kBytes = std::min(REGISTER_BYTES, 2 * kLanes);
+  using Shorts = int16_t __attribute__((vector_size(kBytes)));
+  Shorts fields[2 * kLanes / kBytes];
+  UNROLLED for (int p = 0; p < 2 * kLanes / kBytes; ++p) {
+    fields[p] = (read<Shorts>(static_cast<const char*>(from) + p * kBytes) << left >> right) & mask;
+  }
+  return load_float16(fields);
+}
 
 // Sign-extends bytes 0 and 2 of each lane to two int16, or bytes 1 and 3 if `odd`.
 INLINE Ints widen_bytes(Ints a, bool odd) {

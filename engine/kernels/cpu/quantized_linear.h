@@ -1,0 +1,279 @@
+// The product of `product.h` for the matrices of `quantized.py`. Activations stay float32.
+//
+// A row is cut into spans, each within one group. An output is the sum, span by span, of
+//   scale * (x . values - zero * sum(x))
+// so a weight is only widened, and never scaled or shifted on its own.
+//
+// A panel is a run of lines, and a line holds `kDepth` neighbouring inputs of its 16 outputs.
+// Scales and zero points are [experts][panels][groups][16]. A format has:
+//   column   one input's values from a line, each over `factor`
+//   factor   a power of two, which the activations carry so that `column` need not apply it
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "product.h"
+
+namespace tokenloom {
+
+// Each lane of a line is a word of unsigned fields. A field is masked where it lies, which saves a
+// shift. The top one is shifted, which needs no mask.
+template <int Bits>
+struct UnsignedFields {
+  static constexpr int kDepth = 32 / Bits, kLineBytes = 64;
+
+  static INLINE Floats column(const char* line, int input) {
+    const Ints words = Ints::load(line);
+    return to_floats(input == kDepth - 1 ? shift_in_zeros(words, 32 - Bits)
+                                         : words & (((1 << Bits) - 1) << Bits * input));
+  }
+  static float factor(int input) { return input == kDepth - 1 ? 1 : 1.0f / (1 << Bits * input); }
+};
+
+// Each lane of a line is 16 bits of small floats. With zeros put before its exponent and after its
+// mantissa, one of them is a float16 that is too small by a power of two, even if it is denormal.
+template <int Bits, int ExponentBits>
+struct SmallFloats {
+  static constexpr int kDepth = 16 / Bits, kLineBytes = 32;
+
+  static INLINE Floats column(const char* line, int input) {
+    constexpr int kGap = 5 - ExponentBits;
+    constexpr int16_t kMask = INT16_MIN | ((1 << (Bits - 1)) - 1) << (16 - Bits - kGap);
+    return load_float16_field(line, 16 - Bits * (input + 1), kGap, kMask);
+  }
+  static float factor(int) { return 1 << (16 - (1 << (ExponentBits - 1))); }
+};
+
+// Columns of any format, which have been widened already.
+struct Widened {
+  static constexpr int kDepth = 1, kLineBytes = 64;
+
+  static INLINE Floats column(const char* line, int) { return Floats::load(line); }
+};
+
+class QuantizedProduct : Product {
+ public:
+  enum class Kind { kInt8, kFp8, kInt4, kFp4 };  // in the order of `KINDS` in linear.py
+
+  // `zero` is added to every zero point.
+  QuantizedProduct(const Linear& job, Kind kind, int64_t group, float zero, Array scales,
+                   Array zeros)
+      : Product(job),
+        format_(kind == Kind::kInt8   ? describe<UnsignedFields<8>>()
+                : kind == Kind::kFp8  ? describe<SmallFloats<8, 4>>()
+                : kind == Kind::kInt4 ? describe<UnsignedFields<4>>()
+                                      : describe<SmallFloats<4, 2>>()),
+        scales_(scales),
+        zeros_(zeros),
+        zero_(zero),
+        padded_(round_up(job.inputs, kLanes)),
+        span_(group ? std::gcd(group, kLongestSpan) : kLongestSpan),
+        spans_(ceil_div(padded_, span_)),
+        spans_in_group_(group ? group / span_ : spans_),
+        row_sums_(job.rows * spans_) {}
+
+  void run() {
+    parallel_for(tiles_.size(), [&](int64_t tile) { pack(tiles_[tile]); });
+    for_each_item(kStreams, [&](Block block, Panels panels) { multiply(block, panels); });
+  }
+
+ private:
+  static constexpr int kStreams = 4;
+  static constexpr int64_t kLongestSpan = 128;  // two panels of it, widened, fill half an L1 cache
+  static constexpr int kDirectRows = 6, kDirectTiles = 1;
+  static constexpr int kAhead = 512;  // bytes
+
+  // What a span of each of a work item's panels is scaled and shifted by.
+  struct SpanScales {
+    Floats scales[kStreams], negated_zeros[kStreams];
+  };
+
+  // A tile of rows times some panels, over whole spans. Each pointer is to the first span.
+  struct Pass {
+    const float* x;
+    const float* row_sums;  // [spans][rows]
+    const char* lines;
+    int64_t gap;  // bytes from one panel to the next
+    int64_t inputs, span;
+    const SpanScales* scales;
+    int first_stream, streams;
+    Floats* totals;  // [rows][kStreams]
+  };
+
+  // A format's loops are reached through these pointers, so that all else is compiled only once.
+  struct Format {
+    void (*accumulate)(int rows, const Pass&);
+    void (*widen)(const char* lines, int64_t inputs, int64_t ahead, Floats* columns);
+    int64_t input_bytes;  // of a panel
+    float factors[kLanes];
+  };
+
+  template <class Stored>
+  static Format describe() {
+    Format format{accumulate<Stored, kDirectRows>, widen<Stored>,
+                  Stored::kLineBytes / Stored::kDepth};
+    for (int i = 0; i < kLanes; ++i) format.factors[i] = Stored::factor(i % Stored::kDepth);
+    return format;
+  }
+
+  void pack(Rows tile) {
+    float *packed = job_.packed + tile.first * padded_, *sums = &row_sums_[tile.first * spans_];
+    const Floats factors = Floats::load(format_.factors);
+    for (int r = 0; r < tile.count; ++r) {
+      const float* row = normed_row(tile.first + r, padded_);
+      for (int64_t span = 0, i = 0; span < spans_; ++span) {
+        Floats total = 0.0f;
+        for (const int64_t end = std::min(padded_, i + span_); i < end; i += kLanes) {
+          total = total + Floats::load(row + i);
+          (Floats::load(row + i) * factors).store(packed_vector(packed, tile.count, r, i));
+        }
+        sums[span * tile.count + r] = sum(total);
+      }
+    }
+  }
+
+  // A few rows widen each weight in a register. More rows share a span that is widened once, into
+  // the L1 cache. Both ways do the same arithmetic.
+  void multiply(Block block, Panels panels) const {
+    const Rows* tiles = &tiles_[block.first_tile];
+    const int64_t panel_bytes = padded_ * format_.input_bytes, gap = panels.gap * panel_bytes;
+    const char* weights = job_.weight + panels.first * panel_bytes;
+    const SpanScales* scales = widen_scales(panels);
+    Floats totals[kBlockTiles][kTileRows * kStreams];
+    for (int t = 0; t < block.tiles; ++t) {
+      std::fill_n(totals[t], tiles[t].count * kStreams, Floats(0.0f));
+      prefetch_outputs(tiles[t], panels);
+    }
+    auto x = [&](int t, int64_t span) {
+      return job_.packed + tiles[t].first * padded_ + span * span_ * tiles[t].count;
+    };
+    auto row_sums = [&](int t, int64_t span) {
+      return &row_sums_[tiles[t].first * spans_ + span * tiles[t].count];
+    };
+    if (block.tiles <= kDirectTiles && tiles[0].count <= kDirectRows) {
+      for (int t = 0; t < block.tiles; ++t) {
+        format_.accumulate(tiles[t].count, {x(t, 0), row_sums(t, 0), weights, gap, padded_, span_,
+                                            scales, 0, kStreams, totals[t]});
+      }
+    } else {
+      Floats columns[2][kLongestSpan];
+      const char* widened = reinterpret_cast<const char*>(columns);
+      for (int64_t span = 0; span < spans_; ++span) {
+        const int64_t first = span * span_, inputs = std::min(span_, padded_ - first);
+        for (int v = 0; v < kStreams; v += 2) {
+          for (int half = 0; half < 2; ++half) {
+            const char* lines = weights + (v + half) * gap + first * format_.input_bytes;
+            format_.widen(lines, inputs, panel_bytes, columns[half]);
+          }
+          for (int t = 0; t < block.tiles; ++t) {
+            accumulate<Widened, kTileRows>(
+                tiles[t].count, {x(t, span), row_sums(t, span), widened, sizeof columns[0], inputs,
+                                 span_, scales + span, v, 2, totals[t]});
+          }
+        }
+      }
+    }
+    for (int t = 0; t < block.tiles; ++t) finish(totals[t], tiles[t], panels);
+  }
+
+  // Returns one entry for each span, in this thread's scratch. It prefetches the next item's.
+  INNER_LOOP const SpanScales* widen_scales(Panels panels) const {
+    auto* all = reinterpret_cast<SpanScales*>(thread_scratch(spans_ * 2 * kStreams * kLanes));
+    const int64_t groups = scales_.size(-2), spans = spans_, spans_in_group = spans_in_group_;
+    const ffi::DataType type = scales_.type;
+    const int64_t bytes = kLanes * (type == ffi::F32 ? 4 : type == ffi::U8 ? 1 : 2);
+    const char *scales = scales_.as<char>(), *zeros = zeros_.as<char>();
+    const Floats shared_zero = -zero_;
+    for (int v = 0; v < kStreams; ++v) {
+      int64_t group = (panels.first + v * panels.gap) * groups;
+      for (int64_t span = 0; span < spans; ++group) {
+        const char* stored = scales + group * bytes;
+        prefetch<2>(stored, groups * bytes);
+        const Floats scale = type == ffi::BF16  ? load_bfloat16(stored)
+                             : type == ffi::F16 ? load_float16(stored)
+                             : type == ffi::F32 ? Floats::load(stored)
+                                                : from_bits((load_int8(stored) & 255) << 23);
+        Floats zero = shared_zero;
+        if (zeros) {
+          prefetch<2>(zeros, (group + groups) * kLanes);
+          zero = zero - to_floats(load_int8(zeros + group * kLanes));
+        }
+        for (const int64_t end = std::min(spans, span + spans_in_group); span < end; ++span) {
+          scale.store(&all[span].scales[v]), zero.store(&all[span].negated_zeros[v]);
+        }
+      }
+    }
+    return all;
+  }
+
+  template <class Stored>
+  INNER_LOOP static void widen(const char* line, int64_t inputs, int64_t ahead, Floats* columns) {
+    ROLLED for (const Floats* end = columns + inputs; columns < end; line += Stored::kLineBytes) {
+      prefetch<2>(line, ahead);
+      UNROLLED for (int i = 0; i < Stored::kDepth; ++i) Stored::column(line, i).store(columns++);
+    }
+  }
+
+  template <class Stored, int MostRows>
+  static void accumulate(int count, const Pass& pass) {
+    with_constant<MostRows>(count, [&](auto rows) {
+      constexpr int kRows = decltype(rows)::value;
+      constexpr int kWidth = tile_width(kRows, std::is_same_v<Stored, Widened> ? 2 : kStreams);
+      for (int v = 0; v < pass.streams; v += kWidth) add_spans<Stored, kRows, kWidth>(pass, v);
+    });
+  }
+
+  template <class Stored, int Rows, int Width>
+  INNER_LOOP static void add_spans(const Pass& pass, int panel) {
+    const int64_t gap = pass.gap, stream = pass.first_stream + panel;
+    const float *x = pass.x, *row_sums = pass.row_sums;
+    const char* line = pass.lines + panel * gap;
+    const SpanScales* span = pass.scales;
+    Floats* totals = pass.totals + stream;
+    for (int64_t left = pass.inputs; left > 0; left -= pass.span, row_sums += Rows, ++span) {
+      Tile<FloatArithmetic, Rows, Width> tile;
+      tile.each([&](Floats& sum, int r, int v) {
+        sum = Floats::load(span->negated_zeros + stream + v) * row_sums[r];
+      });
+      for (const float* end = x + std::min(left, pass.span) * Rows; x < end;
+           x += (Rows - 1) * kLanes) {
+        ROLLED for (const float* stop = x + kLanes; x < stop; line += Stored::kLineBytes) {
+          if constexpr (!std::is_same_v<Stored, Widened>) {
+            UNROLLED for (int v = 0; v < Width; ++v) prefetch<1>(line, v * gap + kAhead);
+          }
+          UNROLLED for (int i = 0; i < Stored::kDepth; ++i) {
+            tile.add(x++, kLanes, [&](int v) { return Stored::column(line + v * gap, i); });
+          }
+        }
+      }
+      tile.each([&](Floats sum, int r, int v) {
+        Floats* total = totals + r * kStreams + v;
+        fma(sum, Floats::load(span->scales + stream + v), Floats::load(total)).store(total);
+      });
+    }
+  }
+
+  const Format format_;
+  const Array scales_, zeros_;
+  const float zero_;
+  const int64_t padded_, span_, spans_, spans_in_group_;
+  std::vector<float> row_sums_;  // for each tile, [spans][rows]
+};
+
+namespace kernels {
+
+void quantized_linear(Options options, Array x, Array num_valid, Array experts, Array norm_weight,
+                      Array norm_bias, Array residual, Array values, Array scales, Array zeros,
+                      Array bias, Array y, Array packed) {
+  const Linear job(options, x, num_valid, experts, norm_weight, norm_bias, values, bias, residual,
+                   y, packed);
+  const double* own = &options[Linear::kOptions];
+  QuantizedProduct(job, QuantizedProduct::Kind(own[0]), own[1], own[2], scales, zeros).run();
+}
+
+}  // namespace kernels
+
+EXPORT(quantized_linear);
+
+}  // namespace tokenloom
