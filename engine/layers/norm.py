@@ -12,11 +12,19 @@ from .params import Tensors, concat_tensors, optional_param
 
 
 class Norm(nnx.Module):
-    def __init__(self, tensors: Tensors, arch: Architecture, name: str) -> None:
-        self.eps, self.subtract_mean = arch.norm_eps, arch.layer_norm
-        self.weight = nnx.Param(
-            concat_tensors(tensors, (name,), "weight", "float32") + arch.norm_offset
-        )
+    def __init__(
+        self,
+        tensors: Tensors,
+        arch: Architecture,
+        name: str,
+        *,
+        offset: float | None = None,
+        eps: float | None = None,
+    ) -> None:
+        """`offset` is added to the stored weight. It and `eps` default to the model's."""
+        self.eps, self.subtract_mean = arch.norm_eps if eps is None else eps, arch.layer_norm
+        weight = concat_tensors(tensors, (name,), "weight", "float32")
+        self.weight = nnx.Param(weight + (arch.norm_offset if offset is None else offset))
         self.bias = optional_param(tensors, (name,), "bias")
 
     def __call__(
@@ -33,8 +41,21 @@ class NativeNorm(Norm):
         return normalise(x, num_valid, norm_weights(self))
 
 
-def make_norm(tensors: Tensors, arch: Architecture, numerics: Numerics, name: str) -> Norm:
-    return (NativeNorm if numerics.native else Norm)(tensors, arch, name)
+def make_norm(
+    tensors: Tensors,
+    arch: Architecture,
+    numerics: Numerics,
+    name: str,
+    *,
+    offset: float | None = None,
+    eps: float | None = None,
+) -> Norm:
+    return (NativeNorm if numerics.native else Norm)(tensors, arch, name, offset=offset, eps=eps)
+
+
+def constant_norm(size: int, arch: Architecture, numerics: Numerics, weight: float = 1.0) -> Norm:
+    """Make a norm that has no stored weight."""
+    return make_norm({"norm.weight": jnp.zeros(size)}, arch, numerics, "norm", offset=weight)
 
 
 def norm_weights(norm: Norm | None) -> NormWeights:

@@ -22,6 +22,20 @@ def rotary_cos_sin(
 
 
 def apply_rotary(x: Float[Array, "tokens heads size"], cos_sin: CosSin) -> Array:
+    """Rotate the leading columns of each head, two for each frequency, and keep the others."""
     cos, sin = cos_sin
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    half = cos.shape[-1]
+    first, second, kept = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, kept], axis=-1)
+
+
+def deinterleave(heads: int, head_size: int, rotary: RotaryConfig, start: int = 0) -> np.ndarray:
+    """Return a `Stored.order` for a projection whose rotary pairs are neighbouring columns.
+
+    It moves each pair's members to the two halves of the rotated part, which begins at column
+    `start` of each head. Queries and keys that are reordered alike keep their dot products.
+    """
+    order = np.arange(heads * head_size).reshape(heads, head_size)
+    rotated = order[:, start : start + 2 * len(rotary.frequencies)]
+    rotated[:] = np.concatenate([rotated[:, 0::2], rotated[:, 1::2]], axis=1)
+    return order.reshape(-1)

@@ -33,7 +33,9 @@ NAMES = {
 }
 
 
-def describe_plain(config: Config, window: int | None = None) -> Architecture:
+def describe_plain(
+    config: Config, window: int | None = None, partial_rotary: bool = False
+) -> Architecture:
     """Describe a Llama-like model with no biases and identical layers."""
     hidden_size, heads = read_size(config, "hidden_size"), read_size(config, "num_attention_heads")
     head_size = read_size(config, "head_dim", hidden_size // heads)
@@ -43,7 +45,7 @@ def describe_plain(config: Config, window: int | None = None) -> Architecture:
         kv_heads=read_size(config, "num_key_value_heads", heads),
         head_size=head_size,
         query_scale=head_size**-0.5,
-        rotary=read_rotary(config, head_size),
+        rotary=read_rotary(config, head_size, partial_rotary),
         window=window,
     )
     kind = LayerKind(

@@ -20,18 +20,27 @@ def _settings(config: Config) -> Config:
     return rope | {"rope_type": given.get("rope_type", given.get("type", "default"))}
 
 
-def read_rotary(config: Config, head_size: int) -> RotaryConfig:
+def read_rotary(config: Config, head_size: int, partial: bool = False) -> RotaryConfig:
+    """`partial` says that the family applies `partial_rotary_factor`. Others refuse it."""
     rope = _settings(config)
-    if rope.get("partial_rotary_factor") not in (None, 1):
-        raise StartupError("config.json: partial_rotary_factor is not supported")
-    if head_size % 2:
-        raise StartupError(f"config.json: rotary heads need an even head_dim, got {head_size}")
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    share, size = read_positive(rope, "partial_rotary_factor", 1), head_size
+    if share > 1:
+        raise StartupError(f"config.json: partial_rotary_factor must be at most 1, got {share}")
+    if share != 1 and rope["rope_type"] != "proportional":
+        if not partial:
+            raise StartupError("config.json: partial_rotary_factor is not supported")
+        size = int(head_size * share)
+    if size % 2 or not size:
+        raise StartupError(f"config.json: rotary heads need an even head_dim, got {size}")
+    exponents = np.arange(0, size, 2, dtype=np.float32) / size
     frequencies = 1 / np.float32(read_positive(rope, "rope_theta")) ** exponents
     scale = 1.0
     match rope["rope_type"]:
         case "default":
             return RotaryConfig(tuple(frequencies.tolist()))
+        case "proportional":  # the pairs span the whole head, and the slow ones do not turn
+            frequencies[int(share * size // 2) :] = 0
+            return RotaryConfig(tuple((frequencies / read_positive(rope, "factor", 1)).tolist()))
         case "linear":
             unscaled = 0.0
         case "llama3":
@@ -39,7 +48,7 @@ def read_rotary(config: Config, head_size: int) -> RotaryConfig:
             low, high = (read_positive(rope, f"{end}_freq_factor") for end in ("low", "high"))
             unscaled = _ramp(rotations, low, high)
         case "yarn":
-            unscaled, scale = _yarn_blend(rope, head_size), _yarn_scale(rope)
+            unscaled, scale = _yarn_blend(rope, size), _yarn_scale(rope)
         case other:
             raise StartupError(f"config.json: rotary scaling of type {other!r} is not supported")
     frequencies *= unscaled + (1 - unscaled) / read_positive(rope, "factor")

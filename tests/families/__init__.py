@@ -20,13 +20,24 @@ CONFIGS = {
 }
 
 
+def auto_class(config):
+    """For some multimodal configs, `AutoModelForCausalLM` gives only the text half, or nothing."""
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def save(folder, family, tokenizer_folder, dtype=torch.float32, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**TOKENS | CONFIGS[family] | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
-        starts_at_one = parameter.ndim == 1 and "bias" not in name and "gemma" not in family
-        parameter.data = torch.randn_like(parameter) * 0.15 + starts_at_one
+    model = auto_class(config).from_config(config)
+    buffers = {name: each for name, each in model.named_buffers() if name in model.state_dict()}
+    for name, tensor in (dict(model.named_parameters()) | buffers).items():
+        if tensor.is_floating_point():
+            starts_at_one = tensor.ndim == 1 and bool((tensor == 1).all())  # as most norms do
+            tensor.data = torch.randn_like(tensor) * 0.15 + starts_at_one
+        if name.endswith("A_log"):  # so that a recurrent state remembers up to a hundred tokens
+            tensor.data = torch.linspace(-5, -1, len(tensor))
     model.to(dtype).save_pretrained(folder, max_shard_size=200_000)
     for file in [*tokenizer_folder.glob("tokenizer*"), *tokenizer_folder.glob("*.jinja")]:
         shutil.copy(file, folder)

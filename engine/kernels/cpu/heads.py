@@ -1,4 +1,6 @@
-"""The kernel of heads.h, which prepares queries, keys and values."""
+"""The kernels of heads.h, which run just before and just after attention."""
+
+from collections.abc import Sequence
 
 from ....sampling.shapes import Array, Float
 from .call import call, floats
@@ -6,22 +8,31 @@ from .rowwise import NormWeights
 
 
 def split_heads(
-    qkv: Float[Array, "tokens all_heads*size"],
+    qkv: Float[Array, "tokens columns"],
     num_valid: Array,
-    heads: tuple[int, int],
-    norms: tuple[NormWeights, NormWeights],
+    shape: tuple[int, int, int],
+    norms: Sequence[NormWeights],
     cos_sin: tuple[Array, Array] | None,
     query_scale: float,
+    keys_as_values: bool = False,
 ) -> tuple[Array, Array, Array]:
-    """Split the fused QKV projection into queries, keys and values of [tokens, heads, size].
+    """Split the leading columns of `qkv` into queries, keys and values of [tokens, heads, size].
 
-    `heads` and `norms` are (query, key) pairs. Queries and keys go through their RMSNorm and RoPE,
-    and then the queries are scaled.
+    `shape` is (heads, KV heads, size). Each of the three goes through its RMSNorm, queries and keys
+    through RoPE, and then the queries are scaled. With `keys_as_values`, the values are made from
+    the keys' columns.
     """
-    counts = *heads, heads[1]
+    heads, kv_heads, size = shape
     return call(
         "split_heads",
-        tuple(floats(len(qkv), count, qkv.shape[1] // sum(counts)) for count in counts),
-        *(qkv, num_valid, norms[0].weight, norms[1].weight, *(cos_sin or (None, None))),
-        options=(norms[0].eps, query_scale),
+        tuple(floats(len(qkv), count, size) for count in (heads, kv_heads, kv_heads)),
+        *(qkv, num_valid, *(norm.weight for norm in norms), *(cos_sin or (None, None))),
+        options=(max(norm.eps for norm in norms), query_scale, keys_as_values),
     )
+
+
+def gate_heads(
+    x: Float[Array, "tokens size"], projected: Float[Array, "tokens columns"], num_valid: Array
+) -> Float[Array, "tokens size"]:
+    """Multiply `x` by the sigmoid of the last `size` columns of `projected`."""
+    return call("gate_heads", floats(*x.shape), x, projected, num_valid)
