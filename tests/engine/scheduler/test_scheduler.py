@@ -1,6 +1,7 @@
 """The scheduler against a model of the cache, where each place holds the prefix that wrote it."""
 
 import random
+from itertools import chain
 
 import pytest
 
@@ -18,7 +19,7 @@ LIMITS = Limits(
     max_num_seqs=4,
     max_num_batched_tokens=7,
     page_size=PAGE,
-    num_pages=12,
+    pool_sizes=(12,),
     token_buckets=(),
     row_buckets=(),
     prompt_logprobs_rows=1,
@@ -42,7 +43,7 @@ def test_every_token_reads_its_own_prefix_and_every_page_comes_back(seed):
     arrivals, live, drawn, cache = [new_sequence(rng) for _ in range(150)], [], {}, {}
 
     def place(sequence, position):
-        return sequence.pages[position // PAGE], position % PAGE
+        return sequence.pages[0][position // PAGE], position % PAGE
 
     for _ in range(5000):
         while arrivals and rng.random() < 0.25:
@@ -70,8 +71,8 @@ def test_every_token_reads_its_own_prefix_and_every_page_comes_back(seed):
         for sequence in drawn:
             sequence.in_flight = 1
         live = [sequence for sequence in live if not sequence.finished]
-        held = {page for sequence in live for page in sequence.pages}
-        assert len(held) + scheduler.kv_cache.pool.available == LIMITS.num_pages
+        held = {page for sequence in live for page in chain(*sequence.pages)}
+        assert len(held) + scheduler.kv_cache.pools[0].available == LIMITS.pool_sizes[0]
 
     assert not arrivals
     assert not live
