@@ -46,7 +46,9 @@ def test_repeated_keys_and_extreme_decays(rule):
 
 def test_the_xla_form_never_copies_the_pool():
     problem, batch = self_test.draw_problem(SHAPE, 1, self_test.TOKENS), self_test.make_metadata([])
-    pool = tuple(jax.ShapeDtypeStruct((99_999, *shape), dtype) for shape, dtype in XLA.state.arrays)
+    pool = tuple(
+        jax.ShapeDtypeStruct((99_999, *shape), dtype) for shape, dtype in SHAPE.state.arrays
+    )
     lowered = self_test.jitted(XLA, 1e-3).lower(
         problem.qkvz[0], problem.ba[0], problem.weights, batch, pool
     )

@@ -13,6 +13,7 @@ where beta = sigmoid(b), and decay = exp(-exp(log_rate) * softplus(a + time_bias
 from typing import NamedTuple, Protocol
 
 from ....sampling.shapes import Array, Float
+from ...kernels.cpu.call import LANES
 from ...state import RecurrentState, StateArray
 from ..cache import RecurrentCache
 
@@ -31,9 +32,15 @@ class DeltaShape(NamedTuple):
         """The convolution's: all queries, then all keys, then all values."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
-    def state(self, *matrix: int) -> RecurrentState:
-        """The convolution's last inputs, and each head's matrix in a backend's own shape."""
-        shapes = (self.taps - 1, self.channels), (self.value_heads, *matrix)
+    @property
+    def columns(self) -> int:
+        """A state matrix has this many, which are whole vectors of the CPU kernel."""
+        return self.value_size + -self.value_size % LANES
+
+    @property
+    def state(self) -> RecurrentState:
+        """The convolution's last inputs, and the matrices, whose order in memory is a backend's."""
+        shapes = (self.taps - 1, self.channels), (self.value_heads, self.key_size, self.columns)
         return RecurrentState(tuple(StateArray(shape, "float32") for shape in shapes))
 
 
@@ -50,9 +57,6 @@ class DeltaRule(Protocol):
 
     @property
     def shape(self) -> DeltaShape: ...
-
-    @property
-    def state(self) -> RecurrentState: ...
 
     def __call__(
         self,

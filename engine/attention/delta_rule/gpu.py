@@ -5,13 +5,13 @@ The kernels are imported when they are first traced, so that the state can be si
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from ....sampling.shapes import Array, Int
 from ...kernels.tiling import MIN_DOT_SIZE, assign_tiles, next_power_of_2
-from ...state import RecurrentState
 from ..cache import RecurrentCache, RecurrentMetadata
 from .backend import DeltaShape, DeltaWeights
 from .tokenwise import CHUNK, gated_norm, prepare, read_history
@@ -26,10 +26,6 @@ class GpuDeltaRule:
     dtype: str  # of queries, keys and values, and of the inputs to a chunk's products
     interpret: bool = False
 
-    @property
-    def state(self) -> RecurrentState:
-        return self.shape.state(self.shape.key_size, self.shape.value_size)
-
     def __call__(
         self, qkvz: Array, ba: Array, weights: DeltaWeights, cache: RecurrentCache
     ) -> tuple[Array, RecurrentCache]:
@@ -41,15 +37,15 @@ class GpuDeltaRule:
         *qkv, betas, log_decays = prepare(qkvz, ba, weights, history, shape)
         queries, keys, values = (x.astype(self.dtype) for x in qkv)
         run = partial(launch, warps=4, stages=1, interpret=self.interpret)
-        sizes = {
+        sizes: dict[str, Any] = {
             "key_heads": shape.key_heads,
             "heads": heads,
             "key_size": shape.key_size,
             "key_block": max(MIN_DOT_SIZE, next_power_of_2(shape.key_size)),
         }
-        strips = {"value_size": shape.value_size, "strip": STRIP}
+        strips: dict[str, Any] = {"value_size": shape.columns, "strip": STRIP}
         rows = len(history.windows)
-        strip_grid = rows * heads * -(-shape.value_size // STRIP)
+        strip_grid = rows * heads * -(-shape.columns // STRIP)
         counts = jnp.stack([batch.decode_count, batch.row_count])
         tables = counts, batch.query_starts, batch.read_entries, batch.write_entries
         results = [_floats(*matrices.shape), _floats(*values.shape)]

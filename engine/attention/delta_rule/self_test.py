@@ -136,7 +136,9 @@ def run_steps(
     rule: DeltaRule, problem: Problem, steps: Sequence[Sequence[Row]]
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """Give all rows' outputs, and the state's arrays. Unused entries and padding hold NaN."""
-    arrays = tuple(jnp.full((ENTRIES, *shape), np.nan, dtype) for shape, dtype in rule.state.arrays)
+    arrays = tuple(
+        jnp.full((ENTRIES, *shape), np.nan, dtype) for shape, dtype in rule.shape.state.arrays
+    )
     step, outputs = jitted(rule, problem.weights.eps), []
     for rows in steps:
         inputs = [select(x, rows) for x in (problem.qkvz, problem.ba)]

@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
 
     queries: Float[Array, "tokens key_heads key_size"]
     keys: Float[Array, "tokens key_heads key_size"]
-    values: Float[Array, "tokens value_heads value_size"]
+    values: Float[Array, "tokens value_heads columns"]  # padded with zeros
     betas: Float[Array, "tokens value_heads"]
     log_decays: Float[Array, "tokens value_heads"]
 
@@ -54,26 +54,26 @@ def prepare(
     queries, keys, values = jnp.split(mixed, [width, 2 * width], axis=1)
     queries, keys = (_unit(x.reshape(len(x), shape.key_heads, -1)) for x in (queries, keys))
     values = values.reshape(len(values), shape.value_heads, -1)
+    values = jnp.pad(values, ((0, 0), (0, 0), (0, shape.columns - shape.value_size)))
     b, a = jnp.split(ba, 2, axis=1)
     betas = jax.nn.sigmoid(b)
     log_decays = -jnp.exp(weights.log_rate) * jax.nn.softplus(a + weights.time_bias)
 
     sound = jnp.isfinite(keys).all(axis=2).repeat(shape.value_heads // shape.key_heads, axis=1)
     sound &= jnp.isfinite(values).all(axis=2) & jnp.isfinite(betas) & ~jnp.isnan(log_decays)
-    return Inputs(
-        queries * shape.key_size**-0.5,
-        *(jnp.where(jnp.isfinite(x), x, 0) for x in (keys, values, betas)),
-        jnp.where(sound, jnp.maximum(log_decays, LOWEST_LOG_DECAY), jnp.nan),
-    )
+    keys, values, betas = (jnp.where(jnp.isfinite(x), x, 0) for x in (keys, values, betas))
+    log_decays = jnp.where(sound, jnp.maximum(log_decays, LOWEST_LOG_DECAY), jnp.nan)
+    return Inputs(queries * shape.key_size**-0.5, keys, values, betas, log_decays)
 
 
 def gated_norm(
-    x: Float[Array, "tokens value_heads value_size"],
+    x: Float[Array, "tokens value_heads columns"],
     qkvz: Array,
     weights: DeltaWeights,
     batch: RecurrentMetadata,
 ) -> Float[Array, "tokens value_heads*value_size"]:
     """Padding tokens get zeros, whatever `x` holds for them."""
+    x = x[..., : len(weights.norm)]
     x = x * lax.rsqrt(jnp.square(x).mean(axis=2, keepdims=True) + weights.eps) * weights.norm
     x = x.reshape(len(x), -1)
     real = jnp.arange(len(x)) < batch.query_starts[batch.row_count]

@@ -17,12 +17,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from ....sampling.shapes import Array, Bool, Float, Int
-from ...state import RecurrentState
 from ..cache import RecurrentCache, RecurrentMetadata
 from .backend import DeltaShape, DeltaWeights
 from .tokenwise import CHUNK, History, Inputs, gated_norm, prepare, read_history
 
-Matrix = Float[Array, "value_heads key_size value_size"]
+Matrix = Float[Array, "value_heads key_size columns"]
 Carry = tuple[Array, Array]  # the pool of matrices, and the outputs
 
 
@@ -30,10 +29,6 @@ Carry = tuple[Array, Array]  # the pool of matrices, and the outputs
 class XlaDeltaRule:
     shape: DeltaShape
     dtype: str  # unless it is float32, an accelerator may round the inputs of a chunk's products
-
-    @property
-    def state(self) -> RecurrentState:
-        return self.shape.state(self.shape.key_size, self.shape.value_size)
 
     def __call__(
         self, qkvz: Array, ba: Array, weights: DeltaWeights, cache: RecurrentCache
@@ -101,7 +96,7 @@ class _Chunk:
         errors = jnp.where(live, betas * (values - self.from_start * self.dot(self.keys, state)), 0)
         self.corrections = self.dot(unit_lower_inverse(system), errors)
 
-    def outputs(self) -> Float[Array, "chunk value_heads value_size"]:
+    def outputs(self) -> Float[Array, "chunk value_heads columns"]:
         within = self.dot(self.decays * self.dot(self.queries, self.keys.mT), self.corrections)
         return (self.from_start * self.dot(self.queries, self.state) + within).swapaxes(0, 1)
 

@@ -147,9 +147,9 @@ struct Step {
     const int64_t key_head = head / (heads / keys.size(0));
     const float *query = head_at(queries, key_head, first), *key = head_at(keys, key_head, first);
     const int32_t* entries = write_entries + first;
-    for (int64_t panel = 0, column = 0; column < width; ++panel, column += kLanes) {
+    for (int64_t column = 0; column < width; column += kLanes) {
       auto panel_of = [&](int64_t entry) {
-        return matrices.floats(entry) + (head * matrices.size(2) + panel) * panel_size;
+        return matrices.floats(entry) + (head * matrices.size(3) + column) * size;
       };
       float* state = panel_of(entries[count - 1]);  // it is worked on where it ends up
       const float* from = read_entries[row] ? panel_of(read_entries[row]) : state;

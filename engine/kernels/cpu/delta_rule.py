@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ....sampling.shapes import Array
-from ...state import RecurrentState
-from .call import LANES, call, floats
+from .call import call, floats
 
 if TYPE_CHECKING:
     from ...attention.cache import RecurrentCache
@@ -17,10 +16,6 @@ class NativeDeltaRule:
     """Implements `DeltaRule`. The state is written in place."""
 
     shape: "DeltaShape"
-
-    @property
-    def state(self) -> RecurrentState:
-        return self.shape.state(-(-self.shape.value_size // LANES), self.shape.key_size, LANES)
 
     def __call__(
         self, qkvz: Array, ba: Array, weights: "DeltaWeights", cache: "RecurrentCache"

@@ -24,7 +24,9 @@ def test_the_kernels_fit_the_card_and_the_program_has_no_loop(capability, monkey
     monkeypatch.setattr(launch, "ptx_for", ptx_for)
     rule = GpuDeltaRule(DeltaShape(16, 32, 128, 128, 4), "bfloat16")
     qkvz, ba, weights = self_test.draw_problem(rule.shape, 1, self_test.TOKENS)
-    pool = tuple(jax.ShapeDtypeStruct((99, *shape), dtype) for shape, dtype in rule.state.arrays)
+    pool = tuple(
+        jax.ShapeDtypeStruct((99, *shape), dtype) for shape, dtype in rule.shape.state.arrays
+    )
     step = self_test.jitted.__wrapped__(rule, 1e-6)
     traced = step.trace(qkvz[0], ba[0], weights, self_test.make_metadata([]), pool)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
