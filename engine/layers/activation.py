@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ...sampling.shapes import Array
+from ..kernels.cpu.activation import Activation, ClampedSwiglu
 
 _ACTIVATIONS = {
     "silu": jax.nn.silu,
@@ -14,8 +15,12 @@ _ACTIVATIONS = {
 }
 
 
-def activate(x: Array, activation: str, gated: bool) -> Array:
+def activate(x: Array, activation: Activation, gated: bool) -> Array:
     """If `gated`, `x` is [gate, up] on its last axis, and the result `activation(gate) * up`."""
+    if isinstance(activation, ClampedSwiglu):
+        (gate, up), (alpha, limit) = jnp.split(x, 2, axis=-1), activation
+        gate = jnp.minimum(gate, limit)
+        return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + 1)
     if not gated:
         return _ACTIVATIONS[activation](x)
     gate, up = jnp.split(x, 2, axis=-1)

@@ -19,18 +19,19 @@ class DenseConfig:
     intermediate_size: int
     gated: bool = True  # it has a gate projection, as in SwiGLU
     bias: bool = False
+    prefix: str = ""  # of its modules' names
 
     experts = experts_per_token = 0
 
     @property
     def up_names(self) -> tuple[str, ...]:
-        return ("gate", "up") if self.gated else ("up",)
+        return tuple(self.prefix + name for name in (("gate", "up") if self.gated else ("up",)))
 
     def specs(self, arch: Architecture) -> Specs:
         hidden, inner, specs = arch.hidden_size, self.intermediate_size, {}
         for name in self.up_names:
             specs |= matrix(name, mlp=inner, hidden=hidden, biased=self.bias)
-        return specs | matrix("down", hidden=hidden, mlp=inner, biased=self.bias)
+        return specs | matrix(f"{self.prefix}down", hidden=hidden, mlp=inner, biased=self.bias)
 
     def build(self, tensors: Tensors, arch: Architecture, numerics: Numerics) -> "Mlp":
         return Mlp(tensors, arch, self, numerics)
@@ -44,11 +45,18 @@ class DenseConfig:
 
 
 class Mlp(nnx.Module):
+    """Without `reduces`, each device returns its own term of the output, for the caller to sum."""
+
     def __init__(
-        self, tensors: Tensors, arch: Architecture, config: DenseConfig, numerics: Numerics
+        self,
+        tensors: Tensors,
+        arch: Architecture,
+        config: DenseConfig,
+        numerics: Numerics,
+        reduces: bool = True,
     ) -> None:
         self.up = make_linear(tensors, numerics, *config.up_names, activation=arch.activation)
-        self.down = make_linear(tensors, numerics, "down", split_inputs=True)
+        self.down = make_linear(tensors, numerics, f"{config.prefix}down", split_inputs=reduces)
 
     def __call__(
         self, x: Array, num_valid: Array, *, norm: Norm | None, residual: Array | None = None

@@ -2,6 +2,7 @@
 
 from ..architecture import Architecture
 from ..layers.moe import MoeConfig
+from .experts import MOE_NAMES
 from .family import (
     Config,
     Family,
@@ -12,10 +13,9 @@ from .family import (
     with_mixers,
     with_mlps,
 )
-from .llama import LAYER, NAMES, describe_plain, with_attention_bias
+from .llama import NAMES, describe_plain, with_attention_bias
 
 _DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096, "num_key_value_heads": 32}
-_EXPERT = LAYER + "mlp.experts.{expert}."
 
 
 def _describe_shared(config: Config) -> Architecture:
@@ -68,8 +68,6 @@ QWEN3_MOE = Family(
     architecture="Qwen3MoeForCausalLM",
     model_type="qwen3_moe",
     describe=describe_qwen3_moe,
-    names=NAMES
-    | {"router": LAYER + "mlp.gate"}
-    | {f"expert_{part}": f"{_EXPERT}{part}_proj" for part in ("gate", "up", "down")},
+    names=NAMES | MOE_NAMES,
     defaults=_DEFAULTS | {"num_key_value_heads": 4},
 )

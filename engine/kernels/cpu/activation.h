@@ -5,8 +5,14 @@
 
 namespace tokenloom {
 
-// The order is that of `ACTIVATIONS` in activation.py.
-enum class Activation : int32_t { kNone, kSilu, kGelu, kGeluTanh };
+// `activation_options` in activation.py gives these numbers.
+enum class Activation : int32_t { kNone, kSilu, kGelu, kGeluTanh, kClampedSwiglu };
+
+struct Clamp {  // the parameters of `kClampedSwiglu`
+  float alpha, limit;
+};
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(0.0f - x)); }
 
 INLINE Floats activate(Floats x, Activation activation) {
   switch (activation) {
@@ -26,6 +32,13 @@ INLINE Floats activate(Floats x, Activation activation) {
     default:
       return x;
   }
+}
+
+INLINE Floats activate_gated(Floats gate, Floats up, Activation activation, Clamp clamp) {
+  if (activation != Activation::kClampedSwiglu) return activate(gate, activation) * up;
+  // `min` and `max` pass on a NaN in their second argument.
+  gate = min(clamp.limit, gate), up = max(-clamp.limit, min(clamp.limit, up));
+  return gate / (1.0f + exp(gate * -clamp.alpha)) * (up + 1.0f);
 }
 
 }  // namespace tokenloom
