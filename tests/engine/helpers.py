@@ -1,8 +1,11 @@
 import random
 import time
+from contextlib import contextmanager
+from itertools import count
 from unittest.mock import patch
 
 import jax
+import numpy as np
 import pytest
 
 from tokenloom.engine.kernels.cpu.build import find_compiler
@@ -52,6 +55,31 @@ def assert_nothing_is_held(llm):
     assert not scheduler.running
     assert not scheduler.waiting
     assert all(pool.available == pool.size for pool in scheduler.kv_cache.all_pools)
+
+
+@contextmanager
+def running_out_of_pages(llm, every=7):
+    """Refuses a decode its page now and then, so that any kind of cache preempts."""
+    cache, calls = llm._client.core.scheduler.kv_cache, count(1)
+    reserve, before = cache.reserve, llm._client.stats().preemptions
+
+    def refusing(sequence, end):
+        return not (sequence.in_flight and next(calls) % every == 0) and reserve(sequence, end)
+
+    with patch.object(cache, "reserve", refusing):
+        yield
+    assert llm._client.stats().preemptions > before
+
+
+def fill_cache_with_nan(llm):
+    """All ones is NaN in every float format."""
+
+    def ones(array):
+        bits = np.full((*array.shape, array.dtype.itemsize), 255, np.uint8)
+        return jax.device_put(bits.view(array.dtype)[..., 0], array.sharding)
+
+    executor = llm._client.core.runner.executor
+    executor.caches = jax.tree.map(ones, executor.caches)
 
 
 def slow(*values):

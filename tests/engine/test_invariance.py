@@ -3,13 +3,13 @@
 import dataclasses
 from pathlib import Path
 
-import jax.numpy as jnp
 import pytest
 
 from tests.conftest import SMALL
 from tests.engine.helpers import (
     assert_nothing_is_held,
     each_path,
+    fill_cache_with_nan,
     greedy,
     random_prompts,
     tokens_of,
@@ -108,9 +108,7 @@ def test_an_earlier_reply_is_reused_as_a_prefix(llm, byte_reference):
 
 def test_nan_in_unused_pages_and_an_odd_budget_change_and_compile_nothing(byte_model, alone):
     with LLM(byte_model, **SMALL | {"max_num_batched_tokens": 19, "max_num_seqs": 3}) as llm:
-        executor = llm._client.core.runner.executor
-        # All ones is NaN in every float format.
-        executor.caches = [tuple(~jnp.zeros_like(x) for x in each) for each in executor.caches]
+        fill_cache_with_nan(llm)
         compiled = compilation_count()
         assert tokens_of(llm.generate(PROMPTS, SEEDED)) == alone
         for length in range(1, 42):

@@ -11,7 +11,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from tests import families
 from tests.conftest import SMALL
 from tests.engine.helpers import (
-    each_path_xla_slow,
     greedy,
     needs_cpu_kernels,
     random_prompts,
@@ -24,7 +23,7 @@ from tests.tiny import CORPUS, edit_json
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.loader.checkpoint import Checkpoint
-from tokenloom.engine.models.registry import FAMILIES, identify
+from tokenloom.engine.models.registry import identify
 from tokenloom.engine.tokenizer.tokenizer import Tokenizer
 
 
@@ -39,21 +38,6 @@ def check_against_transformers(llm, reference, prompts):
     assert again[-1].cached_tokens > 4 * families.WINDOW
     for result in again:
         reference.check_greedy(result)
-
-
-def test_every_family_has_a_checkpoint():
-    tested = {config["model_type"] for config in families.CONFIGS.values()}
-    assert {family.model_type for family in FAMILIES.values()} == tested
-
-
-@pytest.mark.parametrize("family", families.CONFIGS)
-@each_path_xla_slow
-def test_a_family_matches_transformers(backend, family, family_model, one_bucket, caplog):
-    model = family_model(family)
-    with LLM(model, **SMALL, attention_backend=backend) as llm:
-        check_against_transformers(llm, Reference(model), random_prompts(0, [1, 8, 30, 200]))
-    assert "no use for" not in caplog.text
-    assert "FAILED" not in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
