@@ -20,6 +20,10 @@ class PagedState:
     latent_size: int | None = None  # no value is stored: it is this many leading columns of the key
     shared_from: int | None = None  # the earlier layer whose pages it reads; it writes none
 
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
+
 
 class StateArray(NamedTuple):
     shape: tuple[int, ...]

@@ -1,12 +1,12 @@
 """What the decoder asks of an attention backend."""
 
-from collections.abc import Collection
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
+from ..state import PagedState
 
 
 class AttentionMetadata(NamedTuple):
@@ -25,49 +25,50 @@ class AttentionMetadata(NamedTuple):
     page_table: Int[Array, "slots pages"]
 
 
-class Heads(NamedTuple):
-    """The attention heads on one device: their counts, size and dtype."""
-
-    query: int
-    kv: int
-    size: int
-    dtype: str
-
-
-Windows = Collection[int | None]  # the layers' sliding windows; None is full attention
-
-
 class AttentionBackend(Protocol):
     """A backend lays out the KV cache, writes to it and attends. It is hashable: static in jit."""
 
     name: ClassVar[str]  # as in --attention-backend
 
-    def cache_shape(
-        self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
-    ) -> jax.ShapeDtypeStruct:
-        """Return the shape and dtype of one layer's KV cache on one device."""
+    def cache_shape(self, pages: int, state: PagedState, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        """Return the shape and dtype of one layer's KV cache on one device.
+
+        `dtype` is what keys and values are rounded to: the model's own, or FP8.
+        """
         ...
 
-    def plan(self, batch: AttentionMetadata, heads: Heads, windows: Windows) -> Any:
-        """Compute, once a step, the pytree of metadata that every layer passes to `attend`."""
+    def plan(self, batch: AttentionMetadata, state: PagedState, dtype: str) -> Any:
+        """Compute, once a step, the pytree that all layers of this state and page table share.
+
+        `dtype` is that of the queries.
+        """
+        ...
+
+    def write(
+        self,
+        cache: Array,
+        keys: Float[Array, "tokens kv_heads size"],
+        values: Float[Array, "tokens kv_heads size"] | None,
+        plan: Any,
+        state: PagedState,
+    ) -> tuple[Array, Any]:
+        """Store a step's tokens. Return the cache, and the plan for this layer to attend with."""
         ...
 
     def attend(
         self,
-        queries: Float[Array, "tokens heads size"],
-        keys: Float[Array, "tokens kv_heads size"],
-        values: Float[Array, "tokens kv_heads size"],
         cache: Array,
+        queries: Float[Array, "tokens heads size"],
+        sinks: Float[Array, "heads"] | None,
         plan: Any,
-        window: int | None,
-        logit_softcap: float | None,
-    ) -> tuple[Float[Array, "tokens heads size"], Array]:
-        """Write all keys and values, then attend causally. The queries are already scaled.
+        state: PagedState,
+    ) -> Float[Array, "tokens heads value_size"]:
+        """Attend causally to a cache that holds this step's tokens. The queries are already scaled.
 
         A query attends to the last `window` positions, its own included. With a `logit_softcap`
-        of c, each score becomes `c * tanh(score / c)`.
+        of c, each score becomes `c * tanh(score / c)`. Sinks are float32, and are not capped.
 
-        All writes come first, since a row may read pages that another row writes in this step.
-        Whatever lies in the cache beyond a row's context, NaN included, has no effect.
+        Whatever lies in the cache beyond a row's context, NaN included, has no effect. Nor do the
+        pages that lie wholly before the window of the row's first query.
         """
         ...

@@ -2,9 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 from ...sampling.shapes import Array, Float, Int
+from ..errors import StartupError
 from ..state import PagedState
-from .backend import AttentionBackend, AttentionMetadata, Heads
+from .backend import AttentionBackend, AttentionMetadata
 
 
 class PagedCache(NamedTuple):
@@ -14,37 +18,43 @@ class PagedCache(NamedTuple):
     state: PagedState
     plan: Any
     arrays: tuple[Array, ...]
-    pending: Any = None
 
     def write(
         self,
         keys: Float[Array, "tokens kv_heads size"],
         values: Float[Array, "tokens kv_heads size"] | None,
     ) -> "PagedCache":
-        """Store this step's keys and values. A latent cache takes no values."""
-        return self._replace(pending=(keys, values))
+        """Store this step's keys and values. A latent cache takes no values.
+
+        This comes before `attend`, since a row may read pages that another row writes in the step.
+        """
+        assert (values is None) == (self.state.latent_size is not None)
+        array, plan = self.backend.write(self.arrays[0], keys, values, self.plan, self.state)
+        return self._replace(plan=plan, arrays=(array,))
 
     def attend(
         self, queries: Float[Array, "tokens heads size"], sinks: Float[Array, "heads"] | None = None
     ) -> tuple[Float[Array, "tokens heads value_size"], "PagedCache"]:
-        state = self.state
-        out, array = self.backend.attend(
-            queries, *self.pending, self.arrays[0], self.plan, state.window, state.logit_softcap
-        )
-        return out, self._replace(arrays=(array,))
+        """Attend as `AttentionBackend.attend` describes. It changes nothing in the cache."""
+        assert (sinks is not None) == self.state.sinks
+        sinks = None if sinks is None else sinks.astype(jnp.float32)
+        return self.backend.attend(self.arrays[0], queries, sinks, self.plan, self.state), self
 
 
-def page_shapes(backend: AttentionBackend, pages: int, state: PagedState, dtype: str) -> Any:
+def page_shapes(
+    backend: AttentionBackend, pages: int, state: PagedState, dtype: str
+) -> tuple[jax.ShapeDtypeStruct, ...]:
     """The arrays that hold this many pages of one layer on one device, with pages on axis 0."""
-    return (backend.cache_shape(pages, state.kv_heads, state.head_size, dtype),)
+    if state.latent_size is not None and state.latent_size >= state.head_size:
+        raise StartupError("latent attention whose keys have no rotary part is not supported")
+    return (backend.cache_shape(pages, state, dtype),)
 
 
 def plan_attention(
     backend: AttentionBackend, batch: AttentionMetadata, state: PagedState, dtype: str
 ) -> Any:
     """`dtype` is that of the queries."""
-    heads = Heads(state.heads, state.kv_heads, state.head_size, dtype)
-    return backend.plan(batch, heads, [state.window])
+    return backend.plan(batch, state, dtype)
 
 
 class RecurrentMetadata(NamedTuple):

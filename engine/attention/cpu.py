@@ -1,4 +1,4 @@
-"""The attention backend that calls the native CPU kernel in kernels/cpu/attention.h."""
+"""The attention backend that calls the native CPU kernels in kernels/cpu/attention.h."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float
-from ..kernels.cpu.attention import attend
+from ..kernels.cpu import attention as kernels
 from ..kernels.cpu.call import LANES
-from .backend import AttentionMetadata, Heads, Windows
+from ..state import PagedState
+from .backend import AttentionMetadata
+from .storage import bits_dtype
 
 
 @dataclass(frozen=True)
@@ -18,27 +20,32 @@ class NativeAttention:
     name: ClassVar[str] = "cpu"
     page_size: int
 
-    def cache_shape(
-        self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
-    ) -> jax.ShapeDtypeStruct:
-        # The cache holds raw bits as unsigned integers, so that XLA never converts it.
-        # The head size is padded to whole SIMD vectors.
-        bits = jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
-        width = head_size + -head_size % LANES
-        return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, width), bits)
+    def cache_shape(self, pages: int, state: PagedState, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        width = state.head_size + -state.head_size % LANES  # whole SIMD vectors
+        shape = pages, state.kv_heads, 1 if state.latent_size else 2, self.page_size, width
+        return jax.ShapeDtypeStruct(shape, bits_dtype(dtype))
 
-    def plan(self, batch: AttentionMetadata, heads: Heads, windows: Windows) -> AttentionMetadata:
+    def plan(self, batch: AttentionMetadata, state: PagedState, dtype: str) -> AttentionMetadata:
         return batch
+
+    def write(
+        self,
+        cache: Array,
+        keys: Float[Array, "tokens kv_heads size"],
+        values: Float[Array, "tokens kv_heads size"] | None,
+        plan: AttentionMetadata,
+        state: PagedState,
+    ) -> tuple[Array, AttentionMetadata]:
+        keys, values = jax.tree.map(lambda x: x.astype(jnp.float32), (keys, values))
+        return kernels.write_cache(cache, keys, values, plan, state.value_size), plan
 
     def attend(
         self,
-        queries: Float[Array, "tokens heads size"],
-        keys: Float[Array, "tokens kv_heads size"],
-        values: Float[Array, "tokens kv_heads size"],
         cache: Array,
+        queries: Float[Array, "tokens heads size"],
+        sinks: Float[Array, "heads"] | None,
         plan: AttentionMetadata,
-        window: int | None,
-        logit_softcap: float | None,
-    ) -> tuple[Float[Array, "tokens heads size"], Array]:
-        q, k, v = (each.astype(jnp.float32) for each in (queries, keys, values))
-        return attend((q, k, v), cache, plan, window, logit_softcap)
+        state: PagedState,
+    ) -> Float[Array, "tokens heads value_size"]:
+        options = state.value_size, state.window, state.logit_softcap
+        return kernels.attend(cache, queries.astype(jnp.float32), sinks, plan, *options)

@@ -4,6 +4,9 @@ Decode rows and prefill chunks are two launches of one kernel, with narrow and w
 of few tokens uses only the narrow launch. Long contexts are split over thread blocks (see
 gpu_split_kv.py), and a last launch merges their partial results. The kernels are imported when
 they are first traced, so that a cache can be sized where Triton is not installed.
+
+The cache is [pages, page size, 2 x KV heads, size], where each head's key is followed by its value.
+A latent cache has the keys alone.
 """
 
 import functools
@@ -18,11 +21,13 @@ from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
 from ..kernels.tiling import MIN_DOT_SIZE, next_power_of_2
-from .backend import AttentionMetadata, Heads, Windows
+from ..state import PagedState
+from .backend import AttentionMetadata
 from .gpu_split_kv import LaunchBounds, plan_splits
-from .interleaved import pad_heads, write
+from .storage import FP8, bits_dtype, interleave, pad_columns, scatter, to_stored
 
 USUAL_HEAD_BYTES = 256  # tiles shrink for larger heads, to stay within shared memory
+LARGEST_USUAL_HEAD = 256  # the merge takes fewer of any larger heads, to stay within registers
 
 
 class Tiling(NamedTuple):
@@ -42,14 +47,29 @@ class Launch(NamedTuple):
     bounds: LaunchBounds
 
 
-class Work(NamedTuple):
+class Plan(NamedTuple):
+    batch: AttentionMetadata
     items: list[Int[Array, "fields items"]]  # the stacked `WorkItems` of each launch
     partial_index: Int[Array, "fields tokens"]  # a stacked `PartialIndex`
 
 
-class Plan(NamedTuple):
-    batch: AttentionMetadata
-    work: dict[int, Work]  # keyed by sliding window; 0 is full attention
+class Columns(NamedTuple):
+    """The widths of a head in the cache. Triton's tiles are powers of two, so each is padded."""
+
+    size: int  # of a value, and of a key unless it is latent
+    rest: int  # of a latent key beyond its value, or else 0
+
+    @classmethod
+    def of(cls, state: PagedState) -> "Columns":
+        sizes = state.value_size, state.head_size - state.value_size
+        return cls(*(size and max(MIN_DOT_SIZE, next_power_of_2(size)) for size in sizes))
+
+    def pad(self, x: Array, state: PagedState) -> Array:
+        """Pad queries or keys."""
+        if not self.rest:
+            return pad_columns(x, self.size)
+        parts = jnp.split(x, [state.value_size], axis=-1)
+        return jnp.concatenate(list(map(pad_columns, parts, self)), axis=-1)
 
 
 @dataclass(frozen=True)
@@ -61,84 +81,97 @@ class GpuAttention:
     wide: Tiling = WIDE
     few_tokens: int = 64  # a step of up to this many tokens uses only the narrow launch
 
-    def cache_shape(
-        self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
-    ) -> jax.ShapeDtypeStruct:
-        size = max(MIN_DOT_SIZE, next_power_of_2(head_size))
-        return jax.ShapeDtypeStruct((pages, self.page_size, 2 * kv_heads, size), dtype)
+    def cache_shape(self, pages: int, state: PagedState, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        slabs = state.kv_heads * (1 if state.latent_size else 2)
+        stored = bits_dtype(dtype) if dtype == FP8 else dtype  # a card before Ada has no FP8
+        return jax.ShapeDtypeStruct((pages, self.page_size, slabs, sum(Columns.of(state))), stored)
 
-    def plan(self, batch: AttentionMetadata, heads: Heads, windows: Windows) -> Plan:
-        launches, row = self._launches(batch, heads), jnp.arange(len(batch.slots))
+    def plan(self, batch: AttentionMetadata, state: PagedState, dtype: str) -> Plan:
+        launches, row = self._launches(batch, state, dtype), jnp.arange(len(batch.slots))
         real, decodes = row < batch.row_count, row < batch.decode_count
         selected = [real] if len(launches) == 1 else [decodes, real & ~decodes]
+        planned = [
+            plan_splits(batch, rows, launch.bounds, launch.tiling.keys, state.window)
+            for rows, launch in zip(selected, launches, strict=True)
+        ]
+        partial_index = functools.reduce(jnp.add, [jnp.stack(index) for _, index in planned])
+        return Plan(batch, [jnp.stack(items) for items, _ in planned], partial_index)
 
-        def work(window: int | None) -> Work:
-            planned = [
-                plan_splits(batch, rows, launch.bounds, launch.tiling.keys, window)
-                for rows, launch in zip(selected, launches, strict=True)
-            ]
-            partial_index = functools.reduce(jnp.add, [jnp.stack(index) for _, index in planned])
-            return Work([jnp.stack(items) for items, _ in planned], partial_index)
-
-        return Plan(batch, {window or 0: work(window) for window in windows})
+    def write(
+        self,
+        cache: Array,
+        keys: Float[Array, "tokens kv_heads size"],
+        values: Float[Array, "tokens kv_heads size"] | None,
+        plan: Plan,
+        state: PagedState,
+    ) -> tuple[Array, Plan]:
+        parts, columns = to_stored(keys, values, state, cache.dtype), Columns.of(state)
+        new = columns.pad(parts[0], state) if columns.rest else interleave(parts, columns.size)
+        return scatter(cache, new, plan.batch), plan
 
     def attend(
         self,
-        queries: Float[Array, "tokens heads size"],
-        keys: Float[Array, "tokens kv_heads size"],
-        values: Float[Array, "tokens kv_heads size"],
         cache: Array,
+        queries: Float[Array, "tokens heads size"],
+        sinks: Float[Array, "heads"] | None,
         plan: Plan,
-        window: int | None,
-        logit_softcap: float | None,
-    ) -> tuple[Float[Array, "tokens heads size"], Array]:
+        state: PagedState,
+    ) -> Float[Array, "tokens heads value_size"]:
         from ..kernels.gpu.attention import paged_attention
-        from ..kernels.gpu.launch import launch
+        from ..kernels.gpu.launch import has_fp8, launch
 
-        cache = write(cache, keys, values, plan.batch)
-        (tokens, heads, head_size), kv_heads, size = queries.shape, keys.shape[1], cache.shape[3]
-        launches = self._launches(plan.batch, Heads(heads, kv_heads, head_size, keys.dtype.name))
-        partial_rows, group = launches[-1].bounds.end_partial(tokens), heads // kv_heads
-        shapes = (partial_rows, heads, size), (partial_rows, heads)
-        queries, table = pad_heads(queries, heads, size), plan.batch.page_table
-        work = plan.work[window or 0]
+        launches, columns = self._launches(plan.batch, state, queries.dtype), Columns.of(state)
+        partial_rows = launches[-1].bounds.end_partial(len(queries))
+        shapes = (partial_rows, state.heads, columns.size), (partial_rows, state.heads)
+        queries, table = columns.pad(queries, state), plan.batch.page_table
+        group = self._tile_heads(state, queries.dtype)
         partials = ()  # a second launch writes into the first one's buffers, after its results
-        for (tiling, bounds), items in zip(launches, work.items, strict=True):
+        for (tiling, bounds), items in zip(launches, plan.items, strict=True):
             partials = launch(
                 paged_attention,
                 [items, table, queries, cache, *(partials or (None, None))],
                 [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
-                grid=items.shape[1] * kv_heads,
+                grid=items.shape[1] * (state.heads // group),
                 warps=tiling.warps,
                 stages=tiling.stages,
                 interpret=self.interpret,
                 in_place=len(partials),
                 rows=max(MIN_DOT_SIZE, next_power_of_2(bounds.span * group)),
-                kv_heads=kv_heads,
+                kv_heads=state.kv_heads,
+                groups=state.heads // group,
                 group=group,
-                size=size,
+                size=columns.size,
+                rest=columns.rest,
                 page_size=self.page_size,
                 table_width=table.shape[1],
                 block=tiling.keys,
-                window=window,
-                logit_softcap=logit_softcap,
+                window=state.window,
+                logit_softcap=state.logit_softcap,
+                has_fp8=has_fp8(),
             )
-        return self._merge(work.partial_index, partials, queries.dtype)[..., :head_size], cache
+        merged = self._merge(plan.partial_index, partials, sinks, queries.dtype)
+        return merged[..., : state.value_size]
 
-    def _launches(self, batch: AttentionMetadata, heads: Heads) -> list[Launch]:
+    def _tile_heads(self, state: PagedState, dtype: DTypeLike) -> int:
+        """The query heads in a tile: all that share a KV head, or else an even share that fits."""
+        group, most = state.heads // state.kv_heads, _shrunk(self.wide, state, dtype).rows
+        return max(heads for heads in range(1, most + 1) if group % heads == 0)
+
+    def _launches(
+        self, batch: AttentionMetadata, state: PagedState, dtype: DTypeLike
+    ) -> list[Launch]:
         tokens, rows = len(batch.positions), len(batch.slots)
-        head_bytes = next_power_of_2(heads.size) * jnp.dtype(heads.dtype).itemsize
-        shrink = max(1, head_bytes // USUAL_HEAD_BYTES)
+        group = self._tile_heads(state, dtype)
 
         def sized(tiling: Tiling, prefills: bool, first_partial: int) -> Launch:
-            tile_rows, keys = (max(MIN_DOT_SIZE, size // shrink) for size in tiling[:2])
-            span = max(1, tile_rows * heads.kv // heads.query) if prefills else 1
+            tiling = _shrunk(tiling, state, dtype)
+            span = max(1, tiling.rows // group) if prefills else 1
             # Each row may end in a partly filled tile.
             tiles = rows + tokens // span if prefills else rows
-            bounds = LaunchBounds(
-                span, min(tokens, tiles), max(1, tiling.blocks // heads.kv), first_partial
+            spare_items = max(1, tiling.blocks * group // state.heads)
+            return Launch(
+                tiling, LaunchBounds(span, min(tokens, tiles), spare_items, first_partial)
             )
-            return Launch(tiling._replace(rows=tile_rows, keys=keys), bounds)
 
         if tokens <= self.few_tokens:
             return [sized(self.narrow, prefills=True, first_partial=0)]
@@ -149,17 +182,17 @@ class GpuAttention:
         ]
 
     def _merge(
-        self, partial_index: Array, partials: Sequence[Array], dtype: DTypeLike
+        self, partial_index: Array, partials: Sequence[Array], sinks: Array | None, dtype: DTypeLike
     ) -> Float[Array, "tokens heads size"]:
         from ..kernels.gpu.attention import merge_splits
         from ..kernels.gpu.launch import launch
 
         tokens, (_, heads, size) = partial_index.shape[1], partials[0].shape
         pairs, unroll = (4, 8) if tokens <= 256 else (16, 2)  # small steps have more splits
-        pairs = math.gcd(pairs, tokens * heads)
+        pairs = math.gcd(pairs // max(1, size // LARGEST_USUAL_HEAD), tokens * heads)
         return launch(
             merge_splits,
-            [partial_index, *partials],
+            [partial_index, *partials, sinks],
             [jax.ShapeDtypeStruct((tokens, heads, size), dtype)],
             grid=tokens * heads // pairs,
             warps=4,
@@ -170,3 +203,10 @@ class GpuAttention:
             pairs=pairs,
             unroll=unroll,
         )[0]
+
+
+def _shrunk(tiling: Tiling, state: PagedState, dtype: DTypeLike) -> Tiling:
+    """Fit a tiling to large heads. Once its keys can be no fewer, it loads fewer blocks ahead."""
+    shrink = max(1, Columns.of(state).size * jnp.dtype(dtype).itemsize // USUAL_HEAD_BYTES)
+    rows, keys = (max(MIN_DOT_SIZE, size // shrink) for size in (tiling.rows, tiling.keys))
+    return tiling._replace(rows=rows, keys=keys)

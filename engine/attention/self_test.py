@@ -1,7 +1,7 @@
-"""Compares a backend with the XLA one on a few decodes and prefills, on the first local device."""
+"""Compares a backend with NumPy on a few decodes and prefills, on the first local device."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..limits import RESERVED_PAGE
-from .backend import AttentionMetadata, Heads
-from .xla import XlaAttention
+from ..state import PagedState
+from .backend import AttentionMetadata
+from .cache import PagedCache, page_shapes, plan_attention
+from .storage import FP8, FP8_MAX
 
 # Each row is (cached tokens, new tokens). Decodes come first, as in the engine.
 # There are two batches because the GPU backend launches small and large steps differently.
@@ -30,6 +32,50 @@ class Case:
     logit_softcap: float | None = None
     rows: tuple[tuple[int, int], ...] = MANY_TOKENS
     first_page: int = RESERVED_PAGE + 1
+    sinks: bool = False
+    latent_size: int | None = None
+    shared: bool = False  # another layer writes the pages
+    fp8: bool = False
+
+    @property
+    def state(self) -> PagedState:
+        return PagedState(
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            window=self.window,
+            logit_softcap=self.logit_softcap,
+            sinks=self.sinks,
+            latent_size=self.latent_size,
+            shared_from=0 if self.shared else None,
+        )
+
+    @property
+    def cache_dtype(self) -> str:
+        return FP8.name if self.fp8 else self.dtype
+
+
+def cases_for(states: Iterable[PagedState], dtype: str, cache_dtype: str) -> list[Case]:
+    """One case for each distinct way in which these layers attend, in a fixed order.
+
+    The rows are short, so a short window stands in for a longer one. A layer that shares pages also
+    stands for the one that writes them, since its case runs the same kernels.
+    """
+    shared: dict[Case, bool] = {}
+    for state in states:
+        case = Case(
+            state.heads,
+            state.kv_heads,
+            state.head_size,
+            dtype,
+            state.window and min(state.window, SHORT_WINDOW),
+            state.logit_softcap,
+            sinks=state.sinks,
+            latent_size=state.latent_size,
+            fp8=cache_dtype == FP8.name,
+        )
+        shared[case] = shared.get(case, False) or state.shared_from is not None
+    return [replace(case, shared=is_shared) for case, is_shared in shared.items()]
 
 
 def tolerance(case: Case) -> float:
@@ -39,51 +85,108 @@ def tolerance(case: Case) -> float:
 
 def error_in_tolerances(backend: Any, case: Case) -> float:
     """Return the largest error over the tolerance, so up to 1 passes. Outputs are of order 1."""
-    reference = XlaAttention(
-        backend.page_size, decode_keys=128, prefill_queries=64, prefill_keys=128
-    )
-    error = np.abs(run_case(backend, case) - run_case(reference, case)).max()
+    error = np.abs(run_case(backend, case) - plain_attention(case)).max()
     return float(np.nan_to_num(error / tolerance(case), nan=np.inf))
 
 
 def draw_inputs(case: Case) -> list[list[np.ndarray]]:
-    """Draw random queries, keys and values for each row's whole context."""
-    rng = np.random.default_rng(0)
-    sizes = (case.heads, 2 / case.head_size**0.5), (case.kv_heads, 1), (case.kv_heads, 1)
+    """Draw each row's new queries, and its whole context's keys and, unless latent, values.
+
+    They are drawn from the last token back, so they do not depend on how many tokens are cached.
+    """
+
+    def draw(seed: tuple[int, int], tokens: int, heads: int, scale: float) -> np.ndarray:
+        shape = tokens, heads, case.head_size
+        drawn = np.random.default_rng(seed).standard_normal(shape, np.float32)
+        return (scale * drawn[::-1]).astype(case.dtype)
+
+    parts = (1,) if case.latent_size else (1, 2)
     return [
-        [rng.normal(0, s, (sum(row), n, case.head_size)).astype(case.dtype) for n, s in sizes]
-        for row in case.rows
+        [
+            draw((row, 0), new, case.heads, 2 / case.head_size**0.5),
+            *(draw((row, part), cached + new, case.kv_heads, 1) for part in parts),
+        ]
+        for row, (cached, new) in enumerate(case.rows)
     ]
 
 
+def draw_sinks(case: Case) -> np.ndarray | None:
+    """The sinks run from one that outweighs a long context to one that barely counts."""
+    return np.linspace(8, -2, case.heads, dtype=np.float32) if case.sinks else None
+
+
+def plain_attention(case: Case) -> np.ndarray:
+    """The reference for `run_case`: attention written out in NumPy, in float64."""
+    outputs, sinks, group = [], draw_sinks(case), case.heads // case.kv_heads
+    for (cached, new), (queries, *stored) in zip(case.rows, draw_inputs(case), strict=True):
+        if case.fp8:
+            stored = [np.where(np.isinf(x), np.nan, x.clip(-FP8_MAX, FP8_MAX)) for x in stored]
+        stored = [x.astype(case.cache_dtype).astype(float).swapaxes(0, 1) for x in stored]
+        keys, values = stored[0], stored[-1][..., : case.latent_size]
+        age = np.arange(cached, cached + new)[:, None] - np.arange(cached + new)
+        visible = (age >= 0) & (age < (case.window or cached + new))
+        out = np.empty((new, case.heads, values.shape[-1]))
+        for head in range(case.heads):
+            scores = queries[:, head].astype(float) @ keys[head // group].T
+            if case.logit_softcap:
+                scores = case.logit_softcap * np.tanh(scores / case.logit_softcap)
+            weights = np.exp(scores) * visible
+            total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks[head]))
+            out[:, head] = weights @ values[head // group] / total
+        outputs.append(out)
+    return np.concatenate(outputs)
+
+
 def run_case(backend: Any, case: Case) -> np.ndarray:
-    """Cache each row's history, and then attend its new tokens. Unused cache holds NaN."""
+    """Cache each row's history, and then attend its new tokens.
+
+    Unused cache holds NaN, and so do the pages that the table names before a row's window.
+    """
     inputs, page_size = draw_inputs(case), backend.page_size
     longest = -(-max(map(sum, case.rows)) // page_size)
-    pages = case.first_page + len(case.rows) * longest
-    table = np.random.default_rng(0).permutation(range(case.first_page, pages)).reshape(-1, longest)
-    shape = backend.cache_shape(pages, case.kv_heads, case.head_size, case.dtype)
-    nan = np.array(np.nan, case.dtype).view(shape.dtype)
+    unused_page = case.first_page + len(case.rows) * longest
+    table = np.random.default_rng(0).permutation(range(case.first_page, unused_page))
+    table = table.reshape(-1, longest)
+    (shape,) = page_shapes(backend, unused_page + 1, case.state, case.cache_dtype)
+    nan = np.array(np.nan, case.cache_dtype).view(shape.dtype)
 
-    def step(spans: Sequence[range], cache: Any, keep: int) -> Any:
-        def attend(qkv: Any, cache: Any, batch: AttentionMetadata) -> Any:
-            heads = Heads(case.heads, case.kv_heads, case.head_size, case.dtype)
-            plan = backend.plan(batch, heads, [case.window])
-            return backend.attend(*qkv, cache, plan, case.window, case.logit_softcap)[keep]
+    def view(array: Any, batch: AttentionMetadata, state: PagedState) -> PagedCache:
+        plan = plan_attention(backend, batch, state, case.dtype)
+        return PagedCache(backend, state, plan, (array,))
 
+    def write(array: Any, batch: AttentionMetadata, keys: Any, values: Any = None) -> PagedCache:
+        return view(array, batch, replace(case.state, shared_from=None)).write(keys, values)
+
+    def attend(array: Any, batch: AttentionMetadata, stored: Any, queries: Any, sinks: Any) -> Any:
+        cache = write(array, batch, *stored)
+        if case.shared:
+            cache = view(cache.arrays[0], batch, case.state)
+        return cache.attend(queries, sinks)[0]
+
+    def flatten(rows: Iterable[np.ndarray], batch: AttentionMetadata) -> np.ndarray:
+        flat = np.concatenate(list(rows))
+        return np.pad(flat, ((0, len(batch.positions) - len(flat)), (0, 0), (0, 0)))
+
+    def step(spans: Sequence[range]) -> tuple[AttentionMetadata, list[np.ndarray]]:
         batch = _make_metadata(spans, table, page_size)
-        flat = [
-            np.concatenate(
-                [row[part][s.start : s.stop] for row, s in zip(inputs, spans, strict=True)]
-            )
-            for part in range(3)
+        rows = [
+            [x[s.start : s.stop] for x in row[1:]] for row, s in zip(inputs, spans, strict=True)
         ]
-        padding = ((0, len(batch.positions) - len(flat[0])), (0, 0), (0, 0))
-        return jax.jit(attend)([np.pad(x, padding) for x in flat], cache, batch)
+        return batch, [flatten(part, batch) for part in zip(*rows, strict=True)]
 
-    cache = step([range(cached) for cached, _ in case.rows], jnp.full(shape.shape, nan), keep=1)
+    batch, stored = step([range(cached) for cached, _ in case.rows])
+    (array,) = jax.jit(lambda *arguments: write(*arguments).arrays)(
+        jnp.full(shape.shape, nan), batch, *stored
+    )
+    if case.window:
+        table = table.copy()
+        for pages, (cached, _) in zip(table[::-1], case.rows, strict=True):
+            pages[: max(cached - case.window + 1, 0) // page_size] = unused_page
     spans = [range(cached, cached + new) for cached, new in case.rows]
-    return np.asarray(step(spans, cache, keep=0), np.float32)[: sum(map(len, spans))]
+    batch, stored = step(spans)
+    queries = flatten((row[0] for row in inputs), batch)
+    out = jax.jit(attend)(array, batch, stored, queries, draw_sinks(case))
+    return np.asarray(out, np.float32)[: sum(map(len, spans))]
 
 
 def _make_metadata(spans: Sequence[range], table: np.ndarray, page_size: int) -> AttentionMetadata:

@@ -5,7 +5,7 @@ tiles run in groups. The loops over groups and over blocks of keys have dynamic 
 work follows the real context lengths and not the size of the pool or of the page table.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple
@@ -16,10 +16,12 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
-from ..kernels.masking import is_visible, move_nonfinite_to_keys, soft_cap, window_start
+from ..kernels.masking import is_visible, sink_weight, soft_cap, window_start
 from ..kernels.tiling import assign_tiles
 from ..limits import RESERVED_PAGE
-from .backend import AttentionMetadata, Heads, Windows
+from ..state import PagedState
+from .backend import AttentionMetadata
+from .storage import bits_dtype, from_stored, to_stored
 
 
 class Tiles(NamedTuple):
@@ -47,70 +49,64 @@ class XlaAttention:
     prefill_queries: int = 512
     prefill_keys: int = 1024
 
-    def cache_shape(
-        self, pages: int, kv_heads: int, head_size: int, dtype: DTypeLike
-    ) -> jax.ShapeDtypeStruct:
+    def cache_shape(self, pages: int, state: PagedState, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         # The cache holds raw bits, since a CPU widens a whole bfloat16 array to scatter into it.
-        bits = jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
-        return jax.ShapeDtypeStruct((pages, *self._page_shape(kv_heads, head_size)), bits)
+        return jax.ShapeDtypeStruct((pages, *self._page_shape(state)), bits_dtype(dtype))
 
-    def plan(self, batch: AttentionMetadata, heads: Heads, windows: Windows) -> Plan:
+    def plan(self, batch: AttentionMetadata, state: PagedState, dtype: str) -> Plan:
         return Plan(batch, self._decode_tiles(batch), self._prefill_tiles(batch))
+
+    def write(
+        self,
+        cache: Array,
+        keys: Float[Array, "tokens kv_heads size"],
+        values: Float[Array, "tokens kv_heads size"] | None,
+        plan: Plan,
+        state: PagedState,
+    ) -> tuple[Array, Plan]:
+        parts, batch = to_stored(keys, values, state, cache.dtype), plan.batch
+        return self._store(cache, batch.write_pages, batch.positions % self.page_size, parts), plan
 
     def attend(
         self,
-        queries: Float[Array, "tokens heads size"],
-        keys: Float[Array, "tokens kv_heads size"],
-        values: Float[Array, "tokens kv_heads size"],
         cache: Array,
+        queries: Float[Array, "tokens heads size"],
+        sinks: Float[Array, "heads"] | None,
         plan: Plan,
-        window: int | None,
-        logit_softcap: float | None,
-    ) -> tuple[Float[Array, "tokens heads size"], Array]:
-        cache = self._write(cache, keys, values, plan.batch)
-        out = self._attend_decodes(queries, cache, plan, window, logit_softcap)
+        state: PagedState,
+    ) -> Float[Array, "tokens heads value_size"]:
+        out = self._attend_decodes(cache, queries, sinks, plan, state)
         if len(queries) > 1:  # a lone token is always a decode
             table, block = plan.batch.page_table, self.prefill_keys
-            attend = partial(self._attend_group, cache, table, block, window, logit_softcap)
+            attend = partial(self._attend_group, cache, table, block, state, sinks)
             out = self._attend_tiles(out, queries, plan.prefill, attend)
-        return out.astype(queries.dtype), cache
+        return out.astype(queries.dtype)
 
     def _attend_decodes(
-        self,
-        queries: Array,
-        cache: Array,
-        plan: Plan,
-        window: int | None,
-        logit_softcap: float | None,
-    ) -> Float[Array, "tokens heads size"]:
+        self, cache: Array, queries: Array, sinks: Array | None, plan: Plan, state: PagedState
+    ) -> Float[Array, "tokens heads value_size"]:
         """Attend the decode rows. The result is float32, and zero for all other tokens."""
         table, block = plan.batch.page_table, self.decode_keys
-        attend = partial(self._attend_group, cache, table, block, window, logit_softcap)
-        out = jnp.zeros(queries.shape, jnp.float32)
+        attend = partial(self._attend_group, cache, table, block, state, sinks)
+        out = jnp.zeros((*queries.shape[:2], state.value_size), jnp.float32)
         return self._attend_tiles(out, queries, plan.decode, attend)
 
-    def _write(self, cache: Array, keys: Array, values: Array, batch: AttentionMetadata) -> Array:
-        keys, values = (
-            lax.bitcast_convert_type(each, cache.dtype)
-            for each in move_nonfinite_to_keys(keys, values)
-        )
-        return self._store(cache, batch.write_pages, batch.positions % self.page_size, keys, values)
+    # Only the next three methods know the cache layout.
 
-    # Only the next three methods know the cache layout. Every layout has the KV heads on axis 2.
+    def _page_shape(self, state: PagedState) -> tuple[int, ...]:
+        return self.page_size, state.kv_heads, (1 if state.latent_size else 2) * state.head_size
 
-    def _page_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
-        return self.page_size, kv_heads, 2 * head_size
-
-    def _store(
-        self, cache: Array, pages: Array, offsets: Array, keys: Array, values: Array
-    ) -> Array:
-        return cache.at[pages, offsets].set(jnp.concatenate([keys, values], axis=-1))
+    def _store(self, cache: Array, pages: Array, offsets: Array, parts: Sequence[Array]) -> Array:
+        return cache.at[pages, offsets].set(jnp.concatenate(parts, axis=-1))
 
     def _read(
-        self, cache: Array, pages: Int[Array, "tiles pages"], dtype: DTypeLike
+        self, cache: Array, pages: Int[Array, "tiles pages"], state: PagedState
     ) -> tuple[Float[Array, "tiles kv_heads size keys"], Float[Array, "tiles kv_heads keys size"]]:
-        both = lax.bitcast_convert_type(cache[pages], dtype)
-        keys, values = jnp.split(both.reshape(pages.shape[0], -1, *cache.shape[2:]), 2, axis=-1)
+        both = from_stored(cache[pages]).reshape(pages.shape[0], -1, *cache.shape[2:])
+        keys = both[..., : state.head_size]
+        values = (
+            both[..., : state.latent_size] if state.latent_size else both[..., state.head_size :]
+        )
         return keys.transpose(0, 2, 3, 1), values.swapaxes(1, 2)
 
     def _decode_tiles(self, batch: AttentionMetadata) -> Tiles:
@@ -158,14 +154,14 @@ class XlaAttention:
         cache: Array,
         page_table: Int[Array, "slots pages"],
         block: int,
-        window: int | None,
-        logit_softcap: float | None,
+        state: PagedState,
+        sinks: Float[Array, "heads"] | None,
         queries: Float[Array, "tiles queries heads size"],
         positions: Int[Array, "tiles queries"],
         slots: Int[Array, "tiles"],
-    ) -> Float[Array, "tiles queries heads size"]:
+    ) -> Float[Array, "tiles queries heads value_size"]:
         tiles, query_count, heads, size = queries.shape
-        kv_heads, dtype = cache.shape[2], queries.dtype
+        kv_heads, window, dtype = state.kv_heads, state.window, queries.dtype
         block_pages = max(1, block // self.page_size)
         block = block_pages * self.page_size
         # Query heads that share a KV head fold into the query axis: [tiles, kv_heads, q, size].
@@ -174,7 +170,8 @@ class XlaAttention:
         q_positions = jnp.repeat(positions, heads // kv_heads, axis=1)[:, None, :, None]
         last = positions.max(axis=1)[:, None]
         # Each tile starts at the block that its first query's window reaches.
-        skipped = window_start(positions[:, :1], window) // block
+        first = window_start(positions[:, :1], window)
+        skipped = first // block
         precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
         def einsum(spec: str, a: Array, b: Array) -> Array:
@@ -185,15 +182,16 @@ class XlaAttention:
         ) -> tuple[Array, Array, Array]:
             row_max, row_sum, acc = carry
             columns = (skipped + index) * block_pages + jnp.arange(block_pages)
-            in_context = columns * self.page_size <= last
+            in_context = (columns >= first // self.page_size) & (columns * self.page_size <= last)
             pages = jnp.where(in_context, page_table[slots[:, None], columns], RESERVED_PAGE)
-            k, v = self._read(cache, pages, dtype)
+            k, v = (each.astype(dtype) for each in self._read(cache, pages, state))
             key_positions = jnp.atleast_2d((skipped + index) * block + jnp.arange(block))
-            # The cache may hold NaN beyond the context, which a weight of 0 would not cancel.
-            v = jnp.where((key_positions <= last)[:, None, :, None], v, 0)
+            # The cache may hold NaN outside the context, which a weight of 0 would not cancel.
+            seen = (first <= key_positions) & (key_positions <= last)
+            v = jnp.where(seen[:, None, :, None], v, 0)
             scores = einsum("thqd,thdk->thqk", q, k)
             visible = is_visible(q_positions, key_positions[:, None, None], window)
-            scores = jnp.where(visible, soft_cap(scores, logit_softcap), -jnp.inf)
+            scores = jnp.where(visible, soft_cap(scores, state.logit_softcap), -jnp.inf)
             new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
             weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
             return (
@@ -203,6 +201,13 @@ class XlaAttention:
             )
 
         zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-        start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros(q.shape, jnp.float32))
-        _, row_sum, acc = lax.fori_loop(0, (last // block - skipped).max() + 1, add_block, start)
-        return (acc / row_sum).reshape(grouped.shape).swapaxes(1, 2).reshape(queries.shape)
+        acc = jnp.zeros((*q.shape[:-1], state.value_size), jnp.float32)
+        start, blocks = (
+            (zeros + jnp.finfo(jnp.float32).min, zeros, acc),
+            last // block - skipped + 1,
+        )
+        row_max, row_sum, acc = lax.fori_loop(0, blocks.max(), add_block, start)
+        if sinks is not None:
+            sinks = jnp.tile(sinks.reshape(kv_heads, -1, 1), (1, query_count, 1))
+        out = (acc / (row_sum + sink_weight(sinks, row_max))).reshape(*grouped.shape[:-1], -1)
+        return out.swapaxes(1, 2).reshape(tiles, query_count, heads, -1)

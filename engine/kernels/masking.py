@@ -1,4 +1,4 @@
-"""Causal and sliding-window masks and logit soft-capping, shared by the attention backends."""
+"""Causal and sliding-window masks, soft-capping and sinks, shared by the attention backends."""
 
 import jax.numpy as jnp
 
@@ -19,11 +19,6 @@ def soft_cap(x: Array, logit_softcap: float | None) -> Array:
     return x if logit_softcap is None else logit_softcap * jnp.tanh(x / logit_softcap)
 
 
-def move_nonfinite_to_keys(keys: Array, values: Array) -> tuple[Array, Array]:
-    """Replace each non-finite value with 0 and its key with NaN, so the causal mask contains it.
-
-    A weight of 0 does not cancel NaN, so a NaN value would corrupt earlier tokens too, and other
-    requests may share those tokens' pages. A NaN key affects only the queries that attend to it.
-    """
-    finite = jnp.isfinite(values)
-    return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
+def sink_weight(sinks: Array | None, row_max: Array) -> Array | int:
+    """Return what sinks add to a softmax's sum, whose weights are relative to `row_max`."""
+    return 0 if sinks is None else jnp.exp(sinks - row_max)

@@ -6,20 +6,21 @@ import jax
 import numpy as np
 import pytest
 
-from tokenloom.engine.attention.backend import AttentionMetadata, Heads
+from tokenloom.engine.attention.backend import AttentionMetadata
 from tokenloom.engine.attention.gpu import GpuAttention
 from tokenloom.engine.attention.gpu_split_kv import WorkItems
 from tokenloom.engine.attention.self_test import (
     MANY_TOKENS,
     Case,
     error_in_tolerances,
+    plain_attention,
     run_case,
     tolerance,
 )
 from tokenloom.engine.attention.xla import XlaAttention
 from tokenloom.engine.attention.xla_cpu import CpuAttention
 from tokenloom.engine.runner.backends.backend_selector import backend_named
-from tokenloom.engine.tools.doctor.kernels import plain_attention
+from tokenloom.engine.state import PagedState
 
 PLATFORM = jax.default_backend()
 ROWS = ((0, 1), (15, 1), (300, 1), (0, 37), (128, 1), (61, 70))
@@ -27,6 +28,8 @@ CASES = {
     "grouped": Case(8, 2, 32, "float32", rows=ROWS),
     "odd-sizes": Case(9, 3, 24, "bfloat16", rows=ROWS),
     "window-and-cap": Case(2, 2, 16, "float32", window=20, logit_softcap=1.5, rows=ROWS),
+    "sinks-in-fp8": Case(4, 2, 24, "float32", window=40, rows=ROWS, sinks=True, fp8=True),
+    "shared-latent": Case(6, 1, 28, "float32", rows=ROWS, latent_size=20, shared=True),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 needs_triton = pytest.mark.skipif(PLATFORM == "tpu", reason="needs a GPU or the interpreter")
@@ -50,7 +53,7 @@ def test_the_cpu_backend_is_plain_attention_despite_nan_in_unused_pages(case, pa
 @needs_triton
 @pytest.mark.parametrize("few_tokens", [0, 128], ids=["two-launches", "one-launch"])
 @each_case
-def test_the_gpu_kernel_agrees_with_xla_despite_nan_in_unused_pages(case, few_tokens):
+def test_the_gpu_kernel_is_plain_attention_despite_nan_in_unused_pages(case, few_tokens):
     backend = backend_named("gpu", 12 if case.logit_softcap else 16, PLATFORM)
     narrow, wide = (tiling._replace(keys=32) for tiling in (backend.narrow, backend.wide))
     backend = replace(backend, narrow=narrow, wide=wide, few_tokens=few_tokens)
@@ -59,24 +62,22 @@ def test_the_gpu_kernel_agrees_with_xla_despite_nan_in_unused_pages(case, few_to
 
 @pytest.mark.slow
 @needs_triton
-def test_the_gpu_kernel_agrees_with_xla_on_a_step_of_many_tokens():
+def test_the_gpu_kernel_is_plain_attention_on_a_step_of_many_tokens():
     case = Case(4, 2, 16, "float32", rows=MANY_TOKENS)
     assert error_in_tolerances(backend_named("gpu", 16, PLATFORM), case) <= 1
 
 
 @pytest.mark.parametrize("few_tokens", [0, 96], ids=["two-launches", "one-launch"])
 def test_the_gpus_work_covers_each_token_within_its_room(few_tokens):
-    backend, heads = GpuAttention(16, few_tokens=few_tokens), Heads(512, 128, 16, "bfloat16")
-    plan, rng = (
-        jax.jit(lambda batch: backend.plan(batch, heads, [None, 100])),
-        np.random.default_rng(0),
-    )
-    for window in [0, 100] * 100:
+    backend, rng = GpuAttention(16, few_tokens=few_tokens), np.random.default_rng(0)
+    plan = jax.jit(backend.plan, static_argnums=(1, 2))
+    for window in [None, 100] * 100:
+        state = PagedState(heads=512, kv_heads=128, head_size=16, window=window)
         sizes = np.diff([0, *sorted(rng.choice(np.arange(1, 96), rng.integers(1, 7), False))])
         sizes[: rng.integers(len(sizes) + 1)] = 1
         cached = rng.choice([0, 63, 64, 1000, 100_000], len(sizes))
         batch = ragged_batch(list(map(range, cached, cached + sizes)), tokens=96, rows=6)
-        launches, lines = jax.tree.map(np.asarray, plan(batch).work[window])
+        _, launches, lines = jax.tree.map(np.asarray, plan(batch, state, "bfloat16"))
         written = {}  # line: token
         for item in (WorkItems(*column) for items in launches for column in items.T):
             for offset in range(item.token_count):
@@ -90,7 +91,7 @@ def test_the_gpus_work_covers_each_token_within_its_room(few_tokens):
         }
         assert read == written
         assert set(read.values()) == set(range(sizes.sum()))
-        assert max(read) < backend._launches(batch, heads)[-1].bounds.end_partial(96)
+        assert max(read) < backend._launches(batch, state, "bfloat16")[-1].bounds.end_partial(96)
 
 
 @pytest.mark.parametrize("window", [None, 1024])
@@ -98,13 +99,14 @@ def test_the_gpus_work_covers_each_token_within_its_room(few_tokens):
     "contexts", [[120_000], [120_001], [120_000, 1100, 1100, 1100], [2000] * 16], ids=str
 )
 def test_the_gpus_blocks_get_even_shares_of_the_keys_that_are_seen(contexts, window):
-    backend, heads = GpuAttention(16), Heads(32, 16, 128, "bfloat16")
+    backend = GpuAttention(16)
+    state = PagedState(heads=32, kv_heads=16, head_size=128, window=window)
     batch = ragged_batch([range(n - 1, n) for n in contexts], tokens=16, rows=16)
-    plan = jax.jit(lambda batch: backend.plan(batch, heads, [window]))(batch)
-    items = WorkItems(*np.asarray(plan.work[window or 0].items[0]))
+    plan = jax.jit(lambda batch: backend.plan(batch, state, "bfloat16"))(batch)
+    items = WorkItems(*np.asarray(plan.items[0]))
     seen = [np.arange(n)[-(window or n) :] for n in contexts]
     blocks = np.array([len(np.unique(keys // backend.narrow.keys)) for keys in seen])
-    even = max(1, blocks.sum() * heads.kv / backend.narrow.blocks)
+    even = max(1, blocks.sum() * state.kv_heads / backend.narrow.blocks)
     real = items.token_count > 0
     whole = blocks[items.slot[real]]
     shares = np.ceil(whole / items.splits[real])

@@ -9,7 +9,7 @@ import pytest
 
 from tests.device.test_attention import PLATFORM, needs_triton, ragged_batch
 from tokenloom.engine.attention import gpu
-from tokenloom.engine.attention.backend import Heads
+from tokenloom.engine.state import PagedState
 
 pytestmark = [pytest.mark.slow, needs_triton]
 
@@ -35,8 +35,7 @@ def test_the_last_expert():
     np.testing.assert_array_equal(found, x @ last[0])
 
 
-def test_the_last_page(monkeypatch):
-    monkeypatch.setattr(gpu, "write", lambda cache, *_: cache)  # it would copy the cache
+def test_the_last_page():
     backend, rng, pages = gpu.GpuAttention(16, PLATFORM == "cpu"), np.random.default_rng(0), 2**19
     page = rng.normal(size=(1, 16, 2, 128)).astype(jnp.bfloat16)
     query = rng.normal(0, 0.2, (1, 1, 128)).astype(jnp.bfloat16)
@@ -44,8 +43,8 @@ def test_the_last_page(monkeypatch):
 
     @jax.jit
     def attend(query, cache, batch):
-        plan = backend.plan(batch, Heads(1, 1, 128, "bfloat16"), [None])
-        return backend.attend(query, query, query, cache, plan, None, None)[0]
+        state = PagedState(heads=1, kv_heads=1, head_size=128)
+        return backend.attend(cache, query, None, backend.plan(batch, state, "bfloat16"), state)
 
     keys, values = page[0].astype(float).swapaxes(0, 1)
     weights = np.exp(keys @ query[0, 0].astype(float))

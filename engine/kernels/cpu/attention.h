@@ -7,66 +7,47 @@
 
 #include <atomic>
 #include <memory>
-#include <numeric>
 #include <vector>
 
 #include "ffi.h"
+#include "kv_cache.h"
 #include "threads.h"
 #include "tile.h"
 
 namespace tokenloom {
 
-// The dtypes of the KV cache. A new one needs a struct here and a line in `attend`.
-struct Float32Cache {
-  using Element = float;
-  static INLINE Floats load(const Element* from) { return Floats::load(from); }
-  static INLINE Element narrow(float x) { return x; }
-};
-
-struct Bfloat16Cache {
-  using Element = uint16_t;
-  static INLINE Floats load(const Element* from) { return load_bfloat16(from); }
-  static INLINE Element narrow(float x) {  // rounds to nearest, ties to even
-    const uint32_t bits = read<uint32_t>(&x);
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  }
-};
-
 // The fields from `positions` on are those of `AttentionMetadata` in attention/backend.py.
 struct Attention {
-  const float* queries;        // [tokens][heads][size], scaled
-  const float *keys, *values;  // [tokens][kv_heads][size]
-  float* out;                  // [tokens][heads][size]
-  void* cache;                 // [pages][kv_heads][2 * page_size * width]
-  int64_t heads, kv_heads, size, page_size;
+  const float* queries;  // [tokens][heads][size], scaled
+  const float* sinks;    // [heads], or null
+  float* out;            // [tokens][heads][value_size]
+  int64_t heads, size, value_size;
   int64_t window;       // 0 for none
   float logit_softcap;  // 0 for none
-  const int32_t *positions, *write_pages, *query_starts, *slots, *page_table;
+  const int32_t *positions, *query_starts, *slots, *page_table;
   int64_t row_count, table_width;
 };
 
 template <class Cache>
 class PagedAttention {
  public:
-  explicit PagedAttention(const Attention& job)
+  PagedAttention(const Attention& job, const Array& cache)
       : job_(job),
-        group_(job.heads / job.kv_heads),
-        width_(round_up(job.size, kLanes)),
-        strip_(std::gcd(job.page_size, kLanes)),
-        state_size_(width_ + kLanes) {}
+        pages_(cache),
+        group_(job.heads / pages_.kv_heads),
+        width_(pages_.width),
+        value_width_(round_up(job.value_size, kLanes)),
+        strip_(pages_.strip),
+        state_size_(value_width_ + kLanes) {}
 
-  // All writes come first, since a row may read pages that another row writes in the same step.
   void run() {
-    const int64_t tokens = job_.query_starts[job_.row_count];
-    parallel_for(tokens * job_.kv_heads,
-                 [&](int64_t item) { write(item / job_.kv_heads, item % job_.kv_heads); });
     for (int64_t row = 0; row < job_.row_count; ++row) add_items(row);
     const std::unique_ptr<float[]> partials(new float[partial_floats_]);
     std::vector<std::atomic<int64_t>> finished(items_.size());
     parallel_for(items_.size(), [&](int64_t index) {
       const Item& item = items_[index];
       const int64_t floats = item.queries * state_size_;
-      float* scratch = thread_scratch(3 * kBlockRows * state_size_);
+      float* scratch = thread_scratch(3 * kBlockRows * (width_ + kLanes));
       if (item.splits == 1) {
         attend(item, scratch, scratch + floats);
         return finish(item, scratch);
@@ -94,12 +75,6 @@ class PagedAttention {
     int64_t split, splits, partials;
   };
 
-  // Each head of a page is stored as strips of `strip_` tokens. A strip holds their keys,
-  // transposed to [width][strip], and then their values as [strip][width].
-  Element* strip_at(int64_t page, int64_t kv_head, int64_t offset) const {
-    return static_cast<Element*>(job_.cache) +
-           ((page * job_.kv_heads + kv_head) * job_.page_size + offset) * 2 * width_;
-  }
   int64_t token_of(int64_t row, int64_t query) const {
     return job_.query_starts[row] + query / group_;
   }
@@ -109,32 +84,15 @@ class PagedAttention {
   int64_t window_start(int64_t position) const {
     return job_.window ? std::max<int64_t>(position - job_.window + 1, 0) : 0;
   }
-  int64_t offset_of(const Item& item, int64_t q) const {  // in `queries` and `out`
+  int64_t index_of(const Item& item, int64_t q) const {  // among all tokens' heads
     const int64_t query = item.first_query + q;
-    return (token_of(item.row, query) * job_.heads + item.kv_head * group_ + query % group_) *
-           job_.size;
-  }
-
-  void write(int64_t token, int64_t kv_head) const {
-    const int64_t offset = job_.positions[token] % job_.page_size, lane = offset % strip_;
-    const int64_t from = (token * job_.kv_heads + kv_head) * job_.size;
-    Element* key = strip_at(job_.write_pages[token], kv_head, offset - lane) + lane;
-    Element* value = key - lane + (strip_ + lane) * width_;
-    for (int64_t i = 0; i < width_; ++i) {
-      const float k = i < job_.size ? job_.keys[from + i] : 0,
-                  v = i < job_.size ? job_.values[from + i] : 0;
-      // As in `move_nonfinite_to_keys`, a value that is not finite moves into its key. The bound is
-      // the largest float that bfloat16 does not round to infinity.
-      const bool sound = std::abs(v) <= 3.38e38f;
-      key[i * strip_] = Cache::narrow(sound ? k : std::numeric_limits<float>::quiet_NaN());
-      value[i] = Cache::narrow(sound ? v : 0);
-    }
+    return token_of(item.row, query) * job_.heads + item.kv_head * group_ + query % group_;
   }
 
   // A long chunk has enough query blocks for all threads. A short one is split by KV segment too.
   void add_items(int64_t row) {
     const int64_t all = (job_.query_starts[row + 1] - job_.query_starts[row]) * group_;
-    for (int64_t kv_head = 0; kv_head < job_.kv_heads; ++kv_head) {
+    for (int64_t kv_head = 0; kv_head < pages_.kv_heads; ++kv_head) {
       for (int64_t query = 0; query < all; query += kBlockRows) {
         const int64_t queries = std::min<int64_t>(kBlockRows, all - query);
         const int64_t first = window_start(position_of(row, query)) / kSegment;
@@ -150,22 +108,18 @@ class PagedAttention {
   }
 
   // A query's softmax state is `state_size_` floats: the weighted values, the largest score, and
-  // the total weight. An attention sink would be a first state that is not empty.
+  // the total weight.
   void attend(const Item& item, float* states, float* scratch) const {
-    float *packed = scratch, *partial = scratch + item.queries * width_;
+    float *packed = scratch, *partial = scratch + kBlockRows * width_;
+    float* widened = partial + kTileRows * state_size_;
     int32_t positions[kBlockRows];
-    for_each_run(item.queries, kTileRows, [&](int64_t first, int64_t rows) {
-      for (int64_t q = first; q < first + rows; ++q) {
-        const float* query = job_.queries + offset_of(item, q);
-        positions[q] = position_of(item.row, item.first_query + q);
-        for (int64_t i = 0; i < width_; i += kLanes) {
-          Floats::load(query + i, job_.size - i)
-              .store(packed_vector(packed + first * width_, rows, q - first, i));
-        }
-        std::fill_n(states + q * state_size_, state_size_, 0.0f);
-        states[q * state_size_ + width_] = kLowest;
-      }
-    });
+    for (int64_t q = 0; q < item.queries; ++q) {
+      positions[q] = position_of(item.row, item.first_query + q);
+      std::fill_n(states + q * state_size_, state_size_, 0.0f);
+      states[q * state_size_ + value_width_] = kLowest;
+    }
+    if (pages_.latent()) transpose_queries(item, packed);
+    else pack_queries(item, packed);
     const int32_t* table = job_.page_table + job_.slots[item.row] * job_.table_width;
     for (int64_t segment = item.first_segment; segment < item.first_segment + item.segments;
          ++segment) {
@@ -180,23 +134,54 @@ class PagedAttention {
       };
       const Element* strips[kSegment];  // indexed by each strip's first key
       for (int64_t key = begin_of(0); key < end_of(item.queries - 1); key += strip_) {
-        strips[key] = strip_at(table[(start + key) / job_.page_size], item.kv_head,
-                               (start + key) % job_.page_size);
+        strips[key] = pages_.strip_at(table[(start + key) / pages_.page_size], item.kv_head,
+                                      (start + key) % pages_.page_size);
+      }
+      alignas(64) float block_scores[kBlockRows * kScoreStride];
+      if (pages_.latent()) {
+        const Keys all{strips, begin_of(0), end_of(item.queries - 1)};
+        score_latent(packed, item.queries, all, widened, block_scores);
       }
       for_each_run(item.queries, kTileRows, [&](int64_t first, int64_t rows) {
         const Keys keys{strips, begin_of(first), end_of(first + rows - 1)};
         if (keys.begin >= keys.end) return;
-        alignas(64) float scores[kTileRows * kScoreStride];
-        with_constant<kTileRows>(
-            rows, [&](auto count) { score<count>(packed + first * width_, keys, scores); });
+        float* scores = block_scores;
+        if (pages_.latent()) {
+          scores += first * kScoreStride;
+        } else {
+          with_constant<kTileRows>(
+              rows, [&](auto count) { score<count>(packed + first * width_, keys, scores); });
+        }
         for (int r = 0; r < rows; ++r) {
           const int64_t position = positions[first + r];
           softmax(scores + r * kScoreStride, keys, window_start(position) - start, position - start,
-                  partial + r * state_size_ + width_);
+                  partial + r * state_size_ + value_width_);
         }
         with_constant<kTileRows>(rows, [&](auto count) { weigh<count>(scores, keys, partial); });
         merge(states + first * state_size_, partial, rows);
       });
+    }
+  }
+
+  void pack_queries(const Item& item, float* packed) const {
+    for_each_run(item.queries, kTileRows, [&](int64_t first, int64_t rows) {
+      for (int64_t q = first; q < first + rows; ++q) {
+        const float* query = job_.queries + index_of(item, q) * job_.size;
+        for (int64_t i = 0; i < width_; i += kLanes) {
+          Floats::load(query + i, job_.size - i)
+              .store(packed_vector(packed + first * width_, rows, q - first, i));
+        }
+      }
+    });
+  }
+
+  // Lays the queries out as [queries / 16][width][16], with zeros in the spare lanes.
+  void transpose_queries(const Item& item, float* packed) const {
+    std::fill_n(packed, round_up(item.queries, kLanes) * width_, 0.0f);
+    for (int64_t q = 0; q < item.queries; ++q) {
+      const float* query = job_.queries + index_of(item, q) * job_.size;
+      float* lane = packed + (q & -kLanes) * width_ + q % kLanes;
+      for (int64_t i = 0; i < job_.size; ++i) lane[i * kLanes] = query[i];
     }
   }
 
@@ -232,6 +217,36 @@ class PagedAttention {
     if constexpr (Width > 1) score<Rows, Width / 2>(queries, keys, scores);
   }
 
+  // A latent cache's keys are not transposed, so here each lane is a query: many heads share a key.
+  INNER_LOOP void score_latent(const float* queries, int64_t count, Keys keys, float* widened,
+                               float* scores) const {
+    for (; keys.begin < keys.end; keys.begin += kTileRows) {
+      const int64_t rows = std::min<int64_t>(kTileRows, keys.end - keys.begin);
+      for (int r = 0; r < kTileRows; ++r) {  // a short tile repeats its last key
+        const int64_t key = std::min(keys.begin + r, keys.end - 1);
+        const Element* from = keys.strips[key & -strip_] + (key & (strip_ - 1)) * width_;
+        for (int64_t i = 0; i < width_; i += kLanes)
+          Cache::load(from + i).store(packed_vector(widened, kTileRows, r, i));
+      }
+      for (int64_t first = 0; first < count; first += kLanes) {
+        Tile<FloatArithmetic, kTileRows, 1> tile;
+        const float* column = queries + first * width_;
+        for (const float *x = widened, *end = x + kTileRows * width_; x < end;
+             x += (kTileRows - 1) * kLanes) {
+          ROLLED for (int i = 0; i < kLanes; ++i, column += kLanes) {
+            tile.add(x++, kLanes, [&](int) { return Floats::load(column); });
+          }
+        }
+        float sums[kTileRows][kLanes];
+        tile.each([&](Floats sum, int r, int) { sum.store(sums[r]); });
+        for (int q = 0; q < kLanes; ++q) {
+          for (int r = 0; r < rows; ++r)
+            scores[(first + q) * kScoreStride + keys.begin + r] = sums[r][q];
+        }
+      }
+    }
+  }
+
   // Turns one query's scores into weights, which are 0 outside the keys [oldest, newest].
   void softmax(float* scores, Keys keys, int64_t oldest, int64_t newest,
                float* peak_and_total) const {
@@ -258,10 +273,10 @@ class PagedAttention {
   // Writes `weights @ values` into each query's state.
   template <int Rows, int Width = tile_width(Rows, 4)>
   INNER_LOOP void weigh(const float* weights, Keys keys, float* states, int64_t column = 0) const {
-    for (; column + Width * kLanes <= width_; column += Width * kLanes) {
+    for (; column + Width * kLanes <= value_width_; column += Width * kLanes) {
       Tile<FloatArithmetic, Rows, Width> tile;
       for (int64_t key = keys.begin; key < keys.end;) {
-        const Element* value = keys.strips[key] + strip_ * width_ + column;
+        const Element* value = keys.strips[key] + pages_.values_offset() + column;
         for (const int64_t stop = std::min(key + strip_, keys.end); key < stop;
              ++key, value += width_) {
           tile.add(weights + key, kScoreStride,
@@ -278,49 +293,51 @@ class PagedAttention {
   // Merges two softmax states. If either is empty, the result has exactly the bits of the other.
   void merge(float* state, const float* later, int64_t queries) const {
     for (int64_t q = 0; q < queries; ++q, state += state_size_, later += state_size_) {
-      const bool rises = later[width_] > state[width_];
-      const float decay = exp(Floats(-std::abs(later[width_] - state[width_])))[0][0];
+      const bool rises = later[value_width_] > state[value_width_];
+      const float decay = exp(Floats(-std::abs(later[value_width_] - state[value_width_])))[0][0];
       const float of_state = rises ? decay : 1, of_later = rises ? 1 : decay;
-      for (int64_t i = 0; i < width_; i += kLanes) {
+      for (int64_t i = 0; i < value_width_; i += kLanes) {
         (Floats::load(state + i) * of_state + Floats::load(later + i) * of_later).store(state + i);
       }
-      if (rises) state[width_] = later[width_];
-      state[width_ + 1] = state[width_ + 1] * of_state + later[width_ + 1] * of_later;
+      if (rises) state[value_width_] = later[value_width_];
+      state[value_width_ + 1] =
+          state[value_width_ + 1] * of_state + later[value_width_ + 1] * of_later;
     }
   }
 
+  // A sink adds to the total weight. Where `exp` saturates, the result is all but 0, as it should
+  // be.
   void finish(const Item& item, const float* state) const {
     for (int64_t q = 0; q < item.queries; ++q, state += state_size_) {
-      float* out = job_.out + offset_of(item, q);
-      for (int64_t i = 0; i < job_.size; i += kLanes) {
-        (Floats::load(state + i) / state[width_ + 1]).store(out + i, job_.size - i);
-      }
+      const int64_t index = index_of(item, q);
+      Floats total = state[value_width_ + 1];
+      if (job_.sinks)
+        total = total + exp(Floats(job_.sinks[index % job_.heads] - state[value_width_]));
+      float* out = job_.out + index * job_.value_size;
+      for (int64_t i = 0; i < job_.value_size; i += kLanes)
+        (Floats::load(state + i) / total).store(out + i, job_.value_size - i);
     }
   }
 
   const Attention& job_;
-  const int64_t group_, width_, strip_, state_size_;
+  const Pages<Element> pages_;
+  const int64_t group_, width_, value_width_, strip_, state_size_;
   std::vector<Item> items_;
   int64_t partial_floats_ = 0;
 };
 
 namespace kernels {
 
-// The cache is updated in place: its argument and its result alias one buffer.
-void attend(Options options, Array queries, Array keys, Array values, Array /* cache */,
-            Array positions, Array write_pages, Array row_count, Array query_starts, Array slots,
-            Array page_table, Array out, Array cache) {
+void attend(Options options, Array cache, Array queries, Array sinks, Array positions,
+            Array row_count, Array query_starts, Array slots, Array page_table, Array out) {
   Attention job;
-  job.queries = queries.floats(), job.keys = keys.floats(), job.values = values.floats();
-  job.out = out.floats(), job.cache = cache.data, job.page_size = cache.size(3);
-  job.heads = queries.size(1), job.kv_heads = keys.size(1), job.size = keys.size(2);
+  job.queries = queries.floats(), job.sinks = sinks.floats(), job.out = out.floats();
+  job.heads = queries.size(1), job.size = queries.size(2), job.value_size = out.size(2);
   job.window = options[0], job.logit_softcap = options[1];
-  job.positions = positions.ints(), job.write_pages = write_pages.ints();
-  job.query_starts = query_starts.ints(), job.slots = slots.ints(),
-  job.row_count = *row_count.ints();
+  job.positions = positions.ints(), job.query_starts = query_starts.ints();
+  job.slots = slots.ints(), job.row_count = *row_count.ints();
   job.page_table = page_table.ints(), job.table_width = page_table.size(1);
-  if (cache.type == ffi::U32) PagedAttention<Float32Cache>(job).run();
-  else PagedAttention<Bfloat16Cache>(job).run();
+  with_cache_dtype(cache, [&](auto dtype) { PagedAttention<decltype(dtype)>(job, cache).run(); });
 }
 
 }  // namespace kernels

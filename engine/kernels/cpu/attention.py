@@ -1,4 +1,4 @@
-"""The paged attention kernel of attention.h."""
+"""The paged attention kernels of attention.h and kv_cache.h."""
 
 from typing import Any
 
@@ -8,19 +8,39 @@ from ....sampling.shapes import Array, Float
 from .call import call, floats
 
 
-def attend(
-    qkv: tuple[Array, Array, Array],
+def write_cache(
     cache: Array,
+    keys: Float[Array, "tokens kv_heads size"],
+    values: Float[Array, "tokens kv_heads size"] | None,
     batch: Any,
+    value_size: int,
+) -> Array:
+    """Implements `AttentionBackend.write`, in place."""
+    return call(
+        "write_cache",
+        ShapeDtypeStruct(cache.shape, cache.dtype),
+        *(cache, keys, values, batch.positions, batch.write_pages),
+        *(batch.row_count, batch.query_starts),
+        aliases={0: 0},
+        options=(value_size,),
+    )
+
+
+def attend(
+    cache: Array,
+    queries: Float[Array, "tokens heads size"],
+    sinks: Float[Array, "heads"] | None,
+    batch: Any,
+    value_size: int,
     window: int | None,
     logit_softcap: float | None,
-) -> tuple[Float[Array, "tokens heads size"], Array]:
-    """Implements `AttentionBackend.attend`. The cache is written in place."""
-    return call(
+) -> Float[Array, "tokens heads value_size"]:
+    """Implements `AttentionBackend.attend`."""
+    (out,) = call(
         "attend",
-        (floats(*qkv[0].shape), ShapeDtypeStruct(cache.shape, cache.dtype)),
-        *(*qkv, cache, batch.positions, batch.write_pages),
+        [floats(*queries.shape[:2], value_size)],
+        *(cache, queries, sinks, batch.positions),
         *(batch.row_count, batch.query_starts, batch.slots, batch.page_table),
-        aliases={3: 1},
         options=(window or 0, logit_softcap or 0),
     )
+    return out

@@ -22,44 +22,53 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 def paged_attention(
     items: tl.tensor,  # [fields, items]: a stacked `WorkItems`
     page_table: tl.tensor,  # [slots, table_width]
-    queries: tl.tensor,  # [tokens, heads, size]
-    cache: tl.tensor,  # [pages, page size, KV heads x 2, size]
+    queries: tl.tensor,  # [tokens, heads, size + rest]
+    cache: tl.tensor,  # [pages, page size, KV heads, 2 x size], or size + rest if it is latent
     earlier_means: tl.tensor | None,  # an earlier launch's results, in the memory of the next two
     earlier_lse: tl.tensor | None,
     means: tl.tensor,  # [partials, heads, size]
     lse: tl.tensor,  # [partials, heads]
     rows: tl.constexpr,
     kv_heads: tl.constexpr,
-    group: tl.constexpr,
+    groups: tl.constexpr,  # of query heads; each KV head has one or more
+    group: tl.constexpr,  # the heads in each
     size: tl.constexpr,
+    rest: tl.constexpr,  # a latent key's columns beyond its value, or else 0
     page_size: tl.constexpr,
     table_width: tl.constexpr,
     block: tl.constexpr,
     window: tl.constexpr,
     logit_softcap: tl.constexpr,
+    has_fp8: tl.constexpr,
 ) -> None:
-    """Attend one work item for one KV head and all the query heads that share it."""
-    item = items + tl.program_id(0) // kv_heads
-    field = tl.num_programs(0) // kv_heads  # the stride from one of an item's fields to the next
+    """Attend one work item for one group of query heads, which share a KV head."""
+    item = items + tl.program_id(0) // groups
+    field = tl.num_programs(0) // groups  # the stride from one of an item's fields to the next
     token_count = tl.load(item + 2 * field)
     if token_count == 0:
         return
-    kv_head, slot, first_token = tl.program_id(0) % kv_heads, tl.load(item), tl.load(item + field)
+    own_group, slot, first_token = tl.program_id(0) % groups, tl.load(item), tl.load(item + field)
     first, split = tl.load(item + 3 * field), tl.load(item + 4 * field)
     splits, first_partial = tl.load(item + 5 * field), tl.load(item + 6 * field)
 
     # Padding rows and keys repeat real ones, so nothing outside the context is read.
     row, column = tl.arange(0, rows), tl.arange(0, size)[None, :]
     offset = tl.minimum(row // group, token_count - 1)
-    own = (offset * kv_heads + kv_head) * group + row % group
-    q = tl.load(
-        queries + (first_token.to(tl.int64) * kv_heads * group + own)[:, None] * size + column
+    own = (offset * groups + own_group) * group + row % group
+    query_rows = queries + (first_token.to(tl.int64) * groups * group + own)[:, None] * (
+        size + rest
     )
+    q = tl.load(query_rows + column)
+    if rest > 0:
+        rest_column = size + tl.arange(0, rest)[None, :]
+        q_rest = tl.load(query_rows + rest_column)
     q_positions, last = (first + offset)[:, None], first + token_count - 1
+    kv_head = own_group // (groups // kv_heads)
 
-    begin, end = 0, last // block + 1  # the blocks that the tile sees, as in `visible_blocks`
+    oldest = 0
     if window is not None:
-        begin = tl.maximum(first - window + 1, 0) // block
+        oldest = tl.maximum(first - window + 1, 0)
+    begin, end = oldest // block, last // block + 1  # the blocks it sees, as in `visible_blocks`
     blocks_per_split = tl.cdiv(end - begin, splits)
     begin += split * blocks_per_split
     end = tl.minimum(begin + blocks_per_split, end)
@@ -68,11 +77,17 @@ def paged_attention(
     for index in range(begin, end):
         positions = index * block + tl.arange(0, block)
         read = tl.minimum(positions, last)
+        if window is not None:
+            read = tl.maximum(read, oldest)
         pages = tl.load(page_table + slot * table_width + read // page_size)
         cached = (pages * page_size + read % page_size).to(tl.int64)
-        slabs = cache + (cached * kv_heads + kv_head)[:, None] * (2 * size) + column
-        keys, values = tl.load(slabs), tl.load(slabs + size)
+        slabs = cache + (cached * kv_heads + kv_head)[:, None] * (size + (rest or size))
+        keys = _load_cached(slabs + column, q.dtype, has_fp8)
+        values = keys if rest > 0 else _load_cached(slabs + column + size, q.dtype, has_fp8)
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+        if rest > 0:
+            keys_rest = _load_cached(slabs + rest_column, q.dtype, has_fp8)
+            scores = tl.dot(q_rest, tl.trans(keys_rest), scores, "ieee")
         if logit_softcap is not None:
             scores = logit_softcap * _tanh(scores * (1 / logit_softcap))
         visible = is_visible(q_positions, positions[None, :], window)
@@ -83,7 +98,7 @@ def paged_attention(
         acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], "ieee")
 
     # Where a split is fully masked for a query, its sum is 0, so the merge gives it no weight.
-    at = first_partial.to(tl.int64) * kv_heads * group + own
+    at = first_partial.to(tl.int64) * groups * group + own
     mean = acc * (1 / tl.where(row_sum == 0, 1, row_sum))[:, None]
     tl.store(means + at[:, None] * size + column, mean)
     tl.store(lse + at, row_max + tl.log2(row_sum))
@@ -94,6 +109,7 @@ def merge_splits(
     index: tl.tensor,  # [fields, tokens]: a stacked `PartialIndex`
     means: tl.tensor,
     lse: tl.tensor,
+    sinks: tl.tensor | None,  # [heads]
     out: tl.tensor,  # [tokens, heads, size]
     heads: tl.constexpr,
     size: tl.constexpr,
@@ -125,6 +141,8 @@ def merge_splits(
         for each in tl.static_range(unroll):
             weight = tl.exp2(split_lses[each] - row_max)
             row_sum, acc = row_sum + weight, acc + weight[:, None] * split_means[each]
+    if sinks is not None:
+        row_sum += tl.exp2(tl.load(sinks + pair % heads) * LOG2_E - row_max)
     merged = tl.where(splits[:, None] > 0, acc / row_sum[:, None], 0)
     tl.store(out + pair.to(tl.int64)[:, None] * size + column, merged)
 
@@ -137,6 +155,19 @@ def is_visible(
     if window is not None:
         visible &= key_position > query_position - window
     return visible
+
+
+@triton.jit
+def _load_cached(pointers: tl.tensor, dtype: tl.constexpr, has_fp8: tl.constexpr) -> tl.tensor:
+    """Load keys or values, and widen them to `dtype` if they are the bits of FP8."""
+    loaded = tl.load(pointers)
+    if loaded.dtype == tl.uint8:
+        if has_fp8:
+            loaded = loaded.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        else:  # as `Float8Cache` in kernels/cpu/kv_cache.h does
+            half = (loaded.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+            loaded = (half | ((half + 0x80) & 0x4000)).to(tl.float16, bitcast=True) * 256
+    return loaded.to(dtype)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from triton.runtime import interpreter
 
 _lock = threading.Lock()  # the interpreter's state is global, and each CPU device has a thread
+_NARROW_FLOATS = {tl.bfloat16.name: jnp.bfloat16, tl.float8e4nv.name: jnp.float8_e4m3fn}
 
 
 def interpreted(
@@ -59,10 +60,10 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _cast(value: Any, kind: Any) -> Any:
-    """The interpreter keeps bfloat16 as 16-bit integers, and would compute with those."""
+    """The interpreter keeps bfloat16 and FP8 as integers, and would compute with those."""
     stored = interpreter._get_np_dtype(kind)
-    data = value.data.view(jnp.bfloat16) if value.dtype.scalar == tl.bfloat16 else value.data
-    cast = data.astype(jnp.bfloat16 if kind.scalar == tl.bfloat16 else stored).view(stored)
+    data = value.data.view(_NARROW_FLOATS.get(value.dtype.scalar.name, value.data.dtype))
+    cast = data.astype(_NARROW_FLOATS.get(kind.scalar.name, stored)).view(stored)
     return interpreter.TensorHandle(cast, kind.scalar)
 
 
@@ -95,6 +96,7 @@ def _interpreting(kernel: Any, arrays: Sequence[np.ndarray]) -> Iterator[None]:
             # These checks are slow, and report nothing unless Triton is being debugged.
             (builder, "options", replace(builder.options, sanitize_overflow=False)),
             (builder, "cast_impl", _cast),
+            (builder, "create_fp_to_fp", lambda value, kind, _rounding: _cast(value, kind)),
             (builder, "create_dot", dot),
             (builder, "create_masked_load", checked(builder.create_masked_load, 1)),
             (builder, "create_masked_store", checked(builder.create_masked_store, 2)),

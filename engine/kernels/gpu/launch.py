@@ -24,7 +24,7 @@ from triton.compiler import ASTSource
 from ....sampling.shapes import Array
 from ...distributed.compilations import cache_folder
 
-H100_CAPABILITY = 90
+ADA_CAPABILITY, H100_CAPABILITY = 89, 90
 WARP_SIZE = 32
 # Triton appends two pointers to a kernel's parameters, for scratch memory that ours never use.
 _SCRATCH = [jax.ShapeDtypeStruct((16,), "uint8")] * 2
@@ -141,6 +141,11 @@ def compile_kernel(wanted: Specialization, capability: int) -> Any:
     if scratch_bytes or len(parameters) != len(wanted.dtypes) + len(_SCRATCH):
         raise RuntimeError(f"triton {triton.__version__} passes arguments in an unknown way")
     return compiled
+
+
+def has_fp8() -> bool:
+    """Whether this host's cards can convert from FP8. Triton refuses the type for older ones."""
+    return _capability() >= ADA_CAPABILITY
 
 
 def _capability() -> int:

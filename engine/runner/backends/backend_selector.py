@@ -12,7 +12,7 @@ from ...architecture import Architecture
 from ...attention.backend import AttentionBackend
 from ...attention.cpu import NativeAttention
 from ...attention.gpu import GpuAttention
-from ...attention.self_test import FEW_TOKENS, MANY_TOKENS, SHORT_WINDOW, Case, error_in_tolerances
+from ...attention.self_test import FEW_TOKENS, MANY_TOKENS, cases_for, error_in_tolerances
 from ...attention.xla import XlaAttention
 from ...attention.xla_cpu import CpuAttention
 from ...config import EngineConfig, Numerics
@@ -135,18 +135,11 @@ def _first_fault(
     """Run the self-tests at this model's shapes, and describe the first that fails."""
     # The CPU kernel runs the same code for few tokens as for many.
     batches = (MANY_TOKENS,) if backend.name == "cpu" else (FEW_TOKENS, MANY_TOKENS)
-    cases = dict.fromkeys(
-        # The test's sequences are short, so a short sliding window stands in for the model's.
-        Case(
-            *(state.heads, state.kv_heads, state.head_size, numerics.dtype),
-            *(state.window and min(state.window, SHORT_WINDOW), state.logit_softcap, rows),
-        )
-        for state in arch.states(devices)
-        if isinstance(state, PagedState)
-        for rows in batches
-    )
+    states = [state for state in arch.states(devices) if isinstance(state, PagedState)]
     checks: list[tuple[str, Callable[[], float]]] = [
-        ("attention", partial(error_in_tolerances, backend, case)) for case in cases
+        ("attention", partial(error_in_tolerances, backend, replace(case, rows=rows)))
+        for case in cases_for(states, numerics.dtype, numerics.cache_dtype)
+        for rows in batches
     ]
     if backend.name == "gpu":
         checks += [

@@ -60,7 +60,7 @@ def write_error(backend: TpuAttention, case: Case) -> float:
     table = 1 + rng.permutation(len(spans) * pages_per_row).reshape(len(spans), -1)
     starts, positions = np.cumsum([0, *map(len, spans)]), np.concatenate(spans)
     pages = table[np.repeat(range(len(spans)), np.diff(starts)), positions // page_size]
-    shape = backend.cache_shape(1 + table.size, case.kv_heads, case.head_size, case.dtype)
+    shape = backend.cache_shape(1 + table.size, case.state, case.cache_dtype)
     expected = rng.normal(size=shape.shape).astype(case.dtype)
     new = rng.normal(size=(len(pages) + 16, *shape.shape[2:])).astype(case.dtype)
 

@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
-from ...attention.backend import AttentionMetadata, Heads
+from ...attention.backend import AttentionMetadata
 from ...distributed.sharding import AXIS, REPLICATED, all_reduce_sum, ring_order
 from ...kernels.tpu import grouped_matmul
+from ...state import PagedState
 from ..bench.ceilings import median_seconds
 from .finding import FAILED, describe_error
 
@@ -38,6 +39,11 @@ class Sizes:
     experts_per_token: int = 8
     chained: int = 64  # calls in one program, so that its dispatch does not count
     repeats: int = 5
+
+    @property
+    def state(self) -> PagedState:
+        heads, kv_heads, head_size = self.heads
+        return PagedState(heads=heads, kv_heads=kv_heads, head_size=head_size)
 
 
 def comparisons() -> Iterator[str]:
@@ -107,7 +113,7 @@ def _step(
     Several rows have that many on average, so that no size of block happens to suit them all.
     """
     histories = cached * (2 * np.arange(rows) + 1) // rows
-    heads, used = Heads(*sizes.heads, DTYPE), -(-(histories[-1] + new) // sizes.page_size)
+    state, used = sizes.state, -(-(histories[-1] + new) // sizes.page_size)
     table = np.zeros((rows, sizes.max_model_len // sizes.page_size), np.int32)
     table[:, :used] = 1 + np.random.default_rng(0).permutation(rows * used).reshape(rows, used)
     positions = histories[:, None] + np.arange(new)
@@ -122,14 +128,14 @@ def _step(
         "page_table": table,
     }
     batch = AttentionMetadata(**{name: jnp.asarray(x, jnp.int32) for name, x in fields.items()})
-    cache = backend.cache_shape(1 + rows * used, heads.kv, heads.size, DTYPE)
-    plan = jax.jit(lambda batch: backend.plan(batch, heads, [None]))(batch)
-    return _random(*cache.shape), _random(rows * new, heads.kv, heads.size), plan
+    cache = backend.cache_shape(1 + rows * used, state, DTYPE)
+    plan = jax.jit(lambda batch: backend.plan(batch, state, DTYPE))(batch)
+    return _random(*cache.shape), _random(rows * new, state.kv_heads, state.head_size), plan
 
 
 def _time_write(sizes: Sizes, rows: int, new: int, backend: "TpuAttention") -> float:
     def write(cache: jax.Array, keys: jax.Array, plan: Any) -> jax.Array:
-        return backend.write(cache, keys, keys, plan)
+        return backend.write(cache, keys, keys, plan, sizes.state)[0]
 
     return _seconds_each(sizes, write, *_step(backend, sizes, rows, new, sizes.contexts[0]))
 
@@ -139,7 +145,8 @@ def _time_attention(
 ) -> float:
     def attend(state: Any, keys: jax.Array, plan: Any) -> Any:
         queries, cache = state
-        return backend.attend(queries, keys, keys, cache, plan, None, None)
+        cache, plan = backend.write(cache, keys, keys, plan, sizes.state)
+        return backend.attend(cache, queries, None, plan, sizes.state), cache
 
     backend = replace(backend, write_kernel=False)  # so that a fault there costs only its own line
     cache, keys, plan = _step(backend, sizes, rows, new, cached)

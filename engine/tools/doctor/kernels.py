@@ -6,7 +6,14 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from ...attention.self_test import FEW_TOKENS, SHORT_WINDOW, Case, draw_inputs, run_case, tolerance
+from ...attention.self_test import (
+    FEW_TOKENS,
+    SHORT_WINDOW,
+    Case,
+    plain_attention,
+    run_case,
+    tolerance,
+)
 from ...config import Numerics
 from ...kernels.cpu import build
 from ...models.registry import identify
@@ -19,22 +26,9 @@ ATTENTION_CASES = {
     "grouped heads": Case(32, 8, 128, "bfloat16"),
     "odd groups, small heads": Case(9, 3, 64, "float32", rows=FEW_TOKENS),
     "window and soft cap": Case(4, 2, 256, "bfloat16", window=SHORT_WINDOW, logit_softcap=2.0),
+    "sinks": Case(8, 1, 64, "bfloat16", window=128, sinks=True),
+    "latent cache in FP8": Case(16, 1, 576, "bfloat16", latent_size=512, fp8=True),
 }
-
-
-def plain_attention(case: Case) -> np.ndarray:
-    """The reference for `run_case`: attention written out in NumPy, in float64."""
-    outputs = []
-    for (cached, _), inputs in zip(case.rows, draw_inputs(case), strict=True):
-        q, k, v = (each.astype(np.float64) for each in inputs)
-        k, v = (each.repeat(case.heads // case.kv_heads, axis=1) for each in (k, v))
-        scores = np.einsum("qhd,khd->hqk", q[cached:], k)
-        if case.logit_softcap:
-            scores = case.logit_softcap * np.tanh(scores / case.logit_softcap)
-        age = np.arange(cached, len(k))[:, None] - np.arange(len(k))
-        weights = np.exp(scores) * (age >= 0) * (age < (case.window or len(k)))
-        outputs.append(np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v))
-    return np.concatenate(outputs)
 
 
 def _check_attention(case: Case) -> Finding:

@@ -12,11 +12,11 @@ triton = pytest.importorskip("triton")
 import triton.language as tl
 
 from tests.device.test_attention import ragged_batch
-from tokenloom.engine.attention.backend import Heads
 from tokenloom.engine.attention.gpu import GpuAttention
 from tokenloom.engine.kernels.gpu import launch
 from tokenloom.engine.kernels.gpu.grouped_matmul import ragged_dot
 from tokenloom.engine.runner.backends.fallback import describe_failure
+from tokenloom.engine.state import PagedState
 
 A10, H100 = 86, 90
 SHARED_MEMORY = {A10: 99 * 1024, H100: 227 * 1024}  # what one thread block may take
@@ -28,9 +28,10 @@ def array(*shape, dtype="bfloat16"):
 
 def attend_and_multiply(q, kv, cache, batch, rows, experts, sizes):
     backend = GpuAttention(16)
-    plan = backend.plan(batch, Heads(32, 8, 128, "bfloat16"), [4096])
+    state = PagedState(heads=32, kv_heads=8, head_size=128, window=4096, logit_softcap=50.0)
+    cache, plan = backend.write(cache, kv, kv, backend.plan(batch, state, "bfloat16"), state)
     products = [ragged_dot(x, experts, sizes, False) for x in (rows[:8], rows)]
-    return backend.attend(q, kv, kv, cache, plan, 4096, 50.0), products
+    return backend.attend(cache, q, None, plan, state), products
 
 
 @pytest.mark.slow

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from tests.tpu_interpreter import PageCopies
-from tokenloom.engine.attention.backend import AttentionMetadata, Heads
-from tokenloom.engine.attention.self_test import Case, run_case, tolerance
+from tokenloom.engine.attention.backend import AttentionMetadata
+from tokenloom.engine.attention.self_test import Case, plain_attention, run_case, tolerance
 from tokenloom.engine.attention.tpu import TpuAttention
-from tokenloom.engine.tools.doctor.kernels import plain_attention
+from tokenloom.engine.state import PagedState
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("interpreter")]
 
@@ -54,9 +54,10 @@ def batch_of(spans, table, page_size, tokens):
 
 
 def attend(backend, window, queries, keys, values, cache, batch):
-    heads = Heads(queries.shape[1], *keys.shape[1:], queries.dtype.name)
-    plan = backend.plan(batch, heads, [window])
-    return backend.attend(queries, keys, values, cache, plan, window, None)
+    state = PagedState(heads=1, kv_heads=1, head_size=128, window=window)
+    plan = backend.plan(batch, state, queries.dtype.name)
+    cache, plan = backend.write(cache, keys, values, plan, state)
+    return backend.attend(cache, queries, None, plan, state), cache
 
 
 @pytest.mark.parametrize(

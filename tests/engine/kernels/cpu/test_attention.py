@@ -7,8 +7,7 @@ from tests.engine.helpers import needs_cpu_kernels
 from tests.engine.kernels.cpu.helpers import three_threads as three_threads
 from tokenloom.engine.attention import self_test
 from tokenloom.engine.attention.cpu import NativeAttention
-from tokenloom.engine.attention.self_test import Case, run_case
-from tokenloom.engine.tools.doctor.kernels import plain_attention
+from tokenloom.engine.attention.self_test import Case, plain_attention, run_case
 
 pytestmark = needs_cpu_kernels
 
@@ -20,6 +19,9 @@ CASES = {
     "large-group": Case(50, 1, 4, "float32", window=1, rows=ROWS),
     "window-and-cap": Case(2, 2, 16, "float32", window=20, logit_softcap=1.5, rows=ROWS),
     "long-window": Case(2, 1, 64, "bfloat16", window=150, rows=ROWS),
+    "sinks-in-fp8": Case(6, 2, 24, "float32", window=128, rows=ROWS, sinks=True, fp8=True),
+    "latent": Case(20, 1, 45, "bfloat16", window=150, rows=ROWS, latent_size=37, shared=True),
+    "latent-in-fp8": Case(64, 1, 40, "float32", rows=ROWS, latent_size=32, fp8=True),
 }
 
 
