@@ -76,6 +76,7 @@ class GpuDeltaRule:
             [_floats(tokens, heads), *[ShapeDtypeStruct((tokens, heads, CHUNK), self.dtype)] * 2],
             grid=chunks.shape[1] * heads,
             chunk=CHUNK,
+            levels=CHUNK.bit_length() - 1,
             **sizes,
         )
         matrices, out = run(

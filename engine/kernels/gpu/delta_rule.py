@@ -105,6 +105,7 @@ def solve_chunks(
     key_size: tl.constexpr,
     key_block: tl.constexpr,
     chunk: tl.constexpr,
+    levels: tl.constexpr,  # log2(chunk)
 ) -> None:
     """Invert one chunk's triangular system for one head."""
     item, head = chunks + tl.program_id(0) // heads, tl.program_id(0) % heads
@@ -128,7 +129,7 @@ def solve_chunks(
     system = tl.where(live, beta[:, None] * decays * _dot(k, tl.trans(k)), 0)
     # This is `unit_lower_inverse`, whose products keep float32's precision in any dtype.
     inverse = tl.where(i == j, 1.0, 0.0) - tl.where(i ^ j == 1, system, 0)
-    for level in range(1, chunk.bit_length() - 1):
+    for level in range(1, levels):
         joining = tl.where((i ^ j) >> level == 1, system, 0)
         inverse -= _dot(_dot(inverse, joining), inverse)
     tl.store(solvers + at[:, None] * chunk + j, inverse * beta[None, :], real[:, None])
