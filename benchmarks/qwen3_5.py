@@ -101,7 +101,9 @@ def scaling(folder: Path, given: argparse.Namespace) -> None:
             for _ in range(given.rounds)
         ]
     short, long = (round(statistics.median(each), 3) for each in zip(*rounds, strict=True))
-    print(json.dumps({"prompts": lengths, "seconds": [short, long], "ratio": round(long / short, 1)}))
+    print(
+        json.dumps({"prompts": lengths, "seconds": [short, long], "ratio": round(long / short, 1)})
+    )
 
 
 def main() -> None:

@@ -21,14 +21,14 @@ _MOE = _DENSE | {
 }
 _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
 _VISION |= {"out_hidden_size": 64, "num_position_embeddings": 4}
+_TIED = {"tie_word_embeddings": True}
 
 CONFIGS = {
     "qwen3_5_text": _DENSE
     | {"num_hidden_layers": 3, "attention_bias": True, "linear_conv_kernel_dim": 3}
     | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
     | {"rope_parameters": _ROPE | _MROPE | YARN},
-    "qwen3_5": {"text_config": _DENSE | TOKENS, "vision_config": _VISION}
-    | {"tie_word_embeddings": True},
+    "qwen3_5": {"text_config": _DENSE | TOKENS | _TIED, "vision_config": _VISION} | _TIED,
     "qwen3_5_moe_text": _MOE,
     "qwen3_5_moe": {"text_config": _MOE | TOKENS, "vision_config": _VISION},
     "qwen3_next": _MOE
