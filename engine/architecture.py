@@ -92,11 +92,15 @@ class Architecture:
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
     layer_norm: bool = False  # LayerNorm, with a bias, in place of RMSNorm
     norm_offset: float = 0.0  # added to the stored weight of each norm
-    post_norms: bool = False  # extra norms on the outputs of the mixer and of the MLP
+    pre_norms: bool = True  # norms on the inputs of the mixer and of the MLP
+    post_norms: bool = False  # norms on their outputs
+    residual_scale: float = 1.0  # multiplies those outputs as they join the residual stream
+    layer_scalars: bool = False  # each layer ends by multiplying the stream by a stored number
     learned_positions: bool = False
     embedding_scale: float = 1.0
     per_layer_input_size: int = 0  # each layer also embeds the token, in this many dimensions
     rotary_switch: int | None = None  # LongRoPE: a longer sequence has other frequencies throughout
+    logit_scale: float = 1.0
     final_logit_softcap: float | None = None
     methods: Methods = ()  # of the embeddings and the head
 

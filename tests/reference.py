@@ -6,6 +6,13 @@ import transformers
 from scipy.special import log_softmax
 
 
+def auto_class(config):
+    """For some multimodal configs, `AutoModelForCausalLM` gives only the text half, or nothing."""
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def processed_logprobs(logits, params, prompt=(), output=(), banned=()):
     """The distribution that one row should be drawn from, in float64."""
     scores = torch.tensor(np.asarray(logits), dtype=torch.float64)[None]
@@ -39,7 +46,7 @@ class Reference:
 
     def __init__(self, model):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+        self.model = auto_class(transformers.AutoConfig.from_pretrained(model)).from_pretrained(
             model,
             dtype=torch.float32,
             attn_implementation="eager",  # the others drop soft caps

@@ -20,11 +20,12 @@ class Norm(nnx.Module):
         *,
         offset: float | None = None,
         eps: float | None = None,
+        scale: float = 1.0,
     ) -> None:
-        """`offset` is added to the stored weight. It and `eps` default to the model's."""
+        """The weight is `(stored + offset) * scale`. `offset` and `eps` default to the model's."""
         self.eps, self.subtract_mean = arch.norm_eps if eps is None else eps, arch.layer_norm
         weight = concat_tensors(tensors, (name,), "weight", "float32")
-        self.weight = nnx.Param(weight + (arch.norm_offset if offset is None else offset))
+        self.weight = nnx.Param((weight + (arch.norm_offset if offset is None else offset)) * scale)
         self.bias = optional_param(tensors, (name,), "bias")
 
     def __call__(
@@ -49,8 +50,10 @@ def make_norm(
     *,
     offset: float | None = None,
     eps: float | None = None,
+    scale: float = 1.0,
 ) -> Norm:
-    return (NativeNorm if numerics.native else Norm)(tensors, arch, name, offset=offset, eps=eps)
+    norm = NativeNorm if numerics.native else Norm
+    return norm(tensors, arch, name, offset=offset, eps=eps, scale=scale)
 
 
 def constant_norm(size: int, arch: Architecture, numerics: Numerics, weight: float = 1.0) -> Norm:

@@ -1,21 +1,20 @@
 """The decoder, as one device runs it over a ragged batch. The residual stream is float32."""
 
-from functools import partial
 from typing import TypeVar
 
-import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
 from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture, LayerKind
 from ..attention.cache import PagedCache, RecurrentCache
 from ..config import Numerics
-from ..distributed.sharding import AXIS, all_reduce_sum, all_to_all_rows
+from ..distributed.sharding import all_to_all_rows
 from ..kernels.masking import soft_cap
+from ..layers.embedding import PerLayerInput, look_up, per_layer_input_specs
 from ..layers.linear import make_linear
-from ..layers.norm import make_norm
+from ..layers.norm import Norm, make_norm
 from ..layers.params import Tensors, optional_param
+from ..layers.scaling import scale_and_add
 from ..layers.step import StepInputs
 from ..specs import Specs, matrix, small
 
@@ -23,36 +22,56 @@ Hidden = Float[Array, "tokens hidden"]
 Cache = TypeVar("Cache", bound=PagedCache | RecurrentCache)
 
 
+def _norm_names(arch: Architecture) -> list[str]:
+    pre = ["attention_norm", "mlp_norm"] if arch.pre_norms else []
+    return pre + (["attention_post_norm", "mlp_post_norm"] if arch.post_norms else [])
+
+
 def layer_specs(arch: Architecture, kind: LayerKind) -> Specs:
-    norms = ["attention_norm", "mlp_norm"]
-    norms += ["attention_post_norm", "mlp_post_norm"] if arch.post_norms else []
     specs = kind.mixer.specs(arch) | kind.mlp.specs(arch)
-    for name in norms:
+    for name in _norm_names(arch):
         specs |= small(name, hidden=arch.hidden_size, biased=arch.layer_norm)
-    return specs
+    if arch.per_layer_input_size:
+        specs |= per_layer_input_specs(arch)
+    return specs | (small("layer_scalar", scalar=1) if arch.layer_scalars else {})
 
 
 class Layer(nnx.Module):
     def __init__(
         self, tensors: Tensors, arch: Architecture, kind: LayerKind, numerics: Numerics
     ) -> None:
-        norm = partial(make_norm, tensors, arch, numerics)
-        self.mixer_norm = norm("attention_norm")
+        self.arch, self.numerics = arch, numerics
+        norms = {name: make_norm(tensors, arch, numerics, name) for name in _norm_names(arch)}
+        self.mixer_norm = norms.get("attention_norm")
         self.mixer = kind.mixer.build(tensors, arch, numerics)
-        self.mixer_post_norm = norm("attention_post_norm") if arch.post_norms else None
-        self.mlp_norm = norm("mlp_norm")
+        self.mixer_post_norm = norms.get("attention_post_norm")
+        self.mlp_norm = norms.get("mlp_norm")
         self.mlp = kind.mlp.build(tensors, arch, numerics)
-        self.mlp_post_norm = norm("mlp_post_norm") if arch.post_norms else None
+        self.mlp_post_norm = norms.get("mlp_post_norm")
+        self.per_layer_input = (
+            PerLayerInput(tensors, arch, numerics) if arch.per_layer_input_size else None
+        )
+        self.scalar = optional_param(tensors, ("layer_scalar",), "weight")
 
     def __call__(self, x: Hidden, cache: Cache, step: StepInputs) -> tuple[Hidden, Cache]:
-        """A branch with no post-norm adds itself to the residual stream, in its last product."""
-        if self.mixer_post_norm is None or self.mlp_post_norm is None:
+        num_valid = step.num_valid
+        if self.arch.post_norms or self.arch.residual_scale != 1:
+            mixed, cache = self.mixer(x, cache, step, norm=self.mixer_norm)
+            x = self._add_branch(x, mixed, self.mixer_post_norm, num_valid)
+            y = self.mlp(x, num_valid, norm=self.mlp_norm)
+            x = self._add_branch(x, y, self.mlp_post_norm, num_valid)
+        else:  # each branch adds itself to the residual stream, in its last product
             x, cache = self.mixer(x, cache, step, norm=self.mixer_norm, residual=x)
-            return self.mlp(x, step.num_valid, norm=self.mlp_norm, residual=x), cache
-        mixed, cache = self.mixer(x, cache, step, norm=self.mixer_norm)
-        x += self.mixer_post_norm(mixed, step.num_valid)
-        y = self.mlp(x, step.num_valid, norm=self.mlp_norm)
-        return x + self.mlp_post_norm(y, step.num_valid), cache
+            x = self.mlp(x, num_valid, norm=self.mlp_norm, residual=x)
+        if self.per_layer_input is not None:
+            x += self.per_layer_input(x, step)
+        if self.scalar is not None:
+            x = scale_and_add(x, self.scalar[...], None, num_valid, self.numerics)
+        return x, cache
+
+    def _add_branch(self, x: Hidden, y: Hidden, post_norm: Norm | None, num_valid: Array) -> Hidden:
+        y, scale = y if post_norm is None else post_norm(y, num_valid), self.arch.residual_scale
+        return x + y if scale == 1 else scale_and_add(y, scale, x, num_valid, self.numerics)
 
 
 def embed_and_head_specs(arch: Architecture) -> Specs:
@@ -71,14 +90,11 @@ class EmbedAndHead(nnx.Module):
         self.arch = arch
         self.embedding = make_linear(tensors, numerics, "embedding")
         self.positions = optional_param(tensors, ("positions",), "weight")
-        self.norm = make_norm(tensors, arch, numerics, "norm")
+        self.norm = make_norm(tensors, arch, numerics, "norm", scale=arch.logit_scale)
         self.head = None if arch.tied_embeddings else make_linear(tensors, numerics, "head")
 
     def embed(self, ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Hidden:
-        owner, row = jnp.divmod(ids, self.embedding.outputs)
-        x = self.embedding.lookup(row)
-        x = all_reduce_sum(jnp.where((owner == lax.axis_index(AXIS))[:, None], x, 0))
-        x = x * self.arch.embedding_scale
+        x = look_up(self.embedding, ids) * self.arch.embedding_scale
         return x if self.positions is None else x + self.positions[...][positions]
 
     def logits(self, x: Hidden, num_valid: Array) -> Float[Array, "own_rows vocab"]:

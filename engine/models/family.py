@@ -53,6 +53,8 @@ class Family:
     defaults: Config = field(default_factory=dict)  # transformers' defaults for absent keys
     renames: Mapping[str, str] = field(default_factory=dict)  # rewrites prefixes of tensor names
     unused: str = r"\.inv_freq$"  # a regex for checkpoint tensors that may be left unloaded
+    per_layer_keys: tuple[str, ...] = ()  # those that it applies from `per_layer_config`
+    aliases: Mapping[str, str] = field(default_factory=dict)  # more architectures, by model type
 
     def spellings(self, module: str) -> list[Stored]:
         given = self.names[module]
@@ -76,6 +78,7 @@ class Family:
             names=self.names,
             renames={"language_model.": "", "model.language_model.": "model."},
             unused=f"{self.unused}|{unused}",
+            per_layer_keys=self.per_layer_keys,
         )
 
 
@@ -136,6 +139,15 @@ def read_sliding_layers(config: Config, slides: Callable[[int], bool]) -> list[b
     if len(types) != count:
         raise StartupError(f"config.json: layer_types names {len(types)} of {count} layers")
     return [name == "sliding_attention" for name in types]
+
+
+def read_layer_configs(config: Config) -> list[Config]:
+    """The config as each layer sees it, with its entry of `per_layer_config` applied."""
+    layers = range(read_size(config, "num_hidden_layers"))
+    entries = {int(index): own for index, own in (config.get("per_layer_config") or {}).items()}
+    if unknown := entries.keys() - layers:
+        raise StartupError(f"config.json: per_layer_config names a missing layer, {min(unknown)}")
+    return [{**config, **entries.get(index, {})} for index in layers]
 
 
 def refuse_if_set(config: Config, *keys: str) -> None:

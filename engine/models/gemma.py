@@ -17,7 +17,7 @@ from .family import (
 from .llama import LAYER, NAMES, describe_plain, with_attention_bias
 from .rope_scaling import read_rotary
 
-_NAMES = NAMES | {
+GEMMA_NAMES = NAMES | {
     "attention_post_norm": LAYER + "post_attention_layernorm",
     "mlp_norm": LAYER + "pre_feedforward_layernorm",
     "mlp_post_norm": LAYER + "post_feedforward_layernorm",
@@ -81,7 +81,7 @@ GEMMA2 = Family(
     architecture="Gemma2ForCausalLM",
     model_type="gemma2",
     describe=describe_gemma2,
-    names=_NAMES,
+    names=GEMMA_NAMES,
     defaults=_DEFAULTS
     | {"vocab_size": 256_000, "max_position_embeddings": 8192}
     | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
@@ -90,7 +90,7 @@ GEMMA3 = Family(
     architecture="Gemma3ForCausalLM",
     model_type="gemma3_text",
     describe=describe_gemma3,
-    names=_NAMES,
+    names=GEMMA_NAMES,
     defaults=_DEFAULTS
     | {"vocab_size": 262_208, "max_position_embeddings": 131_072}
     | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},

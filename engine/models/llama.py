@@ -12,7 +12,7 @@ from .family import (
     with_mixers,
     with_mlps,
 )
-from .rope_scaling import read_context, read_rotary
+from .rope_scaling import read_context, read_rotary, read_rotary_switch
 
 LAYER = "model.layers.{layer}."
 NAMES = {
@@ -59,6 +59,7 @@ def describe_plain(
         norm_eps=read_positive(config, "rms_norm_eps", 1e-6),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         activation=read_activation(config, "hidden_act"),
+        rotary_switch=read_rotary_switch(config),
     )
 
 

@@ -6,16 +6,21 @@ from pathlib import Path
 
 from ..architecture import Architecture
 from ..errors import StartupError
-from .family import Config, Family, refuse_if_set
+from .family import Config, Family
 
-FAMILIES = {
-    found.architecture: found
+_FOUND = [
+    found
     for module in pkgutil.iter_modules([str(Path(__file__).parent)])
     for found in vars(import_module(f".{module.name}", __package__)).values()
     if isinstance(found, Family)
-}
+]
+FAMILIES = {name: each for each in _FOUND for name in (each.architecture, *each.aliases.values())}
 # A config that was saved without its model has no `architectures`, so `model_type` decides.
-_BY_MODEL_TYPE = {family.model_type: name for name, family in FAMILIES.items()}
+_BY_MODEL_TYPE = {
+    model_type: each.architecture
+    for each in _FOUND
+    for model_type in (each.model_type, *each.aliases)
+}
 
 
 def identify(config: Config) -> tuple[Family, Architecture]:
@@ -25,9 +30,9 @@ def identify(config: Config) -> tuple[Family, Architecture]:
         if name not in FAMILIES:
             supported = ", ".join(FAMILIES)
             raise StartupError(f"the architecture {name} is not supported; supported: {supported}")
-        for level in config, config.get("text_config") or {}:
-            _refuse_for_any_family(level)
         family = FAMILIES[name]
+        for level in config, config.get("text_config") or {}:
+            _refuse_for_any_family(level, family)
         arch = family.describe({**family.defaults, **config})
     except KeyError as error:
         raise StartupError(f"config.json lacks {error}") from None
@@ -36,13 +41,18 @@ def identify(config: Config) -> tuple[Family, Architecture]:
     for heads, kv_heads in {kind.mixer.head_counts for kind in arch.layers}:
         if heads % kv_heads:
             raise StartupError(f"config.json: {kv_heads} KV heads do not divide {heads} heads")
+    rotaries = [kind.mixer.rotary for kind in arch.layers if kind.mixer.rotary]
+    if any(bool(each.long_frequencies) != bool(arch.rotary_switch) for each in rotaries):
+        raise StartupError("config.json: longrope is not supported in this model")
     if arch.moe and arch.moe.experts_per_token > arch.moe.experts:
         raise StartupError("config.json: num_experts_per_tok is more than there are experts")
     return family, arch
 
 
-def _refuse_for_any_family(config: Config) -> None:
+def _refuse_for_any_family(config: Config, family: Family) -> None:
     """Refuse the unsupported keys that transformers obeys in every architecture."""
-    refuse_if_set(config, "per_layer_config")
+    for entry in (config.get("per_layer_config") or {}).values():
+        if unknown := entry.keys() - family.per_layer_keys:
+            raise StartupError(f"config.json: {min(unknown)} in per_layer_config is not supported")
     if config.get("is_causal") not in (None, True):
         raise StartupError("config.json: is_causal: false is not supported")

@@ -8,21 +8,35 @@ from ..architecture import RotaryConfig
 from ..errors import StartupError
 from .family import Config, read_positive, read_size
 
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL = "original_max_position_embeddings"
 
 
-def _settings(config: Config) -> Config:
+def read_rope_settings(config: Config) -> Config:
     """Collect the RoPE settings from `rope_parameters`, or `rope_scaling` and `rope_theta`."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if any(isinstance(value, dict) for value in given.values()):
         raise StartupError("config.json: rope_parameters by layer type are not supported here")
-    rope = {"rope_theta": 10_000, _ORIGINAL: config["max_position_embeddings"], **config, **given}
-    return rope | {"rope_type": given.get("rope_type", given.get("type", "default"))}
+    rope = {"rope_theta": 10_000, **config, **given}
+    # Of this key alone, transformers prefers the copy that is outside the RoPE settings.
+    original = config.get(ORIGINAL) or given.get(ORIGINAL, config["max_position_embeddings"])
+    rope_type = given.get("rope_type", given.get("type", "default"))
+    return rope | {ORIGINAL: original, "rope_type": rope_type}
+
+
+def for_layer_type(config: Config, slides: bool) -> Config:
+    """The config as one type of layer sees it, where `rope_parameters` has an entry for each."""
+    by_type = config["rope_parameters"]
+    if unknown := by_type.keys() - {"full_attention", "sliding_attention"}:
+        raise StartupError(
+            f"config.json: rope_parameters must be given by layer type, but has {min(unknown)!r}"
+        )
+    own = by_type["sliding_attention" if slides else "full_attention"]
+    return {**config, "rope_parameters": own, "rope_scaling": None, ORIGINAL: None}
 
 
 def read_rotary(config: Config, head_size: int, partial: bool = False) -> RotaryConfig:
     """`partial` says that the family applies `partial_rotary_factor`. Others refuse it."""
-    rope = _settings(config)
+    rope = read_rope_settings(config)
     share, size = read_positive(rope, "partial_rotary_factor", 1), head_size
     if share > 1:
         raise StartupError(f"config.json: partial_rotary_factor must be at most 1, got {share}")
@@ -41,10 +55,13 @@ def read_rotary(config: Config, head_size: int, partial: bool = False) -> Rotary
         case "proportional":  # the pairs span the whole head, and the slow ones do not turn
             frequencies[int(share * size // 2) :] = 0
             return RotaryConfig(tuple((frequencies / read_positive(rope, "factor", 1)).tolist()))
+        case "longrope":
+            short, long = (_stretch(frequencies, rope, f"{n}_factor") for n in ("short", "long"))
+            return RotaryConfig(short, _longrope_scale(rope), long)
         case "linear":
             unscaled = 0.0
         case "llama3":
-            rotations = read_positive(rope, _ORIGINAL) * frequencies / (2 * math.pi)
+            rotations = read_positive(rope, ORIGINAL) * frequencies / (2 * math.pi)
             low, high = (read_positive(rope, f"{end}_freq_factor") for end in ("low", "high"))
             unscaled = _ramp(rotations, low, high)
         case "yarn":
@@ -60,14 +77,34 @@ def read_context(config: Config) -> int:
 
     Model cards tell users to add that scaling, and leave `max_position_embeddings` as it was.
     """
-    rope, stated = _settings(config), read_size(config, "max_position_embeddings")
+    rope, stated = read_rope_settings(config), read_size(config, "max_position_embeddings")
     if rope["rope_type"] == "linear":
         original = stated
-    elif rope["rope_type"] == "yarn" and rope[_ORIGINAL] <= stated:
-        original = read_positive(rope, _ORIGINAL)
+    elif rope["rope_type"] == "yarn" and rope[ORIGINAL] <= stated:
+        original = read_positive(rope, ORIGINAL)
     else:
         return stated
     return max(stated, int(original * read_positive(rope, "factor")))
+
+
+def read_rotary_switch(config: Config) -> int | None:
+    """Return the length beyond which LongRoPE gives a whole sequence its long frequencies."""
+    rope = read_rope_settings(config)
+    return read_size(rope, ORIGINAL) if rope["rope_type"] == "longrope" else None
+
+
+def _stretch(frequencies: np.ndarray, rope: Config, key: str) -> tuple[float, ...]:
+    factors = rope.get(key)
+    if not isinstance(factors, list) or len(factors) != len(frequencies):
+        raise StartupError(f"config.json: longrope needs {len(frequencies)} numbers in {key}")
+    divisors = np.array([read_positive({key: factor}, key) for factor in factors], np.float32)
+    return tuple((frequencies / divisors).tolist())
+
+
+def _longrope_scale(rope: Config) -> float:
+    original = read_size(rope, ORIGINAL)
+    factor = read_positive(rope, "factor", read_size(rope, "max_position_embeddings") / original)
+    return read_positive(rope, "attention_factor", (1 + math.log(max(1, factor), original)) ** 0.5)
 
 
 def _ramp(x: np.ndarray, start: float, end: float) -> np.ndarray:
@@ -81,7 +118,7 @@ def _yarn_blend(rope: Config, head_size: int) -> np.ndarray:
     """
 
     def correction_dim(rotations: float) -> float:
-        period = read_positive(rope, _ORIGINAL) / (2 * math.pi * rotations)
+        period = read_positive(rope, ORIGINAL) / (2 * math.pi * rotations)
         return head_size / 2 * math.log(period, rope["rope_theta"])
 
     fast = correction_dim(rope.get("beta_fast") or 32)

@@ -3,6 +3,7 @@
 Each file here has `CONFIGS`, by name. A name is the `model_type`, unless the config gives one.
 """
 
+import copy
 import pkgutil
 import shutil
 from importlib import import_module
@@ -12,6 +13,7 @@ import transformers
 
 from tests.families.shapes import TOKENS
 from tests.families.shapes import WINDOW as WINDOW
+from tests.reference import auto_class
 
 CONFIGS = {
     name: {"model_type": name} | config
@@ -20,16 +22,10 @@ CONFIGS = {
 }
 
 
-def auto_class(config):
-    """For some multimodal configs, `AutoModelForCausalLM` gives only the text half, or nothing."""
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
-
-
 def save(folder, family, tokenizer_folder, dtype=torch.float32, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**TOKENS | CONFIGS[family] | changes)
+    settings = copy.deepcopy(TOKENS | CONFIGS[family] | changes)  # transformers edits nested ones
+    config = transformers.AutoConfig.for_model(**settings)
     model = auto_class(config).from_config(config)
     buffers = {name: each for name, each in model.named_buffers() if name in model.state_dict()}
     for name, tensor in (dict(model.named_parameters()) | buffers).items():

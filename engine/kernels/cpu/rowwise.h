@@ -1,4 +1,4 @@
-// Norms, and the loop of every kernel that works on one token at a time.
+// Norms, scaling, and the loop of every kernel that works on one token at a time.
 #pragma once
 
 #include <cmath>
@@ -49,8 +49,20 @@ void norm(Options options, Array x, Array num_valid, Array weight, Array bias, A
                [&](int64_t row) { norm(x.floats(row), y.floats(row), x.size(1)); });
 }
 
+void multiply_add(Options, Array x, Array factor, Array addend, Array num_valid, Array y) {
+  const int64_t size = x.size(1);
+  for_each_row(*num_valid.ints(), [&](int64_t row) {
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Floats value = Floats::load(x.floats(row) + i, size - i) * *factor.floats();
+      if (addend.data) value = value + Floats::load(addend.floats(row) + i, size - i);
+      value.store(y.floats(row) + i, size - i);
+    }
+  });
+}
+
 }  // namespace kernels
 
 EXPORT(norm);
+EXPORT(multiply_add);
 
 }  // namespace tokenloom

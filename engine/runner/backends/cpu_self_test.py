@@ -50,6 +50,7 @@ class _NoAttention(NamedTuple):
         return self._replace(written=keys if values is None else keys + values)
 
     def attend(self, queries: Array, sinks: Array | None = None) -> tuple[Array, "_NoAttention"]:
+        queries = queries if sinks is None else queries + sinks[:, None]
         return (queries + self.written)[..., : self.state.latent_size], self
 
 
@@ -68,9 +69,9 @@ def _empty_cache(state: LayerState, num_valid: Array) -> Any:
 
 
 def distinct_kinds(arch: Architecture) -> list[LayerKind]:
-    """A few layers that between them have each class of mixer and of MLP."""
-    by_mixer = {type(kind.mixer): kind for kind in arch.layers}
-    by_mlp = {type(kind.mlp): kind for kind in (*arch.layers, *by_mixer.values())}
+    """A few layers that between them have each form of mixer and of MLP, whatever its sizes."""
+    by_mixer = {(*kind.mixer.specs(arch), kind.mixer.rotary is None): kind for kind in arch.layers}
+    by_mlp = {tuple(kind.mlp.specs(arch)): kind for kind in (*arch.layers, *by_mixer.values())}
     return list(dict.fromkeys([*by_mixer.values(), *by_mlp.values()]))
 
 
