@@ -5,12 +5,7 @@ import torch
 import transformers
 from scipy.special import log_softmax
 
-
-def auto_class(config):
-    """For some multimodal configs, `AutoModelForCausalLM` gives only the text half, or nothing."""
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
+from tests.families import auto_class
 
 
 def processed_logprobs(logits, params, prompt=(), output=(), banned=()):
