@@ -13,7 +13,7 @@ class RowProduct : Product {
  public:
   // `lines` excludes a panel's footer. The integer formats quantize activations to `input_bits`.
   RowProduct(const Linear& job, int64_t lines, int input_bits)
-      : Product(job),
+      : Product(job, kTileRows),
         lines_(lines),
         words_(lines * Format::kTerms),
         input_bits_(input_bits),

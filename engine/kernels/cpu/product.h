@@ -72,13 +72,14 @@ class Product {
     int count;
   };
 
-  __attribute__((noinline)) explicit Product(const Linear& job) : job_(job), order_(job.rows) {
+  __attribute__((noinline)) Product(const Linear& job, int tile_rows)
+      : job_(job), order_(job.rows) {
     // A counting sort, which puts the rows of each expert side by side.
     auto expert_of = [&](int64_t row) { return job.experts ? job.experts[row] : 0; };
     std::vector<int64_t> starts(job.expert_count + 1);
     for (int64_t row = 0; row < job.rows; ++row) ++starts[expert_of(row) + 1];
     for (int64_t expert = 0; expert < job.expert_count; ++expert) {
-      add_blocks(expert, starts[expert], starts[expert + 1]);
+      add_blocks(expert, starts[expert], starts[expert + 1], tile_rows);
       starts[expert + 1] += starts[expert];
     }
     for (int64_t row = 0; row < job.rows; ++row) order_[starts[expert_of(row)]++] = row;
@@ -141,9 +142,9 @@ class Product {
   std::vector<Block> blocks_;
 
  private:
-  void add_blocks(int64_t expert, int64_t start, int64_t rows) {
+  void add_blocks(int64_t expert, int64_t start, int64_t rows, int tile_rows) {
     const int64_t before = tiles_.size();
-    for_each_run(rows, kTileRows,
+    for_each_run(rows, tile_rows,
                  [&](int64_t first, int64_t count) { tiles_.push_back({start + first, count}); });
     for_each_run(tiles_.size() - before, kBlockTiles, [&](int64_t first, int64_t count) {
       blocks_.push_back({expert, before + first, count});

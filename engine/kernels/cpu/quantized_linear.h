@@ -6,8 +6,8 @@
 //
 // A panel is a run of lines, and a line holds `kDepth` neighbouring inputs of its 16 outputs.
 // Scales and zero points are [experts][panels][groups][16]. A format has:
-//   column   one input's values from a line, each over `factor`
-//   factor   a power of two, which the activations carry so that `column` need not apply it
+//   reader   makes a function that gives one input's values from a line, each over `factor`
+//   factor   a power of two, which the activations carry in place of the weights
 #pragma once
 
 #include <numeric>
@@ -23,10 +23,14 @@ template <int Bits>
 struct UnsignedFields {
   static constexpr int kDepth = 32 / Bits, kLineBytes = 64;
 
-  static INLINE Floats column(const char* line, int input) {
-    const Ints words = Ints::load(line);
-    return to_floats(input == kDepth - 1 ? shift_in_zeros(words, 32 - Bits)
-                                         : words & (((1 << Bits) - 1) << Bits * input));
+  static INLINE auto reader(int input) {
+    static constexpr int32_t kNibbles[] = {0xf, 0xf0, 0xf00, 0xf000, 0xf0000, 0xf00000, 0xf000000};
+    static constexpr int32_t kBytes[] = {0xff, 0xff00, 0xff0000};
+    const bool top = input == kDepth - 1;
+    const int32_t mask = top ? 0 : opaque(Bits == 4 ? &kNibbles[0] : &kBytes[0])[input];
+    return [=](const char* line) {
+      return to_floats(top ? shift_in_zeros(Ints::load(line), 32 - Bits) : Ints::load(line) & mask);
+    };
   }
   static float factor(int input) { return input == kDepth - 1 ? 1 : 1.0f / (1 << Bits * input); }
 };
@@ -37,19 +41,22 @@ template <int Bits, int ExponentBits>
 struct SmallFloats {
   static constexpr int kDepth = 16 / Bits, kLineBytes = 32;
 
-  static INLINE Floats column(const char* line, int input) {
+  static INLINE auto reader(int input) {
     constexpr int kGap = 5 - ExponentBits;
     constexpr int16_t kMask = INT16_MIN | ((1 << (Bits - 1)) - 1) << (16 - Bits - kGap);
-    return load_float16_field(line, 16 - Bits * (input + 1), kGap, kMask);
+    const int left = 16 - Bits * (input + 1);
+    return [=](const char* line) { return load_float16_field(line, left, kGap, kMask); };
   }
   static float factor(int) { return 1 << (16 - (1 << (ExponentBits - 1))); }
 };
 
-// Columns of any format, which have been widened already.
+// Values of any format, which have been widened already.
 struct Widened {
   static constexpr int kDepth = 1, kLineBytes = 64;
 
-  static INLINE Floats column(const char* line, int) { return Floats::load(line); }
+  static INLINE auto reader(int) {
+    return [](const char* line) { return Floats::load(line); };
+  }
 };
 
 class QuantizedProduct : Product {
@@ -59,7 +66,7 @@ class QuantizedProduct : Product {
   // `zero` is added to every zero point.
   QuantizedProduct(const Linear& job, Kind kind, int64_t group, float zero, Array scales,
                    Array zeros)
-      : Product(job),
+      : Product(job, job.rows <= kDirectRows * kDirectTiles ? kDirectRows : kTileRows),
         format_(kind == Kind::kInt8   ? describe<UnsignedFields<8>>()
                 : kind == Kind::kFp8  ? describe<SmallFloats<8, 4>>()
                 : kind == Kind::kInt4 ? describe<UnsignedFields<4>>()
@@ -81,8 +88,8 @@ class QuantizedProduct : Product {
  private:
   static constexpr int kStreams = 4;
   static constexpr int64_t kLongestSpan = 128;  // two panels of it, widened, fill half an L1 cache
-  static constexpr int kDirectRows = 6, kDirectTiles = 1;
-  static constexpr int kAhead = 512;  // bytes
+  static constexpr int kDirectRows = 6, kDirectTiles = 2;  // the most that widen in registers
+  static constexpr int kAhead = 512;                       // how far those prefetch, in bytes
 
   // What a span of each of a work item's panels is scaled and shifted by.
   struct SpanScales {
@@ -211,7 +218,7 @@ class QuantizedProduct : Product {
   INNER_LOOP static void widen(const char* line, int64_t inputs, int64_t ahead, Floats* columns) {
     ROLLED for (const Floats* end = columns + inputs; columns < end; line += Stored::kLineBytes) {
       prefetch<2>(line, ahead);
-      UNROLLED for (int i = 0; i < Stored::kDepth; ++i) Stored::column(line, i).store(columns++);
+      UNROLLED for (int i = 0; i < Stored::kDepth; ++i) Stored::reader(i)(line).store(columns++);
     }
   }
 
@@ -219,34 +226,40 @@ class QuantizedProduct : Product {
   static void accumulate(int count, const Pass& pass) {
     with_constant<MostRows>(count, [&](auto rows) {
       constexpr int kRows = decltype(rows)::value;
-      constexpr int kWidth = tile_width(kRows, std::is_same_v<Stored, Widened> ? 2 : kStreams);
+      // Widening takes a few registers, which leaves room for one row less.
+      constexpr int kWidth = std::is_same_v<Stored, Widened> ? tile_width(kRows, 2)
+                             : kRows == 1 ? kStreams
+                                          : tile_width(kRows + (kRegisters > 1), kStreams);
       for (int v = 0; v < pass.streams; v += kWidth) add_spans<Stored, kRows, kWidth>(pass, v);
     });
   }
 
   template <class Stored, int Rows, int Width>
   INNER_LOOP static void add_spans(const Pass& pass, int panel) {
-    const int64_t gap = pass.gap, stream = pass.first_stream + panel;
+    const int64_t gap = pass.gap, length = pass.span, stream = pass.first_stream + panel;
     const float *x = pass.x, *row_sums = pass.row_sums;
     const char* line = pass.lines + panel * gap;
     const SpanScales* span = pass.scales;
     Floats* totals = pass.totals + stream;
-    for (int64_t left = pass.inputs; left > 0; left -= pass.span, row_sums += Rows, ++span) {
+    for (int64_t left = pass.inputs; left > 0; left -= length, row_sums += Rows, ++span) {
       Tile<FloatArithmetic, Rows, Width> tile;
       tile.each([&](Floats& sum, int r, int v) {
         sum = Floats::load(span->negated_zeros + stream + v) * row_sums[r];
       });
-      for (const float* end = x + std::min(left, pass.span) * Rows; x < end;
+      for (const float* end = x + std::min(left, length) * Rows; x < end;
            x += (Rows - 1) * kLanes) {
         ROLLED for (const float* stop = x + kLanes; x < stop; line += Stored::kLineBytes) {
           if constexpr (!std::is_same_v<Stored, Widened>) {
             UNROLLED for (int v = 0; v < Width; ++v) prefetch<1>(line, v * gap + kAhead);
           }
           UNROLLED for (int i = 0; i < Stored::kDepth; ++i) {
-            tile.add(x++, kLanes, [&](int v) { return Stored::column(line + v * gap, i); });
+            const auto column = Stored::reader(i);
+            line = opaque(line);
+            tile.add(x++, kLanes, [&](int v) { return column(line + v * gap); });
           }
         }
       }
+      totals = opaque(totals);
       tile.each([&](Floats sum, int r, int v) {
         Floats* total = totals + r * kStreams + v;
         fma(sum, Floats::load(span->scales + stream + v), Floats::load(total)).store(total);

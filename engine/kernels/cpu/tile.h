@@ -75,6 +75,14 @@ void for_each_run(int64_t count, int64_t most, const Visit& visit) {
   }
 }
 
+// Hides from the compiler that a pointer is unchanged. It would load what lies there only once,
+// keep that in registers, and spill a tile's sums.
+template <class T>
+INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 // Prefetches a cache line into the L1 or L2 cache. The address need not be valid.
 template <int Level>
 INLINE void prefetch(const void* base, int64_t bytes) {

@@ -50,7 +50,7 @@ def test_a_row_has_the_same_bits_among_any_rows_and_on_any_threads(form, outputs
 
 @each_case
 def test_every_weight_is_read_back_by_a_product_and_by_a_lookup(form, outputs, inputs):
-    """The tolerance is relative, so this also checks the smallest FP8 values, which are denormal."""
+    """The tolerance is relative, so this also checks the denormal values of FP8."""
     matrix, exact = random_matrix(form, outputs, inputs)
     found = linear(np.eye(inputs, dtype=np.float32), inputs, pack(matrix), outputs)
     np.testing.assert_allclose(found.T, exact, rtol=1e-7)
