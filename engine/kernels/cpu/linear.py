@@ -10,7 +10,7 @@ from jax import lax
 
 from ....sampling.shapes import Array, Float, Int
 from ..quantized import VALUE_DTYPES, QuantizedMatrix, WeightFormat, dequantize
-from .activation import ACTIVATIONS
+from .activation import Activation, activation_options
 from .call import LANES, call, floats, pad_axis
 from .routing import mix
 from .rowwise import NormWeights
@@ -133,7 +133,7 @@ def linear(
     outputs: int,
     *,
     norm: NormWeights | None = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     gated: bool = False,
     residual: Float[Array, "rows outputs"] | None = None,
     experts: Int[Array, "rows choices"] | None = None,
@@ -158,6 +158,6 @@ def linear(
         kernel,
         (floats(*rows, outputs), floats(math.prod(rows), words)),
         *(x, num_valid, experts, norm.weight, norm.bias, residual, *weights),
-        options=(norm.eps, ACTIVATIONS.index(activation), gated, *options),
+        options=(norm.eps, *activation_options(activation), gated, *options),
     )
     return y

@@ -16,7 +16,7 @@
 namespace tokenloom {
 
 struct Linear {
-  static constexpr int kOptions = 3;  // how many it reads; those of the format follow
+  static constexpr int kOptions = 5;  // how many it reads; those of the format follow
 
   const float* x;  // [rows / copies][inputs]
   int64_t rows, inputs, outputs;
@@ -27,6 +27,7 @@ struct Linear {
   int64_t expert_count, panels;
   const float* bias;  // [experts][panels][16], or null
   Activation activation;
+  Clamp clamp;
   bool gated;
   const float* residual;  // [rows][outputs], or null
   float* y;               // [rows][outputs]
@@ -44,7 +45,8 @@ struct Linear {
         panels(weight.size(-4)),
         bias(bias.floats()),
         activation(Activation(options[1])),
-        gated(options[2]),
+        clamp{float(options[2]), float(options[3])},
+        gated(options[4]),
         residual(residual.floats()),
         y(y.floats()),
         packed(packed.floats()) {
@@ -128,8 +130,9 @@ class Product {
       const int64_t count = job.outputs - column;
       for (int r = 0; r < tile.count && count > 0; ++r) {
         const int64_t at = order_[tile.first + r] * job.outputs + column;
-        Floats y = activate(value(r, v), job.activation);
-        if (job.gated) y = y * value(r, v + panels.count / 2);
+        Floats y = job.gated ? activate_gated(value(r, v), value(r, v + panels.count / 2),
+                                              job.activation, job.clamp)
+                             : activate(value(r, v), job.activation);
         if (job.residual) y = Floats::load(job.residual + at, count) + y;
         y.store(job.y + at, count);
       }
