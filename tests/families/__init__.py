@@ -13,13 +13,19 @@ import transformers
 
 from tests.families.shapes import TOKENS
 from tests.families.shapes import WINDOW as WINDOW
-from tests.reference import auto_class
 
 CONFIGS = {
     name: {"model_type": name} | config
     for module in pkgutil.iter_modules(__path__)
     for name, config in getattr(import_module(f".{module.name}", __name__), "CONFIGS", {}).items()
 }
+
+
+def auto_class(config):
+    """For some multimodal configs, `AutoModelForCausalLM` gives only the text half, or nothing."""
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def save(folder, family, tokenizer_folder, dtype=torch.float32, **changes):
