@@ -6,7 +6,7 @@ import numpy as np
 
 from ..architecture import RotaryConfig
 from ..errors import StartupError
-from .family import Config, read_positive, read_size
+from .family import Config, read_positive, read_size, refuse_if_set
 
 ORIGINAL = "original_max_position_embeddings"
 
@@ -56,6 +56,7 @@ def read_rotary(config: Config, head_size: int, partial: bool = False) -> Rotary
             frequencies[int(share * size // 2) :] = 0
             return RotaryConfig(tuple((frequencies / read_positive(rope, "factor", 1)).tolist()))
         case "longrope":
+            refuse_if_set(rope, "short_mscale", "long_mscale")  # transformers would drop them
             short, long = (_stretch(frequencies, rope, f"{n}_factor") for n in ("short", "long"))
             return RotaryConfig(short, _longrope_scale(rope), long)
         case "linear":

@@ -6,7 +6,7 @@ from tests.engine.helpers import needs_cpu_kernels
 from tests.engine.kernels.cpu.helpers import normal, normed
 from tests.engine.kernels.cpu.helpers import three_threads as three_threads
 from tokenloom.engine.kernels.cpu.heads import gate_heads, split_heads
-from tokenloom.engine.kernels.cpu.rowwise import NormWeights, normalise
+from tokenloom.engine.kernels.cpu.rowwise import NormWeights, multiply_add, normalise
 
 pytestmark = needs_cpu_kernels
 
@@ -51,3 +51,10 @@ def test_the_last_columns_of_the_projection_gate_the_heads(size):
     x, projected = normal(0, 11, size), 30 * normal(1, 11, 70)
     found = gate_heads(x, projected, np.int32(11))
     np.testing.assert_allclose(found, x * expit(projected[:, -size:]), atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [5, 48])
+def test_a_scaled_sum_is_rounded_twice(size):
+    x, addend, factor = normal(0, 11, size), normal(1, 11, size), normal(2, 1)
+    np.testing.assert_array_equal(multiply_add(x, factor, None, np.int32(11)), x * factor)
+    np.testing.assert_array_equal(multiply_add(x, 0.3, addend, np.int32(11)), x * 0.3 + addend)
