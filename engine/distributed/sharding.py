@@ -6,7 +6,7 @@ along axis 0, whichever logical axis was split.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -140,12 +140,17 @@ def loading_sharding(mesh: Mesh, spec: Spec) -> NamedSharding:
     return NamedSharding(mesh, partition_spec(axes) if even else REPLICATED)
 
 
-def make_divisible(tensor: Array, spec: Spec, devices: int) -> Array:
-    """Pad or replicate the sharded axes of `tensor` as `RULES` says, so that they split evenly."""
+def make_divisible(tensor: Array, spec: Spec, devices: int, units: Mapping[str, int]) -> Array:
+    """Pad or replicate the sharded axes of `tensor` as `RULES` says, so that they split evenly.
+
+    Along a padded axis that `units` names, each device gets a multiple of that many elements.
+    """
     for index, axis in enumerate(spec.axes):
         before, size, after = tensor.shape[:index], tensor.shape[index], tensor.shape[index + 1 :]
         rule = RULES.get(axis, Split.EVENLY)
-        unit = {Split.PADDING: devices, Split.PADDING_TO_TILES: 128 * devices}.get(rule)
+        unit = devices * {Split.PADDING: units.get(axis, 1), Split.PADDING_TO_TILES: 128}.get(
+            rule, 0
+        )
         if unit and size % unit and devices > 1:
             zeros = jnp.zeros((*before, -size % unit, *after), tensor.dtype)
             tensor = jnp.concatenate([tensor, zeros], axis=index)

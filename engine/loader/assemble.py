@@ -22,9 +22,9 @@ from ..distributed.sharding import (
     make_divisible,
     partition_spec,
 )
-from ..layers.quantization import quantize_weights
+from ..layers.quantization.int8 import Int8
 from ..models.decoder import EmbedAndHead, Layer
-from ..models.tensors import SCALE, WeightGroup, specs, weight_groups
+from ..models.tensors import WeightGroup, alignments, methods_of, parts, specs, weight_groups
 from ..specs import Spec
 
 # A reader yields the tensors of a weight group, under the names of `models/tensors.py`.
@@ -59,29 +59,59 @@ def _assemble(
     """Quantize, pad and shard one group's tensors, and build its module from each shard."""
 
     def build(shards: dict[str, Array]) -> Any:
+        shards = _bind(shards, arch, kind)
         if kind is None:
             return EmbedAndHead(shards, arch, numerics)
         return Layer(shards, arch, kind, numerics)
 
-    tensor_specs = specs(arch, kind, numerics.int8)
-    if numerics.int8:
-        tensors = quantize_group(tensors, tensor_specs)
-    axes = {name: tensor_specs[name].axes for name in tensors}
-    padded = {name: make_divisible(tensors[name], tensor_specs[name], mesh.size) for name in axes}
-    in_specs = ({name: partition_spec(axes[name]) for name in axes},)
+    tensors, declared = _quantize(tensors, arch, kind), parts(arch, kind)
+    aligned, padded = alignments(arch, kind, mesh.size), {}
+    for name, (spec, _, packing) in declared.items():
+        units = aligned | {spec.axes[-1]: aligned.get(spec.axes[-1], packing) // packing}
+        padded[name] = make_divisible(tensors[name], spec, mesh.size, units)
+    in_specs = ({name: partition_spec(part.spec.axes) for name, part in declared.items()},)
     on_each_device = jax.shard_map(
         build, mesh=mesh, in_specs=in_specs, out_specs=SHARDED, check_vma=False
     )
     return on_each_device(padded)
 
 
+def _quantize(
+    tensors: dict[str, Array], arch: Architecture, kind: LayerKind | None
+) -> dict[str, Array]:
+    """Quantize each matrix that has a method, unless it was read in that method's parts."""
+    tensors = dict(tensors)
+    for module, method in methods_of(arch, kind).items():
+        if f"{module}.scale" not in tensors:
+            rounded = method.quantize(tensors[f"{module}.weight"])
+            tensors |= {f"{module}.{part}": tensor for part, tensor in rounded.items()}
+    return tensors
+
+
+def _bind(shards: dict[str, Array], arch: Architecture, kind: LayerKind | None) -> dict[str, Any]:
+    """Replace each quantized matrix's parts with what its method hands to the layers."""
+    shards, tensor_specs = dict(shards), specs(arch, kind)
+    for module, method in methods_of(arch, kind).items():
+        spec = tensor_specs[f"{module}.weight"]
+        own = {part: shards.pop(f"{module}.{part}") for part in method.parts(spec)}
+        shards |= {f"{module}.{part}": bound for part, bound in method.bind(own, spec).items()}
+    return shards
+
+
+def apply_methods(
+    tensors: dict[str, Array], arch: Architecture, kind: LayerKind | None
+) -> dict[str, Any]:
+    """Turn floats into what a group's module is built from, in `shard_map` on one device."""
+    return _bind(_quantize(tensors, arch, kind), arch, kind)
+
+
 def load_weights(read: Reader, arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weights:
     loaded = []
     for group in tqdm(weight_groups(arch), desc="Loading weights", disable=None, leave=False):
-        tensor_specs, tensors = specs(arch, group.kind, numerics.int8), {}
+        declared, tensors = parts(arch, group.kind), {}
         for name, tensor in read(group):
             if isinstance(tensor, np.ndarray):
-                sharding = loading_sharding(mesh, tensor_specs[name])
+                sharding = loading_sharding(mesh, declared[name].spec)
                 # Waiting keeps the host from reading ahead of the transfers.
                 tensor = host_to_device(tensor, sharding).block_until_ready()
             tensors[name] = tensor
@@ -113,6 +143,6 @@ def quantize_group(tensors: dict[str, Array], specs: dict[str, Spec]) -> dict[st
     tensors = dict(tensors)
     for name, spec in specs.items():
         if name.endswith(".weight") and spec.is_large and tensors[name].dtype != jnp.int8:
-            scale = name.removesuffix(".weight") + SCALE
-            tensors[name], tensors[scale] = quantize_weights(tensors[name])
+            for part, tensor in Int8().quantize(tensors[name]).items():
+                tensors[name.removesuffix("weight") + part] = tensor
     return tensors

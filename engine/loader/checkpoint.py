@@ -2,6 +2,7 @@
 
 import logging
 
+from ..architecture import Architecture
 from ..config import EngineConfig
 from ..errors import StartupError
 from ..models.registry import identify
@@ -9,12 +10,15 @@ from .config_files import GENERATION_CONFIG, override_config, parse_json, read_e
 from .download import ModelFiles, is_url
 from .manifest import MANIFEST, UNFINISHED, WEIGHTS, Manifest
 from .orbax import OrbaxReader
+from .quantization.config import read_quantization, refuse
+from .quantization.methods import with_converted_methods, with_int8, with_stated_methods
 from .safetensors import SafetensorsReader
 
 logger = logging.getLogger(__name__)
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_MODELOPT = "hf_quant_config.json"  # its older releases do not mention themselves in config.json
 
 
 class Checkpoint:
@@ -22,7 +26,8 @@ class Checkpoint:
 
     `folder` is on this machine, and holds at least the config and tokenizer files. The weights are
     fetched only by `reader`, so that a model we cannot serve is refused before their download.
-    Only then can `arch` turn out to be untied, where config.json says that it is tied.
+    Only then can `arch` turn out to be untied, or its modules to be quantized, in another way than
+    config.json says.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -40,10 +45,19 @@ class Checkpoint:
         if isinstance(overrides := config.hf_overrides, str):
             overrides = parse_json(overrides, "--hf-overrides")
         self._config = override_config(self._config, overrides or {})
-        self._family, self.arch = identify(self._config)
-        stored = self._manifest or Manifest(None, None)
+        self._family, arch = identify(self._config)
+        if self._manifest is not None:
+            self._stated, stored = None, self._manifest
+            arch = with_converted_methods(arch, stored)
+        else:
+            self._stated = read_quantization(self._config)
+            if (self.folder / _MODELOPT).is_file() and self._stated is None:
+                refuse(f"modelopt ({_MODELOPT})")
+            stored = Manifest(None, self._stated and self._stated.name)
+            arch = with_stated_methods(arch, self._family, self._stated) if self._stated else arch
         self.dtype = stored.dtype if config.dtype == "auto" else config.dtype
-        self.quantization = config.quantization or stored.quantization
+        self.quantization = _agreed_quantization(config, stored.quantization)
+        self.arch = self._as_served(arch)
         self._dummy = config.load_format == "dummy"
         self._reader: SafetensorsReader | OrbaxReader | None = None
 
@@ -56,19 +70,22 @@ class Checkpoint:
         return found
 
     def stored_dtype(self) -> str:
-        """The narrowest dtype that holds every matrix exactly. This downloads the weights."""
+        """The narrowest dtype that holds every matrix of floats. This downloads the weights."""
         found = {"float32"} if self._dummy else self.reader().matrix_dtypes()
         return found.pop() if len(found) == 1 else "float32"
 
     def reader(self) -> SafetensorsReader | OrbaxReader:
         self._reader = self._reader or self._open()
-        if self._reader.arch != self.arch:
+        if self._reader.arch.tied_embeddings != self.arch.tied_embeddings:
             logger.warning(
                 "config.json ties the LM head to the embeddings, but the checkpoint has a head "
                 "that differs from them. As in transformers, that head is used."
             )
-            self.arch = self._reader.arch
+        self.arch = self._as_served(self._reader.arch)
         return self._reader
+
+    def _as_served(self, stored: Architecture) -> Architecture:
+        return with_int8(stored) if self.quantization == "int8" else stored
 
     def bytes_to_fetch(self) -> int:
         """How much `reader` would download."""
@@ -82,11 +99,12 @@ class Checkpoint:
             from etils import epath
 
             weights = epath.Path(self.files.root) / WEIGHTS
-            return OrbaxReader(weights, self.arch, int8=bool(self._manifest.quantization))
+            return OrbaxReader(weights, self.arch, self._manifest)
         for name in names:
             if not (self.folder / name).is_file():
                 raise StartupError(f"{self.model} has no {name}; only safetensors weights are read")
-        return SafetensorsReader([self.folder / name for name in names], self._family, self.arch)
+        files = [self.folder / name for name in names]
+        return SafetensorsReader(files, self._family, self.arch, self._stated)
 
     def _weight_files(self) -> list[str]:
         """The safetensors files' names, or a pattern for a converted checkpoint's files."""
@@ -99,3 +117,18 @@ class Checkpoint:
         if not isinstance(shards, dict):
             raise StartupError(f"{self.folder / _INDEX} has no weight_map")
         return sorted(set(map(str, shards.values())))
+
+
+def _agreed_quantization(config: EngineConfig, stored: str | None) -> str | None:
+    """Only int8 is made on loading, and only from floats. Other values must name what is there."""
+    asked = config.quantization
+    if asked in (None, stored) or (asked == "int8" and stored is None):
+        return asked or stored
+    if stored is None:
+        raise StartupError(
+            f"--quantization {asked} needs a checkpoint that is stored so, and {config.model} is "
+            "not quantised; only --quantization int8 rounds weights as they load"
+        )
+    raise StartupError(
+        f"{config.model} is already quantised, with {stored}; leave out --quantization {asked}"
+    )

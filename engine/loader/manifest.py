@@ -1,7 +1,8 @@
 """The file that marks a folder as a converted checkpoint, and says how to read it."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import StartupError
@@ -9,16 +10,21 @@ from ..errors import StartupError
 MANIFEST = "tokenloom.json"
 UNFINISHED = "tokenloom.unfinished"  # a convert writes this first, and removes it last
 WEIGHTS = "weights"
-FORMAT = 1
+FORMAT = 2  # format 2 added `methods`; a checkpoint that has none is written as format 1
+_STORED_QUANTIZATIONS = "fp8", "compressed-tensors", "mxfp4", "awq", "gptq"
 
 
 @dataclass(frozen=True)
 class Manifest:
     dtype: str | None  # the dtype that `--dtype auto` means; `None` lets the platform decide
     quantization: str | None
+    methods: Sequence[Any] = ()  # of a quantized source's modules; see quantization/methods.py
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n"
+        content = {"format": 1, "dtype": self.dtype, "quantization": self.quantization}
+        if self.methods:
+            content |= {"format": FORMAT, "methods": self.methods}
+        return json.dumps(content, indent=2) + "\n"
 
     @classmethod
     def from_json(cls, content: dict[str, Any], origin: str) -> "Manifest":
@@ -29,11 +35,12 @@ class Manifest:
                 "upgrade tokenloom, or convert the model again"
             )
         allowed = {
-            "format": (FORMAT,),
+            "format": (1, 2),
             "dtype": (None, "float32", "bfloat16"),
-            "quantization": (None, "int8"),
+            "quantization": _STORED_QUANTIZATIONS if version == 2 else (None, "int8"),
         }
         for key, values in allowed.items():
             if content.get(key) not in values:
                 raise StartupError(f"{origin}: {key} cannot be {content.get(key)!r}")
-        return cls(content.get("dtype"), content.get("quantization"))
+        methods = content.get("methods", ()) if version == 2 else ()
+        return cls(content.get("dtype"), content.get("quantization"), methods)

@@ -17,11 +17,11 @@ import numpy as np
 from ..architecture import Architecture
 from ..disk import is_disk_full
 from ..errors import StartupError, first_line
-from ..models.tensors import WeightGroup, specs, weight_groups
-from ..specs import Spec
-from .manifest import MANIFEST
-
-_FLOATS = ("float32", "float16", "bfloat16")
+from ..layers.quantization.method import Part
+from ..models.tensors import WeightGroup, parts, weight_groups
+from .manifest import MANIFEST, Manifest
+from .quantization.methods import with_converted_methods
+from .tensor_files import FLOATS
 
 
 def _checkpointer() -> Any:
@@ -66,48 +66,52 @@ def _reporting_a_full_disk_once() -> Iterator[None]:
 class OrbaxReader:
     """A `Reader` that checks a group's names, shapes and dtypes before it loads any of them.
 
-    Its `arch` is the one given, but untied if the checkpoint has a head of its own.
+    Its `arch` is the one given, but untied if the checkpoint has a head of its own, and with the
+    manifest's methods.
     """
 
-    def __init__(self, folder: Any, arch: Architecture, int8: bool) -> None:
+    def __init__(self, folder: Any, arch: Architecture, manifest: Manifest) -> None:
         """`folder` is an `epath.Path`, so it may be in a bucket."""
-        self._folder, self.arch, self._int8 = folder, arch, int8
+        self._folder = folder
         self._checked: dict[WeightGroup, set[str]] = {}  # the dtypes of each group's matrices
         ends = folder / WeightGroup(None, None).name
         if arch.tied_embeddings and "head.weight" in _list_tensors(ends):
-            self.arch = replace(arch, tied_embeddings=False)
+            arch = replace(arch, tied_embeddings=False)
+        self.arch = with_converted_methods(arch, manifest)
 
     def __call__(self, group: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
         self._check_group(group)
-        tensor_specs = specs(self.arch, group.kind, self._int8)
-        small = [name for name, spec in tensor_specs.items() if not spec.is_large]
-        for names in small, *([name] for name in tensor_specs if name not in small):
+        declared = parts(self.arch, group.kind)
+        small = [name for name, part in declared.items() if not part.spec.is_large]
+        for names in small, *([name] for name in declared if name not in small):
             yield from _restore(self._folder / group.name, names).items()
 
     def matrix_dtypes(self) -> set[str]:
+        """Those of the matrices that are not quantized."""
         return {dtype for group in weight_groups(self.arch) for dtype in self._check_group(group)}
 
     def _check_group(self, group: WeightGroup) -> set[str]:
         """Check the group's metadata, which is read only once. Returns its matrices' dtypes."""
         if group not in self._checked:
-            path = self._folder / group.name
-            tensor_specs = specs(self.arch, group.kind, self._int8)
+            path, declared = self._folder / group.name, parts(self.arch, group.kind)
             stored = _list_tensors(path)
-            for name, spec in tensor_specs.items():
-                self._check(path, name, stored.get(name), spec)
+            for name, part in declared.items():
+                self._check(path, name, stored.get(name), part)
             self._checked[group] = {
-                str(stored[name].dtype) for name, spec in tensor_specs.items() if spec.is_large
+                str(stored[name].dtype)
+                for name, part in declared.items()
+                if part.spec.is_large and part.dtype is None
             }
         return self._checked[group]
 
-    def _check(self, path: Any, name: str, stored: Any, spec: Spec) -> None:
+    def _check(self, path: Any, name: str, stored: Any, part: Part) -> None:
         if stored is None:
             raise StartupError(f"{path} has no tensor {name}")
-        if (shape := tuple(stored.shape)) != spec.shape:
+        if (shape := tuple(stored.shape)) != part.spec.shape:
             raise StartupError(
-                f"the tensor {name} in {path} has shape {shape}; the config says {spec.shape}"
+                f"the tensor {name} in {path} has shape {shape}; the config says {part.spec.shape}"
             )
-        allowed = ("int8",) if self._int8 and spec.is_large else _FLOATS
+        allowed = (part.dtype,) if part.dtype else FLOATS
         if str(stored.dtype) not in allowed:
             raise StartupError(
                 f"the tensor {name} in {path} is {stored.dtype}; "

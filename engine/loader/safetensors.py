@@ -1,88 +1,100 @@
-"""Reads a Hugging Face checkpoint, one tensor at a time."""
+"""Reads a Hugging Face checkpoint, one module at a time."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from ..architecture import Architecture
-from ..errors import StartupError, first_line
+from ..errors import StartupError
+from ..layers.quantization.weight_only import WeightOnly
 from ..models.family import Family
-from ..models.tensors import WeightGroup, specs, weight_groups
+from ..models.tensors import WeightGroup, specs, weight_groups, with_methods
+from ..specs import Spec
 from .locate import Location, locate
+from .quantization.config import Quantization
+from .quantization.layouts import MatrixFinder, StoredMatrix, stored_names
+from .quantization.methods import check_methods
+from .tensor_files import FLOATS, StoredTensor, list_tensors
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-
-
-class _StoredTensor(NamedTuple):
-    file: Path
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
+# Scales and zero points for rounding activations or the cache. We round neither by them.
+_NOT_APPLIED = (
+    r"[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point)(_ub)?$|\.input_global_scale$"
+)
 
 
 class SafetensorsReader:
     """A `Reader` that checks every name, shape and dtype up front, before it loads a tensor.
 
-    Its `arch` is the one given, but untied if the checkpoint has a head of its own.
+    Its `arch` is the one given, but untied if the checkpoint has a head of its own, and with the
+    methods that the stored tensors have.
     """
 
-    def __init__(self, files: list[Path], family: Family, arch: Architecture) -> None:
-        self._family = family
+    def __init__(
+        self,
+        files: list[Path],
+        family: Family,
+        arch: Architecture,
+        quantization: Quantization | None = None,
+    ) -> None:
+        self._family, self._quantization = family, quantization
         self._stored = {
-            self._canonical_name(each.name): each for file in files for each in _list_tensors(file)
+            self._canonical_name(each.name): each for file in files for each in list_tensors(file)
         }
-        embedding, head = (
-            family.spellings(module)[0].name + ".weight" for module in ("embedding", "head")
+        self.arch = replace(arch, tied_embeddings=arch.tied_embeddings and self._drop_tied_head())
+        self._unused, self._dtypes = set(self._stored), set[str]()
+        methods = {
+            (group.layer, name): self._check(group, name, spec)
+            for group in weight_groups(self.arch)
+            for name, spec in specs(self.arch, group.kind).items()
+        }
+        self._methods = {key: method for key, method in methods.items() if method}
+        self.arch = check_methods(
+            with_methods(self.arch, lambda at, module, _: methods[at.layer, f"{module}.weight"])
         )
-        if arch.tied_embeddings and embedding not in self._stored and head in self._stored:
-            self._stored[embedding] = self._stored.pop(head)  # either name may be the one saved
-        if arch.tied_embeddings and head in self._stored:
-            if self._repeats(head, embedding):
-                del self._stored[head]
-            else:
-                arch = replace(arch, tied_embeddings=False)
-        self.arch, unused = arch, dict(self._stored)
-        for group in weight_groups(arch):
-            for name in specs(arch, group.kind):
-                location = self._locate(group, name)
-                for stored_name in location.names:
-                    self._check(stored_name, location.shape)
-                    unused.pop(stored_name, None)
-        if names := sorted(name for name in unused if not re.search(family.unused, name)):
+        if names := sorted(filter(self._matters, self._unused)):
             logger.warning(
                 "config.json has no use for %d tensors, such as %s", len(names), names[0]
             )
 
     def __call__(self, group: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
         for name, spec in specs(self.arch, group.kind).items():
-            yield name, self._load(self._locate(group, name)).reshape(spec.shape)
+            location = self._locate(group, name)
+            if (method := self._methods.get((group.layer, name))) is None:
+                yield name, self._load(location).reshape(spec.shape)
+            elif spec.is_large:
+                parts = self._load_quantized(location, method)
+                for part, declared in method.parts(spec).items():
+                    tensor = parts.pop(part).reshape(declared.spec.shape)
+                    yield name.removesuffix("weight") + part, tensor
+            else:  # such as a router, which is always held in float32
+                yield name, method.widen(self._load_quantized(location, method)).reshape(spec.shape)
 
     def matrix_dtypes(self) -> set[str]:
-        return {
-            _DTYPES[self._stored[stored_name].dtype]
-            for group in weight_groups(self.arch)
-            for name, spec in specs(self.arch, group.kind).items()
-            if spec.is_large
-            for stored_name in self._locate(group, name).names
-        }
+        """Those of the matrices that are not quantized."""
+        return set(self._dtypes)
 
     def _load(self, location: Location) -> np.ndarray:
         def load(stored_name: str) -> np.ndarray:
-            tensor = _read(self._stored[stored_name]).reshape(location.shape)
-            return (tensor.swapaxes(-1, -2) if location.transposed else tensor)[location.part]
+            tensor = self._stored[stored_name].mapped().reshape(location.shape)
+            tensor = tensor.swapaxes(-1, -2) if location.transposed else tensor
+            return np.array(tensor[location.part], order="C")
 
-        parts = list(map(load, location.names))
-        return np.stack(parts) if len(parts) > 1 else np.ascontiguousarray(parts[0])
+        return _stack(list(map(load, location.names)))
+
+    def _load_quantized(self, location: Location, method: WeightOnly) -> dict[str, np.ndarray]:
+        def load(matrix: StoredMatrix | None) -> dict[str, np.ndarray]:
+            assert matrix is not None
+            parts = matrix.read(method).items()
+            return {name: x if name == "order" else x[location.part] for name, x in parts}
+
+        experts = list(map(load, self._find_quantized(location)))
+        return {part: _stack([each[part] for each in experts]) for part in experts[0]}
 
     def _canonical_name(self, name: str) -> str:
         for prefix, canonical in self._family.renames.items():
@@ -92,62 +104,77 @@ class SafetensorsReader:
 
     def _locate(self, group: WeightGroup, name: str) -> Location:
         places = locate(self._family, self.arch, group, name)
-        return next((each for each in places if each.names[0] in self._stored), places[0])
+        return next((each for each in places if self._present(each.names[0])), places[0])
 
-    def _check(self, name: str, shape: tuple[int, ...]) -> None:
-        if (stored := self._stored.get(name)) is None:
-            raise StartupError(f"the checkpoint has no tensor {name}")
-        if stored.dtype not in _DTYPES:
-            raise StartupError(
-                f"the tensor {stored.name} is {stored.dtype}, which is not supported"
-            )
-        if [n for n in stored.shape if n != 1] != [n for n in shape if n != 1]:
-            raise StartupError(
-                f"the tensor {stored.name} has shape {stored.shape}; the config says {shape}"
-            )
+    def _present(self, name: str) -> list[str]:
+        """The stored tensors that stand for the tensor `name`, were it quantized or not."""
+        return [each for each in stored_names(name) if each in self._stored]
 
-    def _repeats(self, head: str, embedding: str) -> bool:
-        for name in embedding, head:  # a type that cannot be read must be refused by name
-            self._check(name, self._stored[name].shape)
-        return np.array_equal(_read(self._stored[head]), _read(self._stored[embedding]))
-
-
-def _list_tensors(file: Path) -> list[_StoredTensor]:
-    with _opened(file) as tensors:
-        views = {name: tensors.get_slice(name) for name in list(tensors.keys())}
+    def _find_quantized(self, location: Location) -> list[StoredMatrix | None]:
+        shape = location.shape
+        if self._quantization is None or len(shape) < 2:
+            return [None] * len(location.names)
+        shape = (*shape[:-2], shape[-1], shape[-2]) if location.transposed else shape
         return [
-            _StoredTensor(file, n, v.get_dtype(), tuple(v.get_shape())) for n, v in views.items()
+            MatrixFinder(self._stored, self._quantization, name, shape, location.transposed).find()
+            for name in location.names
         ]
 
-
-def _read(stored: _StoredTensor) -> np.ndarray:
-    # Opened for each tensor, so that the file's mapped pages do not pile up in memory.
-    with _opened(stored.file) as tensors:
-        return tensors.get_tensor(stored.name)
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    try:
-        with safe_open(file, framework="numpy") as tensors:
-            yield tensors
-    except (SafetensorError, OSError) as error:
-        if name := _first_truncated(file):
+    def _check(self, group: WeightGroup, name: str, spec: Spec) -> WeightOnly | None:
+        """Check what the checkpoint has for one of our tensors. Returns its method, if any."""
+        location = self._locate(group, name)
+        matrices = self._find_quantized(location)
+        if not any(matrices):
+            for stored_name in location.names:
+                stored = self._floats(stored_name)
+                stored.check_shape(location.shape)
+                self._unused.discard(stored_name)
+                self._dtypes |= {stored.dtype} if spec.is_large else set()
+            return None
+        formats = {matrix and matrix.format for matrix in matrices}
+        if len(formats) > 1:
             raise StartupError(
-                f"{file} is cut short in the tensor {name}; fetch it again"
-            ) from None
-        raise StartupError(f"cannot read {file}: {first_line(error)}") from None
+                f"{location.names[0]} and the other experts beside it are not all quantised in "
+                "the same way, which is not supported"
+            )
+        if location.part[-1] != slice(None):
+            raise StartupError(f"{location.names[0]} is quantised, which is not supported for it")
+        for stored_name in location.names:
+            self._unused.difference_update(stored_names(stored_name))
+        # One expert may need no zero points by chance, as one with no weights but zeros does.
+        methods = [matrix.method() for matrix in matrices if matrix]
+        return max(methods, key=lambda method: (method.reordered, method.format.has_zeros))
+
+    def _floats(self, name: str) -> StoredTensor:
+        if (stored := self._stored.get(name)) is None:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        stored.check_dtype(*FLOATS)
+        return stored
+
+    def _drop_tied_head(self) -> bool:
+        """Leave tied embeddings under their own name alone. Returns False if the head differs."""
+        embedding, head = (
+            self._family.spellings(module)[0].name + ".weight" for module in ("embedding", "head")
+        )
+        heads, embeddings = self._present(head), self._present(embedding)
+        if heads == [head] and not embeddings:  # either name may be the one saved
+            self._stored[embedding] = self._stored.pop(head)
+        elif heads == [head] and embeddings == [embedding]:
+            if not np.array_equal(self._floats(head).read(), self._floats(embedding).read()):
+                return False
+            del self._stored[head]
+        return not self._present(head)
+
+    def _matters(self, name: str) -> bool:
+        """Whether leaving out this tensor deserves a warning."""
+        stored = self._stored[name]
+        expected = self._family.unused.replace("{layers}", str(len(self.arch.layers)))
+        if re.search(expected, name) or re.search(_NOT_APPLIED, name):
+            return False
+        if self._quantization and name.endswith(".bias") and stored.dtype in FLOATS:
+            return bool(stored.read().any())  # AutoGPTQ gives every matrix a bias, of zeros
+        return True
 
 
-def _first_truncated(file: Path) -> str | None:
-    """The first tensor that runs past the end of the file, which safetensors does not report.
-
-    A file is the header's length in 8 bytes, a JSON header, and then the data.
-    """
-    with suppress(OSError, ValueError, LookupError, TypeError), file.open("rb") as stream:
-        header_size = int.from_bytes(stream.read(8), "little")
-        header = json.loads(stream.read(min(header_size, 10**8)))
-        ends = {name: header[name]["data_offsets"][1] for name in header if name != "__metadata__"}
-        present = file.stat().st_size - stream.tell()
-        return min((name for name in ends if ends[name] > present), key=ends.__getitem__)
-    return None
+def _stack(experts: list[np.ndarray]) -> np.ndarray:
+    return np.stack(experts) if len(experts) > 1 else np.ascontiguousarray(experts[0])

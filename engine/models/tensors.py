@@ -5,13 +5,16 @@ head. A layer's mixer and MLP declare their own.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
-from ..architecture import Architecture, LayerKind
-from ..specs import Specs
-from .decoder import embed_and_head_specs, layer_specs
+import jax.numpy as jnp
 
-SCALE = ".scale"  # the suffix that names an int8 matrix's scales, in place of ".weight"
+from ..architecture import Architecture, LayerKind, Methods
+from ..layers.quantization.method import Method, Part
+from ..specs import Spec, Specs
+from .decoder import embed_and_head_specs, layer_specs
 
 
 class WeightGroup(NamedTuple):
@@ -37,14 +40,63 @@ def count_weights(arch: Architecture, kind: LayerKind | None) -> int:
     return sum(math.prod(spec.shape) for spec in specs(arch, kind).values())
 
 
-def specs(arch: Architecture, kind: LayerKind | None, int8: bool = False) -> Specs:
-    """List the tensors of a layer of this kind, or for `None` those outside the layers."""
-    found = embed_and_head_specs(arch) if kind is None else layer_specs(arch, kind)
-    scales = {
-        name.removesuffix(".weight") + SCALE: spec._replace(
-            axes=spec.axes[:-1], shape=spec.shape[:-1], is_large=False
-        )
-        for name, spec in found.items()
-        if int8 and spec.is_large
-    }
-    return found | scales
+def count_bytes(arch: Architecture, kind: LayerKind | None, width: int, prefix: str = "") -> int:
+    """The bytes of the tensors whose names start with `prefix`, if a float takes `width`."""
+    return sum(
+        math.prod(spec.shape) * (jnp.dtype(dtype).itemsize if dtype else width)
+        for name, (spec, dtype, _) in parts(arch, kind).items()
+        if name.startswith(prefix)
+    )
+
+
+def specs(arch: Architecture, kind: LayerKind | None) -> Specs:
+    """List the tensors of a layer of this kind, or for `None` those outside the layers.
+
+    They are as the layers declare them, before any is quantized.
+    """
+    return embed_and_head_specs(arch) if kind is None else layer_specs(arch, kind)
+
+
+def methods_of(arch: Architecture, kind: LayerKind | None) -> dict[str, Method]:
+    """The method of each module that has one."""
+    return dict(arch.methods if kind is None else kind.methods)
+
+
+def parts(arch: Architecture, kind: LayerKind | None) -> dict[str, Part]:
+    """The tensors as they are loaded and converted: `specs`, with quantized matrices in parts."""
+    methods, found = methods_of(arch, kind), {}
+    for name, spec in specs(arch, kind).items():
+        if method := methods.get(module := name.removesuffix(".weight")):
+            found |= {f"{module}.{part}": each for part, each in method.parts(spec).items()}
+        else:
+            found[name] = Part(spec)
+    return found
+
+
+def alignments(arch: Architecture, kind: LayerKind | None, devices: int) -> dict[str, int]:
+    """For each axis that is some quantized matrix's inputs, what its shards are a multiple of."""
+    tensor_specs, found = specs(arch, kind), {}
+    for module, method in methods_of(arch, kind).items():
+        spec = tensor_specs[f"{module}.weight"]
+        unit = method.alignment(spec.shape[-1], devices)
+        found[spec.axes[-1]] = math.lcm(found.get(spec.axes[-1], 1), unit)
+    return found
+
+
+def with_methods(
+    arch: Architecture, choose: Callable[[WeightGroup, str, Spec], Method | None]
+) -> Architecture:
+    """Give each large matrix the method that `choose(group, module, spec)` returns."""
+
+    def chosen(group: WeightGroup) -> Methods:
+        large = {
+            name.removesuffix(".weight"): spec
+            for name, spec in specs(arch, group.kind).items()
+            if spec.is_large
+        }
+        pairs = ((module, choose(group, module, spec)) for module, spec in large.items())
+        return tuple((module, method) for module, method in pairs if method)
+
+    ends, *layers = map(chosen, weight_groups(arch))
+    kinds = (replace(kind, methods=each) for kind, each in zip(arch.layers, layers, strict=True))
+    return replace(arch, layers=tuple(kinds), methods=ends)

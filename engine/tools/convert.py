@@ -10,13 +10,20 @@ from tqdm import tqdm
 from ..architecture import Architecture
 from ..config import EngineConfig
 from ..distributed.devices import find_devices
-from ..layers.quantization import quantize_weights
 from ..loader.assemble import Reader
 from ..loader.checkpoint import Checkpoint
 from ..loader.config_files import read_json
 from ..loader.manifest import MANIFEST, WEIGHTS, Manifest
 from ..loader.orbax import write_group
-from ..models.tensors import SCALE, WeightGroup, count_weights, specs, weight_groups
+from ..loader.quantization.methods import list_methods
+from ..models.tensors import (
+    WeightGroup,
+    count_bytes,
+    count_weights,
+    methods_of,
+    parts,
+    weight_groups,
+)
 from ..tokenizer.tokenizer import Tokenizer
 from .destination import Destination, is_copied, list_entries
 
@@ -25,7 +32,7 @@ logger = logging.getLogger(__name__)
 # Orbax compresses what it writes: SmolLM2 keeps 0.80 of its size in bfloat16, and 0.92 in int8.
 _COMPRESSED_SHARE = 0.7
 
-_quantize = jax.jit(quantize_weights)
+_quantize = jax.jit(lambda method, weight: method.quantize(weight), static_argnums=0)
 
 
 def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
@@ -38,12 +45,13 @@ def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
     destination = Destination(out, source.files.root, overwrite=overwrite)
     destination.check_room(_least_bytes(source), source)
     stated, read = source.arch, source.reader()
-    arch = read.arch
-    manifest = Manifest(source.dtype, source.quantization)
+    arch, methods = source.arch, list_methods(source.arch)
+    quantization = source.quantization if methods or source.quantization == "int8" else None
+    manifest = Manifest(source.dtype, quantization, methods)
     done, total = 0, _total_weights(arch)
     with destination.writing() as folder:
         for group in tqdm(weight_groups(arch), desc="Converting", disable=None, leave=False):
-            tensors = _as_stored(read, group, arch, manifest)
+            tensors = _as_stored(read, group, arch, source.dtype)
             done += count_weights(arch, group.kind)
             destination.expect(sum(tensor.nbytes for tensor in tensors.values()), done / total)
             write_group(folder / WEIGHTS, group, tensors)
@@ -51,7 +59,8 @@ def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
         for name in filter(is_copied, list_entries(source.folder)):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes((source.folder / name).read_bytes())
-        if arch != stated:  # an older release would believe config.json, and skip the head
+        # An older release would believe config.json, and skip the head.
+        if arch.tied_embeddings != stated.tied_embeddings:
             untied = read_json(source.folder / "config.json") | {"tie_word_embeddings": False}
             (folder / "config.json").write_text(json.dumps(untied, indent=2) + "\n")
         (folder / MANIFEST).write_text(manifest.to_json())
@@ -64,22 +73,23 @@ def _total_weights(arch: Architecture) -> int:
 
 def _least_bytes(source: Checkpoint) -> int:
     """A lower bound on OUT's size, from shapes alone: float32 may hold only 16 bits' worth."""
-    weights = _total_weights(source.arch)
-    return int(weights * (1 if source.quantization else 2) * _COMPRESSED_SHARE)
+    sizes = (count_bytes(source.arch, group.kind, 2) for group in weight_groups(source.arch))
+    return int(sum(sizes) * _COMPRESSED_SHARE)
 
 
 def _as_stored(
-    read: Reader, group: WeightGroup, arch: Architecture, manifest: Manifest
+    read: Reader, group: WeightGroup, arch: Architecture, dtype: str | None
 ) -> dict[str, np.ndarray]:
     """Cast or quantize each tensor as it is read, so the group is never held in its wider dtype."""
-    tensor_specs, stored = specs(arch, group.kind, bool(manifest.quantization)), {}
+    declared, methods, stored = parts(arch, group.kind), methods_of(arch, group.kind), {}
     for name, tensor in read(group):
-        if not tensor_specs[name].is_large or tensor.dtype == np.int8:
+        part, module = declared[name], name.removesuffix(".weight")
+        if not part.spec.is_large or tensor.dtype.name == part.dtype:
             stored[name] = tensor
-        elif manifest.quantization:
-            scale = name.removesuffix(".weight") + SCALE
-            stored[name], stored[scale] = jax.device_get(_quantize(tensor))
+        elif module in methods:
+            rounded = jax.device_get(_quantize(methods[module], tensor))
+            stored |= {f"{module}.{key}": each for key, each in rounded.items()}
         else:
-            stored[name] = np.asarray(tensor, manifest.dtype)
+            stored[name] = np.asarray(tensor, dtype)
         del tensor  # otherwise it stays in memory while the next is read
     return stored

@@ -1,9 +1,20 @@
-"""Linear layers: one matrix, or one for each expert."""
+"""Linear layers: one matrix, or one for each expert. A module's method decides its product."""
 
+from itertools import groupby
+from typing import Any
+
+import jax.numpy as jnp
+
+from ....sampling.shapes import Array, Float
 from ...config import Numerics
+from ...kernels.quantized import dequantize
 from ..params import Tensors
+from ..quantization.weight_only import QuantizedShard
+from .composite import JoinedLinear, ReorderedLinear
 from .cpu import NativeLinear
-from .xla import Linear
+from .int8 import Int8Linear
+from .quantized import QuantizedLinear
+from .xla import FloatLinear
 
 
 def make_linear(
@@ -12,7 +23,52 @@ def make_linear(
     *names: str,
     split_inputs: bool = False,
     activation: str | None = None,
-) -> Linear | NativeLinear:
-    """Build the projections in `names` as one layer. `Linear` explains the arguments."""
-    linear = NativeLinear if numerics.native else Linear
-    return linear(tensors, numerics, *names, split_inputs=split_inputs, activation=activation)
+) -> Any:
+    """Build the projections in `names` as one layer. `Linear` explains the arguments.
+
+    Only neighbours that have the same method share a product.
+    """
+    runs = [tuple(run) for _, run in groupby(names, lambda name: _fusion_key(tensors, name))]
+    if len(runs) > 1:  # of a gate and an up projection, only the gate is activated
+        parts = [
+            make_linear(
+                tensors,
+                numerics,
+                *run,
+                split_inputs=split_inputs,
+                activation=activation if run == runs[0] else None,
+            )
+            for run in runs
+        ]
+        return JoinedLinear(parts, gated=activation is not None)
+    weight = tensors[f"{names[0]}.weight"]
+    if numerics.native:
+        build = NativeLinear
+    elif isinstance(weight, QuantizedShard):
+        build = QuantizedLinear
+    else:
+        build = Int8Linear if weight.dtype == jnp.int8 else FloatLinear
+    linear = build(tensors, numerics, *names, split_inputs=split_inputs, activation=activation)
+    if isinstance(weight, QuantizedShard) and weight.order is not None:
+        return ReorderedLinear(linear, weight.local_order(), weight.split)
+    return linear
+
+
+def _fusion_key(tensors: Tensors, name: str) -> Any:
+    weight = tensors[f"{name}.weight"]
+    if not isinstance(weight, QuantizedShard):
+        return weight.dtype == jnp.int8
+    return weight.matrix.format if weight.order is None else name
+
+
+def dense_weight(tensors: Tensors, name: str) -> Float[Array, "outputs inputs"]:
+    """This device's shard of a matrix in float32, for a layer that cannot use it as it is held."""
+    weight = tensors[f"{name}.weight"]
+    if isinstance(weight, QuantizedShard):
+        widened = dequantize(weight.local())
+        if weight.order is None:
+            return widened
+        assert not weight.split, "a reordered matrix's shard has inputs of other devices"
+        return widened[..., jnp.argsort(weight.order)]
+    scale = tensors.get(f"{name}.scale")
+    return weight.astype(jnp.float32) * (1 if scale is None else scale[..., None])

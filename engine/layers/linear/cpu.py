@@ -3,16 +3,20 @@
 No reduction is split across devices, so any mesh gives the same bits as one device.
 """
 
+from typing import Any
+
 from flax import nnx
 from jax import lax
 
 from ....sampling.shapes import Array, Float, Int
 from ...config import Numerics
 from ...distributed.sharding import AXIS, all_gather_columns, all_to_all_rows
+from ...kernels.cpu.activation import Activation
 from ...kernels.cpu.call import pad_axis
-from ...kernels.cpu.linear import linear, lookup, pack
+from ...kernels.cpu.linear import linear, lookup, pack, pack_quantized
 from ..norm import Norm, norm_weights
 from ..params import Tensors, concat_tensors
+from ..quantization.weight_only import QuantizedShard, join_outputs
 from .xla import add_residual
 
 
@@ -29,24 +33,35 @@ class NativeLinear(nnx.Module):
         numerics: Numerics,
         *names: str,
         split_inputs: bool = False,
-        activation: str | None = None,
+        activation: Activation | None = None,
     ) -> None:
-        axis, devices = tensors[f"{names[0]}.weight"].ndim - 2, lax.axis_size(AXIS)
-        weight = concat_tensors(tensors, names, "weight", numerics.weight_dtype, axis)
-        per_output = [
-            concat_tensors(tensors, names, part, "float32", axis)
-            if f"{names[0]}.{part}" in tensors
-            else None
-            for part in ("scale", "bias")
-        ]
         self.activation, self.gated = activation, activation is not None and len(names) == 2
-        self.outputs, self.inputs = weight.shape[axis] // (1 + self.gated), weight.shape[-1]
-        self.gathers = split_inputs and devices > 1
-        if self.gathers:
-            weight = all_to_all_rows(pad_axis(weight, axis, devices))
-            per_output = [None if x is None else _local_columns(x) for x in per_output]
-        self.local_outputs = weight.shape[axis] // (1 + self.gated)
-        self.matrix = nnx.data(pack(weight, *per_output, gated=self.gated))
+        self.gathers = split_inputs and lax.axis_size(AXIS) > 1
+        weights: list[Any] = [tensors[f"{name}.weight"] for name in names]
+        if isinstance(weights[0], QuantizedShard):
+            outputs = sum(each.matrix.outputs for each in weights)
+            matrix = join_outputs([w.by_output() if self.gathers else w.local() for w in weights])
+            local_outputs, self.inputs = matrix.outputs, matrix.inputs
+            packed = pack_quantized(
+                matrix, self._by_output(tensors, names, "bias"), gated=self.gated
+            )
+        else:
+            weight = concat_tensors(tensors, names, "weight", numerics.weight_dtype, -2)
+            outputs, self.inputs = weight.shape[-2:]
+            if self.gathers:
+                weight = all_to_all_rows(pad_axis(weight, -2, lax.axis_size(AXIS)))
+            local_outputs = weight.shape[-2]
+            scale, bias = (self._by_output(tensors, names, part) for part in ("scale", "bias"))
+            packed = pack(weight, scale, bias, gated=self.gated)
+        self.outputs, self.local_outputs = (n // (1 + self.gated) for n in (outputs, local_outputs))
+        self.matrix = nnx.data(packed)
+
+    def _by_output(self, tensors: Tensors, names: tuple[str, ...], part: str) -> Array | None:
+        """A part with a number for each of this device's outputs, if the modules have it."""
+        if f"{names[0]}.{part}" not in tensors:
+            return None
+        joined = concat_tensors(tensors, names, part, "float32", -1)
+        return _local_columns(joined) if self.gathers else joined
 
     def __call__(
         self,

@@ -6,39 +6,73 @@ from jax import lax
 
 from ....sampling.shapes import Array, Float, Int
 from ...config import Numerics
+from ...distributed.sharding import AXIS
 from ...kernels.matmul import precision_for
 from ...kernels.tpu.grouped_matmul import ragged_dot as tiled_ragged_dot
 from ..params import Tensors, concat_tensors, optional_param
+from ..quantization.weight_only import QuantizedShard
+from .quantized import QuantizedProduct
 
 
 class ExpertMatrices(nnx.Module):
-    """One projection of all experts, stacked as [experts, inputs, outputs].
+    """One projection of all experts, with its bias.
 
-    With the last two axes the other way round, a TPU would copy the weights at every step.
+    With `split_inputs` the caller sums the devices' results, so only the first adds the bias.
     """
 
-    def __init__(self, tensors: Tensors, numerics: Numerics, *names: str) -> None:
-        self.numerics, self.dtype = numerics, numerics.dtype
-        weight = concat_tensors(tensors, names, "weight", self.dtype, 1)
-        self.weight = nnx.Param(weight.swapaxes(1, 2))
-        self.scale = optional_param(tensors, names, "scale", 1)
+    def __init__(
+        self, tensors: Tensors, numerics: Numerics, *names: str, split_inputs: bool = False
+    ) -> None:
+        quantized = isinstance(tensors[f"{names[0]}.weight"], QuantizedShard)
+        self.product = (QuantizedProduct if quantized else _Stacked)(tensors, numerics, names)
+        self.scale = optional_param(tensors, names, "scale", 1)  # of `--quantization int8`
+        self.bias = optional_param(tensors, names, "bias", 1)
+        if self.bias is not None and split_inputs:
+            self.bias = nnx.Param(jnp.where(lax.axis_index(AXIS) == 0, self.bias[...], 0))
+
+    @property
+    def has_ragged(self) -> bool:
+        """Whether `ragged` can be used. If not, `single` must be, one tile of rows at a time."""
+        return self.product.has_kernel
 
     def ragged(
         self, x: Float[Array, "rows in"], experts: Int[Array, "rows"], sizes: Int[Array, "experts"]
     ) -> Float[Array, "rows out"]:
         """Run a grouped matmul. The rows are sorted by expert, and `sizes` counts each one's."""
-        x, weight = x.astype(self.dtype), self.weight[...]
-        if self.numerics.expert_kernel and self.numerics.platform == "tpu":
-            y = tiled_ragged_dot(x, weight, sizes)
-        elif self.numerics.expert_kernel:
-            from ...kernels.gpu.grouped_matmul import ragged_dot  # Triton may be missing
-
-            y = ragged_dot(x, weight, sizes, interpret=self.numerics.platform == "cpu")
-        else:
-            y = lax.ragged_dot(x, weight, sizes, precision_for(x), jnp.float32)
-        return y if self.scale is None else y * self.scale[...][experts]
+        return self._finish(self.product.ragged(x, sizes), experts)
 
     def single(self, x: Float[Array, "rows in"], expert: Array) -> Float[Array, "rows out"]:
-        x, weight = x.astype(self.dtype), self.weight[...][expert].astype(self.dtype)
-        y = jnp.dot(x, weight, precision=precision_for(x), preferred_element_type=jnp.float32)
-        return y if self.scale is None else y * self.scale[...][expert]
+        return self._finish(self.product.dense(x, expert), expert)
+
+    def _finish(self, y: Float[Array, "rows out"], experts: Array) -> Float[Array, "rows out"]:
+        y = y if self.scale is None else y * self.scale[...][experts]
+        return y if self.bias is None else y + self.bias[...][experts]
+
+
+class _Stacked(nnx.Module):
+    """Floats or int8, as [experts, inputs, outputs].
+
+    With the last two axes the other way round, a TPU would copy the weights at every step.
+    """
+
+    def __init__(self, tensors: Tensors, numerics: Numerics, names: tuple[str, ...]) -> None:
+        self.numerics = numerics
+        weight = concat_tensors(tensors, names, "weight", numerics.dtype, 1)
+        self.weight = nnx.Param(weight.swapaxes(1, 2))
+        # On a CPU or GPU, XLA would expand `ragged_dot` to every row times every expert.
+        self.has_kernel = numerics.expert_kernel or numerics.platform == "tpu"
+
+    def ragged(self, x: Float[Array, "rows in"], sizes: Int[Array, "experts"]) -> Array:
+        x, weight = x.astype(self.numerics.dtype), self.weight[...]
+        if not self.numerics.expert_kernel:
+            return lax.ragged_dot(x, weight, sizes, precision_for(x), jnp.float32)
+        if self.numerics.platform == "tpu":
+            return tiled_ragged_dot(x, weight, sizes)
+        from ...kernels.gpu.grouped_matmul import ragged_dot  # Triton may be missing
+
+        return ragged_dot(x, weight, sizes, interpret=self.numerics.platform == "cpu")
+
+    def dense(self, x: Float[Array, "rows in"], expert: Array) -> Array:
+        dtype = self.numerics.dtype
+        x, weight = x.astype(dtype), self.weight[...][expert].astype(dtype)
+        return jnp.dot(x, weight, precision=precision_for(x), preferred_element_type=jnp.float32)

@@ -26,7 +26,7 @@ class Experts(nnx.Module):
     ) -> None:
         self.numerics, self.count, self.activation = numerics, count, activation
         self.up = ExpertMatrices(tensors, numerics, "expert_gate", "expert_up")
-        self.down = ExpertMatrices(tensors, numerics, "expert_down")
+        self.down = ExpertMatrices(tensors, numerics, "expert_down", split_inputs=True)
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], num_valid: Array, choices: Choices

@@ -9,8 +9,8 @@ from tests.reference import Reference
 from tokenloom.engine import LLM
 from tokenloom.engine.config import Numerics
 from tokenloom.engine.kernels.vnni import unsigned_dot
-from tokenloom.engine.layers.linear import xla as linear
-from tokenloom.engine.layers.quantization import quantize_activations, quantize_weights
+from tokenloom.engine.layers.linear import int8 as linear
+from tokenloom.engine.layers.quantization.int8 import quantize_activations, quantize_weights
 from tokenloom.engine.runner import layout
 
 
@@ -70,7 +70,7 @@ def test_processors_with_and_without_vnni_agree(monkeypatch):
     results = []
     for present in False, True:
         monkeypatch.setattr(linear, "has_vnni", lambda present=present: present)
-        layer = linear.Linear(tensors, Numerics("float32", "cpu", True), "w")
+        layer = linear.Int8Linear(tensors, Numerics("float32", "cpu"), "w")
         results.append(jax.jit(lambda x, layer=layer: layer(x, None))(x))
     np.testing.assert_array_equal(*results)
     np.testing.assert_allclose(results[0], x @ (weight * scale[:, None]).T, atol=0.5)

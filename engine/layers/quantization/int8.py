@@ -1,12 +1,34 @@
 """int8 quantization with one float32 scale for each row. A non-finite row gets a NaN scale."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 
-from ...sampling.shapes import Array, Float, Int
+from ....sampling.shapes import Array, Float, Int
+from ...specs import Spec
+from .method import Part
 
 _TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Int8:
+    """The method of `--quantization int8`. On a CPU, its products round the activations too."""
+
+    def parts(self, weight: Spec) -> dict[str, Part]:
+        scale = weight._replace(axes=weight.axes[:-1], shape=weight.shape[:-1], is_large=False)
+        return {"weight": Part(weight, "int8"), "scale": Part(scale)}
+
+    def quantize(self, weight: Array) -> dict[str, Array]:
+        return dict(zip(("weight", "scale"), quantize_weights(weight), strict=True))
+
+    def alignment(self, inputs: int, devices: int) -> int:
+        return 1
+
+    def bind(self, shards: dict[str, Array], weight: Spec) -> dict[str, Any]:
+        return shards
 
 
 def quantize_weights(

@@ -1,0 +1,1 @@
+"""Quantization, as a method of each module: method.py has the protocol."""

@@ -1,0 +1,186 @@
+"""Quantized checkpoints, against the weights that their own writers read back."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.conftest import SMALL
+from tests.engine.helpers import greedy, needs_cpu_kernels, random_prompts, run_in_process, slow
+from tests.quantized.cases import CASES, Checkpoints
+from tests.reference import Reference
+from tests.tiny import edit_json
+from tokenloom.engine import LLM, StartupError
+from tokenloom.engine.config import EngineConfig
+from tokenloom.engine.loader.checkpoint import Checkpoint
+from tokenloom.engine.models.tensors import methods_of, specs, weight_groups
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory, byte_model):
+    return Checkpoints(tmp_path_factory.mktemp("quantized"), byte_model)
+
+
+def opened(folder, **settings):
+    return Checkpoint(EngineConfig(model=str(folder), **settings))
+
+
+def tensors_of(folder):
+    """Every tensor that is read from the checkpoint, with the quantized ones widened."""
+    source, found = opened(folder), {}
+    read = source.reader()
+    for group in weight_groups(source.arch):
+        tensors = dict(read(group))
+        for module, method in methods_of(source.arch, group.kind).items():
+            parts = method.parts(specs(source.arch, group.kind)[f"{module}.weight"])
+            own = {part: tensors.pop(f"{module}.{part}") for part in parts}
+            assert {p: x.dtype.name for p, x in own.items()} == {p: parts[p].dtype for p in parts}
+            tensors[f"{module}.weight"] = method.widen(own)
+        found |= {f"{group.name}/{name}": tensor for name, tensor in tensors.items()}
+    return found
+
+
+def assert_same_tensors(folder, expected_folder):
+    found, expected = tensors_of(folder), tensors_of(expected_folder)
+    assert found.keys() == expected.keys()
+    for name, tensor in found.items():
+        np.testing.assert_allclose(tensor, expected[name], rtol=1e-6, err_msg=name)
+
+
+def edited(folder, tmp_path, tensors=None, **settings):
+    """A copy of the quantized checkpoint, with `tensors` applied to them, and other settings."""
+    copy = shutil.copytree(folder / "quantized", tmp_path / "edited")
+    stated = json.loads((copy / "config.json").read_text())["quantization_config"]
+    edit_json(copy / "config.json", quantization_config=stated | settings)
+    if tensors:
+        stored = {k: v.clone() for k, v in load_file(copy / "model.safetensors").items()}
+        tensors(stored)
+        save_file(stored, copy / "model.safetensors")
+    return copy
+
+
+def generate(model, devices=1, backend="auto", **settings):
+    settings = SMALL | {"tensor_parallel_size": devices, "attention_backend": backend} | settings
+    with LLM(model, **settings) as llm:
+        return llm.generate(random_prompts(0, [1, 40]), greedy(6))
+
+
+@pytest.mark.parametrize("case", [c if callable(CASES[c][1]) else slow(c) for c in CASES])
+def test_the_weights_are_those_that_the_writer_reads_back(case, checkpoints, caplog):
+    folder = checkpoints[case]
+    assert_same_tensors(folder / "quantized", folder / "widened")
+    assert "no use for" not in caplog.text
+    source = opened(folder / "quantized")
+    assert source.arch == source.reader().arch, "config.json alone must give the same methods"
+
+
+@needs_cpu_kernels
+@pytest.mark.parametrize(
+    "case",
+    [
+        "several config groups",
+        *map(slow, ["fp8 by block", "float-quantized", "int-quantized", "pack-quantized"]),
+        *map(slow, ["awq", "gptq", "gptq, desc_act"]),
+    ],
+)
+def test_the_cpu_kernels_match_transformers_with_the_same_bits_on_four_devices(
+    case, checkpoints, one_bucket, caplog
+):
+    folder = checkpoints[case]
+    one, four = (generate(folder / "quantized", devices) for devices in (1, 4))
+    reference = Reference(folder / "widened")
+    for result in one:
+        reference.check_greedy(result)
+    assert [r.choices[0].logprobs for r in one] == [r.choices[0].logprobs for r in four]
+    assert "FAILED" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "devices"),
+    [("several config groups", 1), ("pack-quantized", 4), ("gptq, desc_act", 4)],
+)
+def test_the_xla_path_matches_transformers(case, devices, checkpoints, one_bucket):
+    folder = checkpoints[case]
+    for result in generate(folder / "quantized", devices, "xla"):
+        Reference(folder / "widened").check_greedy(result)
+
+
+@pytest.mark.parametrize("case", ["several config groups", slow("gptq, desc_act")])
+def test_convert_keeps_every_part_in_a_format_that_older_releases_refuse(
+    case, checkpoints, tmp_path
+):
+    source = checkpoints[case] / "quantized"
+    run_in_process("convert", source, tmp_path / "out")
+    assert json.loads((tmp_path / "out/tokenloom.json").read_text())["format"] == 2
+    before, after = opened(source).reader(), opened(tmp_path / "out")
+    assert after.arch == before.arch  # the manifest is enough, for `plan`
+    for group in weight_groups(before.arch):
+        expected, found = (dict(read(group)) for read in (before, after.reader()))
+        as_bytes = [{k: (v.dtype, v.tobytes()) for k, v in x.items()} for x in (expected, found)]
+        assert as_bytes[0] == as_bytes[1]
+    with pytest.raises(StartupError, match="already quantised"):
+        opened(tmp_path / "out", quantization="int8")
+
+
+def test_the_stored_tensors_correct_a_config_that_is_wrong(checkpoints, tmp_path, one_bucket):
+    folder = checkpoints["fp8 by block"]
+    model = edited(folder, tmp_path, modules_to_not_convert=["mlp"], weight_block_size=[128, 128])
+    source = opened(model)
+    assert source.arch != source.reader().arch
+    for result in generate(model):
+        Reference(folder / "widened").check_greedy(result)
+
+
+@pytest.mark.slow
+def test_zero_points_and_an_order_count_whatever_the_config_says(checkpoints, tmp_path, caplog):
+    def add_a_bias_of_zeros(tensors):
+        tensors["model.layers.0.mlp.up_proj.bias"] = torch.zeros(192)
+
+    folder = checkpoints["gptq, desc_act"]
+    model = edited(folder, tmp_path, add_a_bias_of_zeros, sym=True, desc_act=False)
+    assert_same_tensors(model, folder / "widened")
+    assert "no use for" not in caplog.text
+
+
+def test_a_tied_config_with_a_quantized_head_is_untied(checkpoints, tmp_path):
+    folder = checkpoints["several config groups"]
+    model = edited(folder, tmp_path)
+    edit_json(model / "config.json", tie_word_embeddings=True)
+    assert_same_tensors(model, folder / "widened")
+
+
+def test_dummy_weights_take_the_methods_of_the_config(checkpoints, tmp_path, one_bucket):
+    model = edited(checkpoints["several config groups"], tmp_path)
+    (model / "model.safetensors").unlink()
+    first, second = generate(model, load_format="dummy")
+    assert first.choices[0].token_ids != second.choices[0].token_ids
+    assert np.isfinite([entry.logprob for entry in second.choices[0].logprobs]).all()
+
+
+UP = "model.layers.1.mlp.experts.2.up_proj.weight"
+
+
+def unquantize_one_expert(tensors):
+    del tensors[f"{UP}_scale_inv"]
+    tensors[UP] = tensors[UP].float()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda t: t.pop("model.layers.0.mlp.up_proj.weight_scale_inv"), "up_proj.* is F8_E4M3"),
+        (lambda t: t.pop(UP), f"no tensor {UP}"),
+        (lambda t: t.update({f"{UP}_scale_inv": torch.ones(3, 5)}), r"\(3, 5\), which fits no"),
+        (lambda t: t.update({f"{UP}_scale_inv": torch.ones(4, 8)}), "multiple of 16, got 8"),
+        (lambda t: t.update({UP: t[UP].to(torch.float8_e5m2)}), "is F8_E5M2"),
+        (lambda t: t.update({UP: t[UP].T.contiguous()}), r"has shape \(64, 128\)"),
+        (unquantize_one_expert, "not all quantised in the same way"),
+    ],
+)
+def test_tensors_that_make_no_matrix_are_refused_by_name(damage, message, checkpoints, tmp_path):
+    with pytest.raises(StartupError, match=message):
+        opened(edited(checkpoints["fp8 by block"], tmp_path, damage)).reader()
