@@ -14,7 +14,9 @@ from .composite import JoinedLinear, ReorderedLinear
 from .cpu import NativeLinear
 from .int8 import Int8Linear
 from .quantized import QuantizedLinear
-from .xla import FloatLinear
+from .xla import FloatLinear, Linear
+
+__all__ = ["Linear", "NativeLinear", "dense_weight", "make_linear"]
 
 
 def make_linear(

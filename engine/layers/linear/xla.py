@@ -57,6 +57,14 @@ class Linear(nnx.Module):
             residual, activate(y, self.activation, self.gated) if self.activation else y
         )
 
+    @property
+    def outputs(self) -> int:
+        raise NotImplementedError
+
+    def lookup(self, rows: Int[Array, "tokens"]) -> Float[Array, "tokens in"]:
+        """Rows of this device's weights, in float32."""
+        raise NotImplementedError
+
     def _hold(self, tensors: Tensors, names: tuple[str, ...]) -> None:
         """Fuse the matrices, and keep them as the product wants them."""
         raise NotImplementedError
