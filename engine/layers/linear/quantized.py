@@ -15,6 +15,17 @@ from ..quantization.weight_only import join_outputs
 from .xla import Linear
 
 
+def accelerator_kernel(platform: str) -> tuple[Any, dict[str, bool]]:
+    """The kernel's module and options. Triton may be missing, and Pallas is slow to load."""
+    if platform == "tpu":
+        from ...kernels.tpu import quantized_matmul as tpu
+
+        return tpu, {}
+    from ...kernels.gpu import quantized_matmul as gpu
+
+    return gpu, {"interpret": platform == "cpu"}
+
+
 class QuantizedProduct(nnx.Module):
     """The modules in `names` as one matrix, packed for the platform's kernel if `has_kernel`."""
 
@@ -23,29 +34,21 @@ class QuantizedProduct(nnx.Module):
         self.numerics, self.outputs = numerics, matrix.outputs
         # Rows cannot be looked up in a kernel's layout.
         self.has_kernel = numerics.quantized_kernel and not is_embedding(names[0])
-        self.matrix = nnx.data(self._kernel()[0].pack(matrix) if self.has_kernel else matrix)
+        if self.has_kernel:
+            matrix = accelerator_kernel(numerics.platform)[0].pack(matrix)
+        self.matrix = nnx.data(matrix)
 
     def dense(self, x: Float[Array, "rows in"], expert: Array | None = None) -> Array:
         x = x.astype(self.numerics.dtype)
         if self.has_kernel:
-            kernel, options = self._kernel()
+            kernel, options = accelerator_kernel(self.numerics.platform)
             return kernel.matmul(x, self.matrix, **options)
         matrix = self.matrix if expert is None else self.matrix[expert]
         return quantized_dot(x, matrix, self.numerics.platform)
 
     def ragged(self, x: Float[Array, "rows in"], sizes: Int[Array, "experts"]) -> Array:
-        kernel, options = self._kernel()
+        kernel, options = accelerator_kernel(self.numerics.platform)
         return kernel.ragged_dot(x.astype(self.numerics.dtype), self.matrix, sizes, **options)
-
-    def _kernel(self) -> tuple[Any, dict[str, bool]]:
-        """The kernel's module and options. Triton may be missing, and Pallas is slow to load."""
-        if self.numerics.platform == "tpu":
-            from ...kernels.tpu import quantized_matmul as tpu
-
-            return tpu, {}
-        from ...kernels.gpu import quantized_matmul as gpu
-
-        return gpu, {"interpret": self.numerics.platform == "cpu"}
 
 
 class QuantizedLinear(Linear):

@@ -124,19 +124,13 @@ class QuantizedShard:
     order: Int[Array, "all_inputs"] | None
 
     def local(self) -> QuantizedMatrix:
-        """This device's matrix. A group that a device's edge cuts becomes several smaller ones."""
+        """This device's matrix, with the scales of its own inputs."""
         matrix, size = self.matrix, self.matrix.format.group_size
         if not self.split or size is None:
             return matrix
-        inputs = matrix.inputs
-        step = math.gcd(size, inputs)
-        if step < inputs and step % GROUP_MULTIPLE:
-            raise StartupError(
-                f"weights quantised in groups of {size} cannot be split into shards of {inputs} "
-                "inputs; lower --tensor-parallel-size"
-            )
-        starts = lax.axis_index(AXIS) * inputs + jnp.arange(0, inputs, step)
-        return _with_groups(matrix, starts // size, step if step < inputs else None)
+        inputs, form = matrix.inputs, format_of_shard(matrix.format, matrix.inputs)
+        starts = lax.axis_index(AXIS) * inputs + jnp.arange(0, inputs, form.group_size or inputs)
+        return _with_groups(matrix, starts // size, form)
 
     def by_output(self) -> QuantizedMatrix:
         """Reshard a matrix that is `split`, so that this device has some outputs' every input."""
@@ -152,7 +146,7 @@ class QuantizedShard:
         values = lax.bitcast_convert_type(values, matrix.values.dtype)
         matrix = QuantizedMatrix(values, scales, zeros, matrix.format)
         groups = jnp.arange(matrix.format.groups(matrix.inputs))
-        return _with_groups(matrix, groups, matrix.format.group_size)
+        return _with_groups(matrix, groups, matrix.format)
 
     def local_order(self) -> Int[Array, "inputs"]:
         """The input that each of this device's columns takes. Padding stays where it is."""
@@ -164,12 +158,23 @@ class QuantizedShard:
         return padded.reshape(-1, self.matrix.inputs)[lax.axis_index(AXIS)]
 
 
-def _with_groups(matrix: QuantizedMatrix, groups: Array, size: int | None) -> QuantizedMatrix:
+def format_of_shard(form: WeightFormat, inputs: int) -> WeightFormat:
+    """The format of a device's `inputs`. Groups that its edges would cut become smaller ones."""
+    size = math.gcd(form.group_size or inputs, inputs)
+    if size < inputs and size % GROUP_MULTIPLE:
+        raise StartupError(
+            f"weights quantised in groups of {form.group_size} cannot be split into shards of "
+            f"{inputs} inputs; lower --tensor-parallel-size"
+        )
+    return replace(form, group_size=size if size < inputs else None)
+
+
+def _with_groups(matrix: QuantizedMatrix, groups: Array, form: WeightFormat) -> QuantizedMatrix:
     """Select these groups' scales. Padding takes the last group's, and meets only zero inputs."""
     scales, zeros = jax.tree.map(
         lambda x: jnp.take(x, groups, axis=-1, mode="clip"), (matrix.scales, matrix.zeros)
     )
-    return QuantizedMatrix(matrix.values, scales, zeros, replace(matrix.format, group_size=size))
+    return QuantizedMatrix(matrix.values, scales, zeros, form)
 
 
 def join_outputs(matrices: list[QuantizedMatrix]) -> QuantizedMatrix:
