@@ -40,7 +40,9 @@ def count_weights(arch: Architecture, kind: LayerKind | None) -> int:
     return sum(math.prod(spec.shape) for spec in specs(arch, kind).values())
 
 
-def count_bytes(arch: Architecture, kind: LayerKind | None, width: int, prefix: str = "") -> int:
+def count_stored_bytes(
+    arch: Architecture, kind: LayerKind | None, width: int, prefix: str = ""
+) -> int:
     """The bytes of the tensors whose names start with `prefix`, if a float takes `width`."""
     return sum(
         math.prod(spec.shape) * (jnp.dtype(dtype).itemsize if dtype else width)

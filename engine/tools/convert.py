@@ -18,7 +18,7 @@ from ..loader.orbax import write_group
 from ..loader.quantization.methods import list_methods
 from ..models.tensors import (
     WeightGroup,
-    count_bytes,
+    count_stored_bytes,
     count_weights,
     methods_of,
     parts,
@@ -73,7 +73,7 @@ def _total_weights(arch: Architecture) -> int:
 
 def _least_bytes(source: Checkpoint) -> int:
     """A lower bound on OUT's size, from shapes alone: float32 may hold only 16 bits' worth."""
-    sizes = (count_bytes(source.arch, group.kind, 2) for group in weight_groups(source.arch))
+    sizes = (count_stored_bytes(source.arch, group.kind, 2) for group in weight_groups(source.arch))
     return int(sum(sizes) * _COMPRESSED_SHARE)
 
 
