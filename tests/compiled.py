@@ -1,7 +1,7 @@
 """What must hold of a config's programs, as the real compiler builds them for its target.
 
 It switches JAX to a compile-only mode, so it runs in a process of its own. By hand:
-python -m tests.compiled TARGET CONFIG...
+python -m tests.compiled TARGET NAME..., with the names of `settings_for`.
 """
 
 import json
@@ -9,11 +9,13 @@ import math
 import re
 import sys
 
+import jax
+
+from tests.real_shapes import FAMILIES, layers_for_few_tokens, settings_for, widened
 from tests.thunks import check_that_nothing_waits
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.tools.plan.offline import compile_step, layout_for
 from tokenloom.engine.tools.plan.targets import Target
-from tokenloom.server.cli.config_file import read_config
 
 MOVES = "all-gather|all-to-all|collective-permute|collective-broadcast|reduce-scatter"
 
@@ -26,23 +28,35 @@ def sizes_of(operations, program):
 
 
 def check_two_layers(name, target=None):
-    settings = read_config(name)
+    settings = settings_for(name)
     target, _ = Target.named(target or settings["slice"]), settings.pop("slice")
-    cut = {"num_hidden_layers": 2, "sliding_window_pattern": 2}
-    settings["architecture"] = json.dumps(json.loads(settings["architecture"]) | cut)
+    if name not in FAMILIES:
+        architecture = json.loads(settings["architecture"])
+        cut = {"num_hidden_layers": 2, "sliding_window_pattern": 2, "full_attention_interval": 2}
+        settings["architecture"] = json.dumps(architecture | cut)
     layout = layout_for(EngineConfig(**settings, load_format="dummy"), target)
     step, devices = compile_step(layout), layout.mesh.size
     assert devices == len(target.devices())
 
-    assert sum(len(sizes_of("all-reduce", program)) for program in step.layers) == 4 * (devices > 1)
+    # These also add up something small: a norm across all heads, an embedding, or a second MLP.
+    if not name.startswith(("olmo", "gemma4")):
+        reductions = sum(len(sizes_of("all-reduce", program)) for program in step.layers)
+        assert reductions == 2 * len(layout.arch.layers) * (devices > 1)
     memory = [program.memory_analysis() for program in step.layers]
     assert sum(each.alias_size_in_bytes for each in memory) >= layout.cache_bytes_per_device
-    assert max(each.temp_size_in_bytes for each in memory) < layout.cache_bytes_per_device / 4
+    buffers = {math.prod(each.shape) // devices for each in jax.tree.leaves(layout.buffers)}
     for program in step.layers:
-        assert re.search(r"custom-call\(.*paged_attention", program.as_text())
-        if target.platform == "tpu":
-            assert re.search(r"custom-call\(.*kv_cache_write", program.as_text())
+        assert not buffers & set(sizes_of("copy", program))
         assert not sizes_of(MOVES, program)
+    if name not in FAMILIES:  # whose caches are small
+        assert max(each.temp_size_in_bytes for each in memory) < layout.cache_bytes_per_device / 4
+    source = "".join(program.as_text() for program in step.layers)
+    assert re.search(r"custom-call\(.*paged_attention", source)
+    assert target.platform != "tpu" or re.search(r"custom-call\(.*kv_cache_write", source)
+    for program in set(layers_for_few_tokens(layout)):
+        assert "quantization_config" not in settings["architecture"] or not widened(
+            program.lower().as_text()
+        )
     assert not sizes_of(MOVES, step.prepare_inputs)
     if target.platform == "gpu":
         check_that_nothing_waits(layout)

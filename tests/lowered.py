@@ -1,7 +1,8 @@
 """What can be checked of a config's TPU programs without libtpu: that JAX lowers them.
 
 That runs Pallas's own checks of the kernel, but not the compiler's. CPU devices stand in for the
-chips, so it runs in a process of its own. By hand: python -m tests.lowered CONFIG[:int8]...
+chips, so it runs in a process of its own. `settings_for` explains the names.
+By hand: python -m tests.lowered NAME...
 """
 
 import re
@@ -9,13 +10,11 @@ import sys
 
 import jax
 
+from tests.real_shapes import layers_for_few_tokens, settings_for, widened
 from tests.tpu_interpreter import standing_in_for
 from tokenloom.engine.config import EngineConfig
-from tokenloom.engine.runner.precompile import Tracer
-from tokenloom.engine.runner.programs import Programs
 from tokenloom.engine.tools.plan.offline import layout_for, trace_step
 from tokenloom.engine.tools.plan.targets import Target
-from tokenloom.server.cli.config_file import read_config
 
 
 class StandIn(Target):
@@ -24,8 +23,7 @@ class StandIn(Target):
 
 
 def lower_for_tpu(name):
-    file, _, quantization = name.partition(":")
-    settings = read_config(file) | ({"quantization": quantization} if quantization else {})
+    settings = settings_for(name)
     target = StandIn.named(settings.pop("slice"))
     config = EngineConfig(**settings, load_format="dummy")
     with standing_in_for(target.family.removeprefix("tpu")):
@@ -34,13 +32,22 @@ def lower_for_tpu(name):
         for program in step.prepare_inputs, step.sample, step.score_prompt:
             assert "stablehlo.sort" not in text(program)
         # The kernels' blocks differ for few tokens.
-        _, *few, _ = Tracer(layout, Programs(layout)).forward(layout.limits.token_buckets[0])
-        for lowered in map(text, {*step.layers, *few}):
-            kernels = set(re.findall(r'kernel_name = "(\w+)"', lowered))
-            assert kernels == {"kv_cache_write", "ragged_paged_attention_kernel"}
-            writes = [line for line in lowered.splitlines() if '= "kv_cache_write"' in line]
-            assert all("output_operand_aliases" in line for line in writes)  # in place
-            assert ("ragged_dot_tiling" in lowered) == bool(layout.arch.moe)
+        few = layers_for_few_tokens(layout)
+        lowered = {program: text(program) for program in {*step.layers, *few}}
+    for program, source in lowered.items():
+        writes = [line for line in source.splitlines() if '= "kv_cache_write"' in line]
+        assert all("output_operand_aliases" in line for line in writes)  # in place
+        donated = re.findall(r"tf\.aliasing_output|jax\.buffer_donor", source)
+        assert len(donated) == len(jax.tree.leaves(program.out_info[1]))  # all of its cache
+        assert program not in few or not widened(source)
+    for programs in step.layers, few:
+        source = "".join(map(lowered.get, set(programs)))
+        kernels = set(re.findall(r'kernel_name = "(\w+)"', source))
+        assert "kv_cache_write" in kernels
+        assert kernels & {"ragged_paged_attention_kernel", "paged_attention"}
+        prequantized = "quantization_config" in settings["architecture"]
+        assert any("quantized" in kernel for kernel in kernels) == prequantized
+        assert prequantized or ("ragged_dot_tiling" in source) == bool(layout.arch.moe)
     assert layout.mesh.size == len(target.devices())
     assert layout.limits.max_model_len == config.max_model_len
     print(name)

@@ -9,7 +9,7 @@ import torch
 
 from tests import families
 from tests.conftest import REAL_MODEL
-from tests.engine.helpers import needs_cpu_kernels, random_prompts, slow
+from tests.engine.helpers import needs_cpu_kernels, random_prompts, running_out_of_pages, slow
 from tokenloom.engine import LLM
 from tokenloom.engine.kernels.cpu import build
 from tokenloom.sampling import SamplingParams
@@ -32,6 +32,11 @@ CHOICES = {
     "logit_bias": [{}, {20: 2.5, 21: -100}],
     "logprobs_mode": ["raw_logprobs", "raw_logprobs", "processed_logprobs"],
 }
+# Every other tiny config has the layers of one of these, under other names.
+LATER_FAMILIES = (
+    *("qwen3_5_moe", "qwen3_next", "gemma4", "gemma4_text", "gpt_oss", "deepseek_v3", "glm4_moe"),
+    *("phi3", "granite", "smollm3", "mistral3", "glm4", "olmo3"),
+)
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +91,9 @@ def check_same_bits(model, settings, seed, count, new_tokens, devices=1):
         texts = [p + r.choices[0].token_ids for p, r in zip(prompts, alone, strict=True)]
         scored = llm.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=5))
         raw = [i for i in range(count) if params[i].logprobs_mode == "raw_logprobs"]
+        # LongRoPE scores all of a long text with other frequencies than its start was written with.
+        switch = llm._engine.layout.limits.rotary_switch or 0
+        raw = [i for i in raw if not len(prompts[i]) <= switch < len(texts[i])]
         assert raw
         for i in raw:
             assert exactly(scored[i].prompt_logprobs[-new_tokens:]) == expected[i]
@@ -94,12 +102,11 @@ def check_same_bits(model, settings, seed, count, new_tokens, devices=1):
     cramped |= {"kv_cache_tokens": 300, "max_num_seqs": 4, "tensor_parallel_size": devices}
     with LLM(model, **settings, **cramped, enable_prefix_caching=False) as llm:
         run(llm, rng.sample(range(count), count))
-        # These fit as prompts, and not once they have grown, so the last is preempted.
         crowd = random_prompts(seed, [60, 55, 50])
         longer = dataclasses.replace(params[1], max_tokens=100)
-        (first,), preemptions = llm.generate(prompts[:1], longer), llm._client.stats().preemptions
-        *_, last = llm.generate(crowd + prompts[:1], longer)
-        assert llm._client.stats().preemptions > preemptions
+        (first,) = llm.generate(prompts[:1], longer)
+        with running_out_of_pages(llm, every=11):
+            *_, last = llm.generate(crowd + prompts[:1], longer)
         assert exactly(last.choices[0].logprobs) == exactly(first.choices[0].logprobs)
 
 
@@ -112,6 +119,7 @@ def check_same_bits(model, settings, seed, count, new_tokens, devices=1):
         slow("gpt2", "int8", 4),
         slow("qwen3_moe", "float32", 8),
         slow("mixtral", "int8", 1),
+        *(slow(family, "auto", 4) for family in LATER_FAMILIES),
     ],
 )
 def test_in_any_batch_chunk_cache_and_mesh_on_any_threads(

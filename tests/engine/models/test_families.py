@@ -211,7 +211,7 @@ def test_rotary_scaling_stretches_the_context_as_in_vllm(family, stated, scaling
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("mistral", {"layer_types": ["full_attention"] * 2}, "layer_types"),
+        ("mixtral", {"layer_types": ["full_attention"] * 2}, "layer_types"),
         ("mistral", {"sliding_window": 0}, "sliding_window"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
