@@ -86,6 +86,7 @@ compile-h100-%:
 	$(VENV)-$*/bin/pip install --no-deps -e .
 	$(VENV)-$*/bin/python -m tests.compiled h100 v6e-1-llama-3.1-8b v6e-4-gemma-3-27b
 	$(VENV)-$*/bin/python -m tests.compiled h100-2 v6e-4-qwen3-30b-a3b v5e-16-llama-3.3-70b-int8
+	$(VENV)-$*/bin/python -m tests.compiled h100-2 families
 
 $(VENV)/created:
 	$(if $(PYTHON),,$(error Python 3.11 or later was not found; name it with PYTHON=...))

@@ -1,7 +1,7 @@
 """What must hold of a config's programs, as the real compiler builds them for its target.
 
 It switches JAX to a compile-only mode, so it runs in a process of its own. By hand:
-python -m tests.compiled TARGET NAME..., with the names of `settings_for`.
+python -m tests.compiled TARGET NAME..., with the names of `settings_for`, or `families`.
 """
 
 import json
@@ -72,6 +72,6 @@ def check_two_layers(name, target=None):
 
 
 if __name__ == "__main__":
-    for config in sys.argv[2:]:
+    for config in FAMILIES if sys.argv[2:] == ["families"] else sys.argv[2:]:
         check_two_layers(config, sys.argv[1])
         print(f"{config} compiles for {sys.argv[1]}")

@@ -33,6 +33,7 @@ class ModelLayout:
     cache: CacheLayout
     costs: CacheCosts
     limits: Limits
+    quantization: str | None = None  # the checkpoint's format, or int8
 
     @property
     def buffers(self) -> list[tuple[jax.ShapeDtypeStruct, ...]]:
@@ -83,7 +84,7 @@ def plan_layout(
         numerics = _choose_numerics(config, source, mesh, free, backend, platform)
     layout = _fit_to_memory(config, arch, mesh, free, backend, platform, numerics)
     warn_of_reduced_limits(config, arch, layout.limits)
-    return layout
+    return replace(layout, quantization=source.quantization)
 
 
 def _choose_numerics(

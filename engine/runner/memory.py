@@ -144,7 +144,7 @@ def choose_limits(
     if cache.bytes > room:
         remedy = "lower --kv-cache-tokens"
         if not config.kv_cache_tokens or room <= 2 * sum(costs.page_bytes) + 3 * costs.entry_bytes:
-            narrower = "--quantization int8, " * (config.quantization is None)
+            narrower = "--quantization int8, " * (not any(kind.methods for kind in arch.layers))
             narrower += "--dtype bfloat16, " * (config.dtype == "float32")
             if not on_cpu:
                 narrower += "a higher --gpu-memory-utilization, "

@@ -1,10 +1,9 @@
 """What bounds a step's speed: the bytes that it must read, and its chip's published limits."""
 
-import math
 from typing import NamedTuple
 
 from ..architecture import LayerKind
-from ..models.tensors import specs
+from ..models.tensors import count_stored_bytes
 from ..runner.layout import ModelLayout, count_bytes, shard_shapes
 from ..state import LayerState, PagedState
 
@@ -39,6 +38,7 @@ def decode_bytes(layout: ModelLayout, rows: int, context: int) -> float:
     arch = layout.arch
     cached = sum(_state_bytes(layout, each, context) for each in arch.states(layout.mesh.size))
     unread = 0.0 if arch.tied_embeddings else _weight_bytes(layout, None, "embedding.")
+    unread += sum(_weight_bytes(layout, kind, "per_layer_embedding.") for kind in arch.layers)
     if moe := arch.moe:  # an expert with no token is not read; routing is taken as uniform
         idle = (1 - moe.experts_per_token / moe.experts) ** rows
         unread += idle * sum(_weight_bytes(layout, kind, "expert_") for kind in arch.layers)
@@ -53,7 +53,5 @@ def _state_bytes(layout: ModelLayout, state: LayerState, context: int) -> float:
 
 
 def _weight_bytes(layout: ModelLayout, kind: LayerKind | None, prefix: str) -> float:
-    numerics = layout.numerics
-    width = 1 if numerics.int8 else 4 if numerics.weight_dtype == "float32" else 2
-    shapes = [s.shape for name, s in specs(layout.arch, kind).items() if name.startswith(prefix)]
-    return width * sum(map(math.prod, shapes)) / layout.mesh.size
+    width = 4 if layout.numerics.weight_dtype == "float32" else 2
+    return count_stored_bytes(layout.arch, kind, width, prefix) / layout.mesh.size

@@ -93,10 +93,12 @@ def _operations_per_token(layout: ModelLayout) -> float:
     """Counts the layers' matrices. Attention is left out, so the share of the rate errs low."""
     arch = layout.arch
     chosen = arch.moe.experts_per_token / arch.moe.experts if arch.moe else 1
-    matrices = (
-        spec.shape for kind in arch.layers for spec in specs(arch, kind).values() if spec.is_large
+    return 2 * sum(
+        math.prod(spec.shape) * (chosen if spec.axes[0] == "experts" else 1)
+        for kind in arch.layers
+        for spec in specs(arch, kind).values()
+        if spec.is_large and spec.axes[0] != "vocab"  # an embedding is only looked up
     )
-    return 2 * sum(math.prod(shape) * (chosen if len(shape) == 3 else 1) for shape in matrices)
 
 
 def _requests(engine: Engine, count: int, length: int, options: Options) -> list[EngineRequest]:

@@ -87,7 +87,7 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
     plan.settings = {
         "tensor_parallel_size": layout.mesh.size,
         "dtype": layout.numerics.dtype,
-        "quantization": "int8" if layout.numerics.int8 else None,
+        "quantization": layout.quantization,
         "kv_cache_dtype": layout.numerics.cache_dtype,
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,
@@ -98,11 +98,12 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
     for rows in sorted({1, min(limits.max_num_seqs, limits.requests_at(context))}):
         rate = int(rows * target.chip.bandwidth / decode_bytes(layout, rows, context))
         plan.decode_ceiling.append({"rows": rows, "context": context, "tokens_per_second": rate})
+    int8 = "--quantization int8, " * (not layout.quantization)
     if memory["headroom"] < 0:
         plan.problem = f"each device is {gigabytes(-memory['headroom'])} short; {_REMEDY}"
     elif limits.max_model_len < (config.max_model_len or 0):
         plan.problem = (
-            f"the cache holds {plan.cache_tokens:,} tokens, less than one request of "
-            "--max-model-len; lower that, or try --quantization int8 or a larger slice"
+            f"the cache holds a context of {limits.max_model_len:,} tokens, less than "
+            f"--max-model-len; lower that, or try {int8}--kv-cache-dtype fp8 or a larger slice"
         )
     return plan

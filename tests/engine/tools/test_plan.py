@@ -19,6 +19,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.compiled import check_two_layers
 from tests.engine.helpers import run_in_process
+from tests.real_shapes import FAMILIES, widened
 from tokenloom.engine import StartupError
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.models.registry import identify
@@ -35,7 +36,10 @@ BILLIONS = {  # of parameters, from the model cards
     "Qwen/Qwen3-4B": 4.0,
     "Qwen/Qwen3-32B": 32.8,
     "Qwen/Qwen3-30B-A3B": 30.5,
+    "Qwen/Qwen3.5-35B-A3B": 34.7,  # the text half of 35
     "google/gemma-3-27b-it": 27.0,
+    "google/gemma-4-31B-it": 30.7,
+    "openai/gpt-oss-120b": 116.8,
     "meta-llama/Llama-3.1-8B-Instruct": 8.0,
     "meta-llama/Llama-3.3-70B-Instruct": 70.6,
 }
@@ -64,6 +68,18 @@ def test_every_shipped_config_lowers_for_its_slice_at_full_depth():
     command = sys.executable, "-m", "tests.lowered", *names
     run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert run.stdout.split() == names, run.stderr
+
+
+@pytest.mark.slow
+def test_every_family_lowers_for_a_tpu_at_its_real_shapes():
+    command = sys.executable, "-m", "tests.lowered", *FAMILIES
+    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
+    assert run.stdout.split() == list(FAMILIES), run.stderr
+
+
+def test_the_search_for_a_widened_matrix_finds_one():
+    weight = jax.ShapeDtypeStruct((2048, 2048), "float8_e4m3fn")
+    assert widened(jax.jit(lambda w: w.astype("bfloat16").sum(1)).lower(weight).as_text())
 
 
 @pytest.mark.parametrize("name", shipped_configs())
@@ -131,8 +147,25 @@ def test_a_shipped_config_fits_its_slice_by_the_estimate(name, estimate):
     assert devices == int(name.split("-")[1]) // (2 if name.startswith("v5p") else 1)
     width = 1 if config.get("quantization") else 2
     weights = width * BILLIONS[config["model"]] * 1e9
+    if "gpt-oss" in name:  # 114.7 billion are experts in 4.25 bits, padded to whole groups of 32
+        weights += 114.7e9 * (4.25 / 8 * 736 / 720 - 2)
     assert memory["weights"] * devices == pytest.approx(weights, rel=0.03)
     assert 0.1 * memory["total"] < memory["headroom"] < 0.2 * memory["total"]
+
+
+def test_freeing_windows_gives_gemma_3_room_for_four_times_as_many_long_requests(estimate):
+    report = json.loads(estimate("--config=v6e-4-gemma-3-27b", "--json"))
+    whole_context = 32_768 * 62 * 2 * 16 * 128 * 2
+    without_windows = 4 * report["bytes_per_device"]["cache"] / whole_context
+    assert report["requests_at_max_model_len"] >= 4 * without_windows
+
+
+def test_an_fp8_cache_holds_twice_the_tokens(estimate):
+    usual, fp8 = (
+        json.loads(estimate("--config=v6e-1-llama-3.1-8b", "--json", f"--kv-cache-dtype={dtype}"))
+        for dtype in ("auto", "fp8")
+    )
+    assert fp8["cache_tokens"] == pytest.approx(2 * usual["cache_tokens"], rel=1e-2)
 
 
 def test_an_estimate_says_that_it_is_one_and_what_would_compile(estimate, caplog):
