@@ -21,6 +21,11 @@ SIZES = {
     "mixtral": _SIZES | {"num_hidden_layers": 1},
     "qwen3_moe": _SIZES | {"moe_intermediate_size": 128},
     "gemma3": {},
+    "phi3": {},
+    "qwen3_5_moe": {
+        "text_config": families.CONFIGS["qwen3_5_moe"]["text_config"]
+        | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
+    },
     "gpt2": {"n_inner": 96},
 }
 _FP8, _INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
@@ -30,6 +35,10 @@ _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "desc
 
 CASES = {
     "fp8 by block": ("qwen3_moe", by_transformers.fp8([32, 64], ["layers.0.self_attn.k_proj"])),
+    "fp8 by block, Qwen3.5": (
+        "qwen3_5_moe",
+        by_transformers.fp8([32, 32], ["in_proj_a", "in_proj_b"]),
+    ),
     "fp8 by tensor": ("gemma3", by_transformers.fp8(None, activation_scheme="static")),
     "fbgemm": (
         "llama",
@@ -67,6 +76,7 @@ CASES = {
         ),
     ),
     "awq": ("mixtral", {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}),
+    "awq, fused tensors": ("phi3", {"quant_method": "awq", "bits": 4, "group_size": 32}),
     "gptq": ("qwen3_moe", _GPTQ | {"dynamic": {"-:.*0.*attn": {}, "+:.*down": {"bits": 8}}}),
     "gptq, desc_act": ("qwen2", _GPTQ | {"desc_act": True, "sym": False, "group_size": 32}),
     "gptq v2": (

@@ -82,8 +82,8 @@ def test_the_weights_are_those_that_the_writer_reads_back(case, checkpoints, cap
     "case",
     [
         "several config groups",
-        *map(slow, ["fp8 by block", "float-quantized", "int-quantized", "pack-quantized"]),
-        *map(slow, ["awq", "gptq", "gptq, desc_act"]),
+        *map(slow, ["fp8 by block, Qwen3.5", "float-quantized", "int-quantized"]),
+        *map(slow, ["pack-quantized", "awq, fused tensors", "gptq", "gptq, desc_act"]),
     ],
 )
 def test_the_cpu_kernels_match_transformers_with_the_same_bits_on_four_devices(
