@@ -24,7 +24,7 @@ from ..kernels.tiling import MIN_DOT_SIZE, next_power_of_2
 from ..state import PagedState
 from .backend import AttentionMetadata
 from .gpu_split_kv import LaunchBounds, plan_splits
-from .storage import FP8, bits_dtype, interleave, pad_columns, scatter, to_stored
+from .storage import FP8, bits_dtype, pad_columns, scatter, to_stored
 
 USUAL_HEAD_BYTES = 256  # tiles shrink for larger heads, to stay within shared memory
 LARGEST_USUAL_HEAD = 256  # the merge takes fewer of any larger heads, to stay within registers
@@ -65,7 +65,7 @@ class Columns(NamedTuple):
         return cls(*(size and max(MIN_DOT_SIZE, next_power_of_2(size)) for size in sizes))
 
     def pad(self, x: Array, state: PagedState) -> Array:
-        """Pad queries or keys."""
+        """Pad queries, keys or values."""
         if not self.rest:
             return pad_columns(x, self.size)
         parts = jnp.split(x, [state.value_size], axis=-1)
@@ -105,8 +105,8 @@ class GpuAttention:
         plan: Plan,
         state: PagedState,
     ) -> tuple[Array, Plan]:
-        parts, columns = to_stored(keys, values, state, cache.dtype), Columns.of(state)
-        new = columns.pad(parts[0], state) if columns.rest else interleave(parts, columns.size)
+        parts = jnp.stack(to_stored(keys, values, state, cache.dtype), axis=2)
+        new = Columns.of(state).pad(parts.reshape(len(keys), -1, state.head_size), state)
         return scatter(cache, new, plan.batch), plan
 
     def attend(
@@ -125,6 +125,8 @@ class GpuAttention:
         shapes = (partial_rows, state.heads, columns.size), (partial_rows, state.heads)
         queries, table = columns.pad(queries, state), plan.batch.page_table
         group = self._tile_heads(state, queries.dtype)
+        # Decoding FP8 from its bits takes registers, so fewer keys are read at a time.
+        decodes_bits = cache.dtype.itemsize == 1 and not has_fp8()
         partials = ()  # a second launch writes into the first one's buffers, after its results
         for (tiling, bounds), items in zip(launches, plan.items, strict=True):
             partials = launch(
@@ -144,7 +146,7 @@ class GpuAttention:
                 rest=columns.rest,
                 page_size=self.page_size,
                 table_width=table.shape[1],
-                block=tiling.keys,
+                block=max(MIN_DOT_SIZE, tiling.keys // 2) if decodes_bits else tiling.keys,
                 window=state.window,
                 logit_softcap=state.logit_softcap,
                 has_fp8=has_fp8(),
@@ -165,6 +167,8 @@ class GpuAttention:
 
         def sized(tiling: Tiling, prefills: bool, first_partial: int) -> Launch:
             tiling = _shrunk(tiling, state, dtype)
+            if tiling.rows < group == _shrunk(self.wide, state, dtype).rows:
+                tiling = tiling._replace(warps=self.wide.warps)  # one token fills a wide tile
             span = max(1, tiling.rows // group) if prefills else 1
             # Each row may end in a partly filled tile.
             tiles = rows + tokens // span if prefills else rows
@@ -206,7 +210,7 @@ class GpuAttention:
 
 
 def _shrunk(tiling: Tiling, state: PagedState, dtype: DTypeLike) -> Tiling:
-    """Fit a tiling to large heads. Once its keys can be no fewer, it loads fewer blocks ahead."""
+    """Fit a tiling to large heads."""
     shrink = max(1, Columns.of(state).size * jnp.dtype(dtype).itemsize // USUAL_HEAD_BYTES)
     rows, keys = (max(MIN_DOT_SIZE, size // shrink) for size in (tiling.rows, tiling.keys))
     return tiling._replace(rows=rows, keys=keys)

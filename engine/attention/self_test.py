@@ -168,7 +168,7 @@ def run_case(backend: Any, case: Case) -> np.ndarray:
         return np.pad(flat, ((0, len(batch.positions) - len(flat)), (0, 0), (0, 0)))
 
     def step(spans: Sequence[range]) -> tuple[AttentionMetadata, list[np.ndarray]]:
-        batch = _make_metadata(spans, table, page_size)
+        batch = make_metadata(spans, table, page_size)
         rows = [
             [x[s.start : s.stop] for x in row[1:]] for row, s in zip(inputs, spans, strict=True)
         ]
@@ -189,7 +189,7 @@ def run_case(backend: Any, case: Case) -> np.ndarray:
     return np.asarray(out, np.float32)[: sum(map(len, spans))]
 
 
-def _make_metadata(spans: Sequence[range], table: np.ndarray, page_size: int) -> AttentionMetadata:
+def make_metadata(spans: Sequence[range], table: np.ndarray, page_size: int) -> AttentionMetadata:
     """Row i holds the positions `spans[i]`. Slots run in reverse, so that they differ from rows."""
     sizes = [len(span) for span in spans]
     slots, spare = np.arange(len(spans))[::-1], 32 - sum(sizes) % 32

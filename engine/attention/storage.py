@@ -1,7 +1,5 @@
 """How keys and values are rounded for the KV cache, and kept from spreading NaN."""
 
-from collections.abc import Sequence
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -59,13 +57,6 @@ def to_stored(
 
 def pad_columns(x: Array, width: int) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
-
-
-def interleave(parts: Sequence[Array], width: int) -> Float[Array, "tokens slabs width"]:
-    """Follow each head's key with its value, and pad each to `width`."""
-    return pad_columns(
-        jnp.stack(parts, axis=2).reshape(len(parts[0]), -1, parts[0].shape[2]), width
-    )
 
 
 def scatter(cache: Array, tokens: Array, batch: AttentionMetadata) -> Array:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from tokenloom.engine.attention import self_test
 from tokenloom.engine.attention.backend import AttentionMetadata
 from tokenloom.engine.attention.gpu import GpuAttention
 from tokenloom.engine.attention.gpu_split_kv import WorkItems
@@ -30,6 +31,15 @@ CASES = {
     "window-and-cap": Case(2, 2, 16, "float32", window=20, logit_softcap=1.5, rows=ROWS),
     "sinks-in-fp8": Case(4, 2, 24, "float32", window=40, rows=ROWS, sinks=True, fp8=True),
     "shared-latent": Case(6, 1, 28, "float32", rows=ROWS, latent_size=20, shared=True),
+}
+REAL_SIZES = {
+    "llama": Case(32, 8, 128, "bfloat16"),
+    "qwen2": Case(28, 4, 128, "bfloat16"),
+    "gemma": Case(8, 1, 256, "bfloat16"),
+    "gpt2": Case(12, 12, 64, "bfloat16"),
+    "gpt-oss": Case(64, 8, 64, "bfloat16", window=128, sinks=True),
+    "gemma4": Case(32, 4, 512, "bfloat16", shared=True),
+    "deepseek": Case(128, 1, 576, "bfloat16", latent_size=512),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 needs_triton = pytest.mark.skipif(PLATFORM == "tpu", reason="needs a GPU or the interpreter")
@@ -65,6 +75,52 @@ def test_the_gpu_kernel_is_plain_attention_despite_nan_in_unused_pages(case, few
 def test_the_gpu_kernel_is_plain_attention_on_a_step_of_many_tokens():
     case = Case(4, 2, 16, "float32", rows=MANY_TOKENS)
     assert error_in_tolerances(backend_named("gpu", 16, PLATFORM), case) <= 1
+
+
+def check_rounding_to_fp8(backend, latent, monkeypatch):
+    """With a window of 1 a token's result is its own value, so a NaN must reach no other token."""
+    case = Case(2, 1, 48 if latent else 32, "float32", 1, rows=((0, 40),), fp8=True)
+    case = replace(case, latent_size=32 if latent else None)
+    exact = np.arange(127, dtype=np.uint8).view(case.cache_dtype).astype(np.float32)
+    ties = (exact[1:] + exact[:-1]) / 2
+    magnitudes = np.concatenate([exact, ties, ties * 1.01, ties * 0.99, [464, 480, 1e4, 3e38]])
+    inputs = self_test.draw_inputs(case)
+    monkeypatch.setattr(self_test, "draw_inputs", lambda case: inputs)
+    queries, keys, values = *inputs[0][:2], inputs[0][-1][:, 0, :32]
+    queries[..., :32] = 0
+    values[:] = np.resize([*magnitudes, *-magnitudes], (40, 32))
+    expected = values.clip(-448, 448).astype(case.cache_dtype).astype(np.float32)
+    values[33, 3], values[35, 0], keys[37, 0, -1], keys[39, 0, 1] = np.nan, -np.inf, np.inf, np.nan
+    expected[33::2] = np.nan
+    np.testing.assert_allclose(run_case(backend, case)[:, 1], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize("name", ["xla", "auto"])
+def test_fp8_rounds_to_nearest_saturates_and_keeps_nan_to_its_token(name, latent, monkeypatch):
+    check_rounding_to_fp8(backend_named(name, 32, PLATFORM), latent, monkeypatch)
+
+
+@pytest.mark.slow
+@needs_triton
+@pytest.mark.parametrize("has_fp8", [False, True])
+def test_so_it_does_on_a_gpu_with_or_without_the_type(has_fp8, monkeypatch):
+    from tokenloom.engine.kernels.gpu import launch
+
+    supported = launch.has_fp8()
+    monkeypatch.setattr(launch, "has_fp8", lambda: has_fp8 and supported)
+    backend = backend_named("gpu", 16, PLATFORM)
+    backend = replace(backend, narrow=backend.narrow._replace(blocks=1))
+    check_rounding_to_fp8(backend, has_fp8, monkeypatch)
+
+
+@pytest.mark.slow
+@needs_triton
+def test_the_gpu_kernel_divides_a_group_of_heads_that_is_larger_than_a_tile():
+    backend = backend_named("gpu", 16, PLATFORM)
+    narrow, wide = (each._replace(rows=16, blocks=8) for each in (backend.narrow, backend.wide))
+    case = Case(40, 2, 16, "float32", rows=((70, 1), (3, 2)), sinks=True)
+    assert error_in_tolerances(replace(backend, narrow=narrow, wide=wide), case) <= 1
 
 
 @pytest.mark.parametrize("few_tokens", [0, 96], ids=["two-launches", "one-launch"])
@@ -125,9 +181,10 @@ def ragged_batch(spans, tokens, rows):
 
 
 @pytest.mark.skipif(PLATFORM == "cpu", reason="needs an accelerator")
-@pytest.mark.parametrize("heads", [(32, 8, 128), (28, 4, 128), (8, 1, 256), (12, 12, 64)], ids=str)
-def test_the_platforms_kernel_at_the_sizes_of_real_models(heads):
-    case = Case(*heads, "bfloat16", rows=((5000, 1), *ROWS, (900, 600)))
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("case", REAL_SIZES.values(), ids=REAL_SIZES)
+def test_the_platforms_kernel_at_the_sizes_of_real_models(case, fp8):
+    case = replace(case, rows=((5000, 1), *ROWS, (900, 600)), fp8=fp8)
     assert error_in_tolerances(backend_named("auto", 64, PLATFORM), case) <= 1
 
 

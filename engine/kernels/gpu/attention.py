@@ -7,6 +7,7 @@ base 2, for which a GPU has an instruction. attention/gpu_split_kv.py defines th
 
 # Triton compiles these bodies, and its types do not describe what it accepts in them.
 # pyright: reportArgumentType=false, reportGeneralTypeIssues=false
+# pyright: reportPossiblyUnboundVariable=false
 
 import math
 

@@ -17,7 +17,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from triton.runtime import interpreter
 
 _lock = threading.Lock()  # the interpreter's state is global, and each CPU device has a thread
-_NARROW_FLOATS = {tl.bfloat16.name: jnp.bfloat16, tl.float8e4nv.name: jnp.float8_e4m3fn}
+_NARROW_FLOATS = {"bf16": jnp.bfloat16, "fp8e4nv": jnp.float8_e4m3fn}  # by Triton's names
 
 
 def interpreted(

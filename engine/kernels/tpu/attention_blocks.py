@@ -24,6 +24,9 @@ KEYS_BEYOND_THE_TABLE = 2048
 MAX_BLOCK_BYTES = 8 * 2**20
 VMEM_LIMIT_BYTES = 48 * 2**20  # every chip since v5e has at least 64 MiB
 SMALL_BLOCK_KEYS, SMALL_BLOCK_BYTES, SMALL_BLOCK_QUERIES = 1024, 2 * 2**20, 32
+# Two more limits bind only for large heads, and are a quarter as much for small blocks. They are on
+# a block of queries with its results, and on one head's keys, which the kernel widens to float32.
+MAX_QUERY_BYTES, MAX_WIDENED_BYTES = 16 * 2**20, 4 * 2**20
 
 Shaped = jax.Array | jax.ShapeDtypeStruct
 
@@ -38,8 +41,10 @@ def small_blocks(queries: Shaped, cache: Shaped, table_pages: int) -> Blocks:
     """Blocks that fit in the VMEM that any chip gives a kernel by default."""
     _, page_size, slabs, size = cache.shape
     keys = min(SMALL_BLOCK_KEYS, SMALL_BLOCK_BYTES // (slabs * size * cache.dtype.itemsize))
+    keys = min(keys, MAX_WIDENED_BYTES // 4 // (4 * size))
     pages = min(max(1, keys // page_size), table_pages)
-    return Blocks(pages, min(SMALL_BLOCK_QUERIES, queries.shape[0]), None)
+    most_queries = _queries_within(MAX_QUERY_BYTES // 4, queries, cache)
+    return Blocks(pages, min(SMALL_BLOCK_QUERIES, most_queries), None)
 
 
 def tuned_blocks(queries: Shaped, cache: Shaped, table_pages: int) -> Blocks:
@@ -65,12 +70,21 @@ def tuned_blocks(queries: Shaped, cache: Shaped, table_pages: int) -> Blocks:
     if context > max(entry[-1] for entry in table):
         keys = min(keys, KEYS_BEYOND_THE_TABLE)
     # The table has only bfloat16 heads of 128, and few of them. Larger ones get fewer keys.
-    block_queries = min(block_queries, tokens)
+    block_queries = min(block_queries, _queries_within(MAX_QUERY_BYTES, queries, cache))
     scores_per_key = block_queries * heads // (slabs // 2)
     bytes_per_key = max(slabs * size * cache.dtype.itemsize, 4 * scores_per_key)
     keys = min(keys, MAX_BLOCK_BYTES // pl.next_power_of_2(bytes_per_key))
+    keys = min(keys, MAX_WIDENED_BYTES // (4 * size))
     pages = min(max(1, keys // page_size), table_pages, MAX_PAGES)
     return Blocks(pages, block_queries, VMEM_LIMIT_BYTES)
+
+
+def _queries_within(budget: int, queries: Shaped, cache: Shaped) -> int:
+    """Queries and results have two buffers each, and the accumulator is float32."""
+    tokens, heads, size = queries.shape
+    heads, _ = get_min_heads_per_blk(heads, cache.shape[2], queries.dtype, cache.dtype)
+    token_bytes = pl.next_power_of_2(heads * size * (4 * queries.dtype.itemsize + 4))
+    return min(tokens, max(1, budget // token_bytes))
 
 
 def fit_to_window(blocks: Blocks, window: int, page_size: int) -> Blocks:

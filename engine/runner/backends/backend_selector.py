@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from ...architecture import Architecture
 from ...attention.backend import AttentionBackend
 from ...attention.cpu import NativeAttention
+from ...attention.delta_rule import self_test as delta_rule_self_test
 from ...attention.gpu import GpuAttention
 from ...attention.self_test import FEW_TOKENS, MANY_TOKENS, cases_for, error_in_tolerances
 from ...attention.xla import XlaAttention
@@ -19,6 +20,7 @@ from ...config import EngineConfig, Numerics
 from ...distributed.sharding import expert_shapes_per_device
 from ...errors import StartupError
 from ...kernels.cpu import build
+from ...layers.gated_delta_net import GatedDeltaNetConfig
 from ...state import PagedState
 from . import cpu_self_test
 from .fallback import KernelError, describe_failure, report_fallback
@@ -145,6 +147,13 @@ def _first_fault(
         checks += [
             ("the experts' product", partial(_gpu_experts_error, numerics, *sizes))
             for sizes in expert_shapes_per_device(arch, devices)
+        ]
+        # A TPU runs the delta rule in plain XLA, and a CPU checks it as part of a layer.
+        served, error = replace(numerics, kernels="gpu"), delta_rule_self_test.error_in_tolerances
+        checks += [
+            ("the delta rule", partial(error, mixer.rule(devices, served), numerics.dtype))
+            for mixer in dict.fromkeys(kind.mixer for kind in arch.layers)
+            if isinstance(mixer, GatedDeltaNetConfig)
         ]
     if backend.name == "cpu":
         checks += [

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ...architecture import Architecture
-from ...attention.self_test import Case, error_in_tolerances
-from ...attention.tpu import TpuAttention
+from ...attention.self_test import Case, cases_for, error_in_tolerances, make_metadata
+from ...attention.tpu import TpuAttention, needs_own_kernel
 from ...config import Numerics
 from ...distributed.sharding import expert_shapes_per_device
 from ...kernels.tpu import grouped_matmul
-from ...kernels.tpu.cache_write import find_runs, write_runs
+from ...limits import RESERVED_PAGE
 from ...state import PagedState
 
 # Each row is (cached tokens, new tokens). The first is long enough for a long context's blocks.
@@ -31,17 +31,26 @@ class OptionCheck(NamedTuple):
 def option_checks(
     backend: TpuAttention, arch: Architecture, numerics: Numerics, devices: int
 ) -> Iterator[OptionCheck]:
-    state = next(each for each in arch.states(devices) if isinstance(each, PagedState))
-    case = Case(state.heads, state.kv_heads, state.head_size, numerics.dtype, rows=LONG_ROWS)
+    states = [each for each in arch.states(devices) if isinstance(each, PagedState)]
+    # Only the shapes matter here. Windows and the rest are checked later, with the options left.
+    plain = (replace(each, window=None, logit_softcap=None, shared_from=None) for each in states)
+    cases = cases_for(plain, numerics.dtype, numerics.cache_dtype)
     yield OptionCheck(
-        "write_kernel", "the cache write", "XLA's scatter", lambda: write_error(backend, case)
+        "write_kernel",
+        "the cache write",
+        "XLA's scatter",
+        lambda: max((write_error(backend, case) for case in cases), default=0),
     )
-    yield OptionCheck(
-        "tuned_blocks",
-        "attention in tuned blocks",
-        "small blocks",
-        lambda: error_in_tolerances(replace(backend, write_kernel=False), case),
-    )
+    if tuned := [case for case in cases if not needs_own_kernel(case.state, case.cache_dtype)]:
+        alone = replace(backend, write_kernel=False)
+        yield OptionCheck(
+            "tuned_blocks",
+            "attention in tuned blocks",
+            "small blocks",
+            lambda: max(
+                error_in_tolerances(alone, replace(each, rows=LONG_ROWS)) for each in tuned
+            ),
+        )
     if shapes := expert_shapes_per_device(arch, devices):
         yield OptionCheck(
             "expert_tiling",
@@ -52,23 +61,26 @@ def option_checks(
 
 
 def write_error(backend: TpuAttention, case: Case) -> float:
-    """Every token must arrive exactly, and nothing else may change."""
+    """Every token must arrive exactly as XLA's scatter puts it, and nothing else may change."""
     rng, page_size = np.random.default_rng(0), backend.page_size
     # Two decodes, and chunks that cross pages and the kernel's blocks. Padding follows them.
     spans = [range(5, 6), range(0, 1), range(page_size - 3, page_size + 150), range(0, 37)]
     pages_per_row = -(-max(span.stop for span in spans) // page_size)
     table = 1 + rng.permutation(len(spans) * pages_per_row).reshape(len(spans), -1)
-    starts, positions = np.cumsum([0, *map(len, spans)]), np.concatenate(spans)
-    pages = table[np.repeat(range(len(spans)), np.diff(starts)), positions // page_size]
-    shape = backend.cache_shape(1 + table.size, case.state, case.cache_dtype)
-    expected = rng.normal(size=shape.shape).astype(case.dtype)
-    new = rng.normal(size=(len(pages) + 16, *shape.shape[2:])).astype(case.dtype)
+    batch, state = make_metadata(spans, table, page_size), case.state
+    shape = backend.cache_shape(1 + table.size, state, case.cache_dtype)
+    before = rng.standard_normal(shape.shape, np.float32).astype(shape.dtype)
+    new_shape = 2, len(batch.positions), case.kv_heads, case.head_size
+    keys, values = rng.standard_normal(new_shape, np.float32).astype(case.dtype)
 
-    def write(cache: jax.Array, new: jax.Array, *indices: jax.Array) -> jax.Array:
-        return write_runs(cache, new, find_runs(*indices, page_size=page_size))
+    def written(backend: TpuAttention) -> np.ndarray:
+        def write(cache: jax.Array, keys: Any, values: Any, batch: Any) -> jax.Array:
+            plan = backend.plan(batch, state, case.dtype)
+            return backend.write(cache, keys, values, plan, state)[0]
 
-    indices = np.pad(positions, (0, 16)), np.pad(pages, (0, 16)), starts
-    found = jax.jit(write, donate_argnums=0)(jnp.array(expected), new, *map(np.int32, indices))
-    found = np.asarray(found)
-    expected[pages, positions % page_size] = new[: len(pages)]
-    return 0 if np.array_equal(found, expected) else np.inf
+        arguments = jnp.array(before), keys, None if case.latent_size else values, batch
+        return np.array(jax.jit(write, donate_argnums=0)(*arguments))
+
+    expected = written(replace(backend, write_kernel=False))
+    expected[RESERVED_PAGE] = before[RESERVED_PAGE]  # a kernel does not write padding
+    return 0 if np.array_equal(written(backend), expected) else np.inf

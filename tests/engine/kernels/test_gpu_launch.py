@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ import pytest
 triton = pytest.importorskip("triton")
 import triton.language as tl
 
-from tests.device.test_attention import ragged_batch
+from tests.device.test_attention import REAL_SIZES, ragged_batch
 from tokenloom.engine.attention.gpu import GpuAttention
+from tokenloom.engine.attention.self_test import draw_sinks
 from tokenloom.engine.kernels.gpu import launch
 from tokenloom.engine.kernels.gpu.grouped_matmul import ragged_dot
 from tokenloom.engine.runner.backends.fallback import describe_failure
@@ -34,21 +36,31 @@ def attend_and_multiply(q, kv, cache, batch, rows, experts, sizes):
     return backend.attend(cache, q, None, plan, state), products
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", [A10, H100])
-def test_the_kernels_fit_the_card_and_use_its_fast_paths(capability, monkeypatch, tmp_path):
+def compiled_for(capability, monkeypatch):
+    """Returns a list that gains each kernel as it is traced."""
     kernels = []
 
-    def compile_kernel(wanted, _, real=launch.compile_kernel):
+    def compile_kernel(wanted, capability, real=launch.compile_kernel):
         kernels.append(real(wanted, capability))
         return kernels[-1]
 
+    monkeypatch.setattr(launch, "_capability", lambda: capability)
     monkeypatch.setattr(launch, "compile_kernel", compile_kernel)
     monkeypatch.setattr(launch, "ptx_for", launch.ptx_for.__wrapped__)
     monkeypatch.setattr(launch, "cache_folder", lambda _: None)
-    batch = ragged_batch([range(512)], tokens=512, rows=4)._replace(
+    return kernels
+
+
+def large_batch():
+    return ragged_batch([range(512)], tokens=512, rows=4)._replace(
         write_pages=array(512, dtype="int32"), page_table=array(4, 512, dtype="int32")
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [A10, H100])
+def test_the_kernels_fit_the_card_and_use_its_fast_paths(capability, monkeypatch, tmp_path):
+    kernels, batch = compiled_for(capability, monkeypatch), large_batch()
     traced = jax.jit(lambda *arguments: attend_and_multiply(*arguments)).trace(
         *(array(512, 32, 128), array(512, 8, 128), array(999, 16, 16, 128), batch),
         *(array(512, 2048), array(8, 2048, 1536, dtype="int8"), array(8, dtype="int32")),
@@ -61,6 +73,29 @@ def test_the_kernels_fit_the_card_and_use_its_fast_paths(capability, monkeypatch
         on_hopper = capability == H100 and ptx in (wide_product, prefill)
         assert ("wgmma.mma_async" if on_hopper else "mma.sync") in ptx
     assert "ld.global.v4" in merge
+    check_that_they_fit(kernels, capability, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "fp8", "capability"),
+    [("gpt-oss", True, A10), ("gemma4", False, A10), ("deepseek", True, H100)],
+)
+def test_sinks_large_heads_and_fp8_fit_the_card(name, fp8, capability, monkeypatch, tmp_path):
+    kernels, backend = compiled_for(capability, monkeypatch), GpuAttention(16)
+    case = replace(REAL_SIZES[name], fp8=fp8)
+
+    def attend(cache, queries, batch):
+        plan = backend.plan(batch, case.state, case.dtype)
+        return backend.attend(cache, queries, draw_sinks(case), plan, case.state)
+
+    cache = backend.cache_shape(99, case.state, case.cache_dtype)
+    jax.eval_shape(attend, cache, array(512, case.heads, case.head_size), large_batch())
+    assert ["cp.async.c" in each.asm["ptx"] for each in kernels] == [True, True, False]
+    check_that_they_fit(kernels, capability, tmp_path)
+
+
+def check_that_they_fit(kernels, capability, tmp_path):
     for kernel in kernels:
         version = float(re.search(r"\.version (\S+)", kernel.asm["ptx"])[1])
         assert version <= 9.0  # the newest PTX that driver 580 assembles

@@ -1,4 +1,4 @@
-"""JAX's real attention kernel and our write kernel, through the TPU backend, interpreted."""
+"""JAX's real attention kernel and our own kernels, through the TPU backend, interpreted."""
 
 import functools
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.device.test_attention import check_rounding_to_fp8
 from tests.tpu_interpreter import PageCopies
 from tokenloom.engine.attention.backend import AttentionMetadata
 from tokenloom.engine.attention.self_test import Case, plain_attention, run_case, tolerance
@@ -21,6 +22,10 @@ CASES = {
     "padded-heads-window-and-cap": Case(9, 3, 24, "bfloat16", 20, logit_softcap=1.5, rows=ROWS),
     "no-history": Case(2, 1, 128, "bfloat16", rows=((0, 9),)),  # so its first step is all padding
     "two-blocks-of-keys": Case(1, 1, 16, "float32", 150, rows=((400, 1), (100, 200))),
+    "shared-head-of-512": Case(2, 1, 512, "bfloat16", rows=((70, 1), (3, 9)), shared=True),
+    "sinks": Case(6, 2, 64, "float32", 128, rows=((300, 1), *ROWS, (200, 150)), sinks=True),
+    "latent": Case(16, 1, 576, "bfloat16", rows=((1100, 1), (0, 1), (500, 40)), latent_size=512),
+    "fp8-with-no-history": Case(2, 2, 80, "float32", None, 1.5, rows=((0, 1), (0, 40)), fp8=True),
 }
 
 
@@ -34,6 +39,10 @@ def test_so_it_is_with_every_option_off():
     case = Case(2, 1, 16, "bfloat16", window=20, rows=((70, 1), (40, 9)))
     out = run_case(TpuAttention(16, write_kernel=False, tuned_blocks=False), case)
     np.testing.assert_allclose(out, plain_attention(case), atol=tolerance(case))
+
+
+def test_fp8_rounds_to_nearest_saturates_and_keeps_nan_to_its_token(monkeypatch):
+    check_rounding_to_fp8(TpuAttention(32), False, monkeypatch)
 
 
 def batch_of(spans, table, page_size, tokens):
@@ -53,11 +62,11 @@ def batch_of(spans, table, page_size, tokens):
     return AttentionMetadata(*(jnp.asarray(field, jnp.int32) for field in fields))
 
 
-def attend(backend, window, queries, keys, values, cache, batch):
+def attend(backend, window, queries, keys, values, cache, batch, shared=False):
     state = PagedState(heads=1, kv_heads=1, head_size=128, window=window)
     plan = backend.plan(batch, state, queries.dtype.name)
-    cache, plan = backend.write(cache, keys, values, plan, state)
-    return backend.attend(cache, queries, None, plan, state), cache
+    cache, writers_plan = backend.write(cache, keys, values, plan, state)
+    return backend.attend(cache, queries, None, plan if shared else writers_plan, state), cache
 
 
 @pytest.mark.parametrize(
@@ -138,3 +147,12 @@ def test_a_nonfinite_token_changes_no_earlier_token_and_no_other_row(step, part,
     assert np.isfinite(clean).all()
     np.testing.assert_array_equal(out[~affected], clean[~affected])
     assert np.isnan(out[affected]).all()
+
+
+def test_nor_does_it_in_a_layer_that_reads_anothers_pages():
+    batch = batch_of([range(9)], np.array([[1]]), 32, 16)
+    queries, keys, values = np.ones((3, 16, 1, 128), np.float32)
+    keys[5] = np.nan
+    run = jax.jit(functools.partial(attend, TpuAttention(32), None, shared=True))
+    out, _ = run(queries, keys, values, jnp.zeros((2, 32, 2, 128)), batch)
+    np.testing.assert_array_equal(out[:9, 0, 0], [1] * 5 + [np.nan] * 4)

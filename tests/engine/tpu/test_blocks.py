@@ -1,14 +1,20 @@
 """The attention kernel's block sizes and the experts' tiles."""
 
 import itertools
+import math
+from dataclasses import astuple, replace
 from types import SimpleNamespace
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import tuned_block_sizes  # noqa: TID251
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
+from tokenloom.engine.attention.self_test import Case, draw_sinks, make_metadata
+from tokenloom.engine.attention.tpu import TpuAttention
 from tokenloom.engine.config import Numerics
 from tokenloom.engine.kernels.tpu import grouped_matmul
 from tokenloom.engine.kernels.tpu.attention_blocks import tuned_blocks
@@ -50,7 +56,7 @@ def test_a_long_context_gets_blocks_of_2048_keys(kind):
 def test_blocks_beyond_the_table_leave_room_in_vmem(kind):
     for (heads, kv_heads), size, page_size, context, dtype in itertools.product(
         [(1, 1), (16, 1), (7, 1), (28, 4), (32, 8)],
-        [128, 256],
+        [128, 256, 512],
         [16, 64],
         [640, 4096, 131072],
         ["bfloat16", "float32"],
@@ -60,8 +66,48 @@ def test_blocks_beyond_the_table_leave_room_in_vmem(kind):
         keys, itemsize = blocks.pages * page_size, 4 if dtype == "float32" else 2
         buffers = 2 * keys * 2 * kv_heads * size * itemsize
         scores = 4 * keys * blocks.queries * heads // kv_heads
+        queries = blocks.queries * heads * size * (4 * itemsize + 4)
         assert 0 < keys <= context
-        assert buffers + 3 * scores <= (blocks.vmem_limit_bytes or 16 * MIB)
+        assert buffers + 3 * scores + queries <= (blocks.vmem_limit_bytes or 16 * MIB)
+        assert 2 * 4 * keys * size <= (blocks.vmem_limit_bytes or 16 * MIB) / 6  # widened
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(64, 8, 64, "", 128, sinks=True),
+        Case(8, 1, 64, "", sinks=True),
+        Case(16, 1, 576, "", latent_size=512),
+        Case(128, 1, 576, "", latent_size=512),
+        Case(32, 4, 512, "", fp8=True),
+        Case(32, 16, 256, "", fp8=True),
+        Case(28, 4, 128, "", fp8=True),
+    ],
+    ids=lambda case: str(astuple(case)[:3]),
+)
+def test_our_kernels_blocks_leave_room_in_any_chips_vmem(case, dtype):
+    case, backend = replace(case, dtype=dtype), TpuAttention(64)
+    cache = backend.cache_shape(9, case.state, case.cache_dtype)
+    batch = make_metadata([range(2000)], np.zeros((1, 32), int), 64)
+
+    def attend(cache):
+        queries = jnp.zeros((len(batch.positions), case.heads, case.head_size), dtype)
+        plan = backend.plan(batch, case.state, dtype)
+        return backend.attend(cache, queries, draw_sinks(case), plan, case.state)
+
+    (call,) = (e for e in jax.make_jaxpr(attend)(cache).eqns if e.primitive.name == "pallas_call")
+    refs = [ref.aval for ref in call.params["jaxpr"].invars]
+    *blocks, buffers, row_max, row_sum, acc = [
+        r for r in refs if r.ndim > 2 and r.shape != cache.shape
+    ]
+
+    def size(ref):
+        return math.prod(ref.shape[:-1]) * max(ref.shape[-1], 128) * ref.dtype.itemsize
+
+    scores = 4 * acc.shape[1] * buffers.shape[1] * 64
+    held = sum(map(size, [*blocks, *blocks, buffers, row_max, row_sum, acc]))
+    assert held + 3 * scores <= 13 * MIB  # of 16, beside one head's widened keys and values
 
 
 @pytest.mark.parametrize(

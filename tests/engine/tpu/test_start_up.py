@@ -11,7 +11,7 @@ from tokenloom.engine.attention.self_test import Case
 from tokenloom.engine.attention.tpu import TpuAttention
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.distributed.sharding import AXIS
-from tokenloom.engine.kernels.tpu import grouped_matmul
+from tokenloom.engine.kernels.tpu import grouped_matmul, jax_attention
 from tokenloom.engine.loader.checkpoint import Checkpoint
 from tokenloom.engine.runner.backends import backend_selector, tpu_self_test
 from tokenloom.engine.runner.layout import plan_layout
@@ -42,7 +42,7 @@ def test_sound_kernels_keep_every_option(start, caplog):
 
 
 def test_blocks_that_do_not_compile_give_way_to_small_ones(start, monkeypatch, caplog):
-    monkeypatch.setattr(tpu, "tuned_blocks", lambda *_: 1 / 0)
+    monkeypatch.setattr(jax_attention, "tuned_blocks", lambda *_: 1 / 0)
     assert start().backend == TpuAttention(64, tuned_blocks=False)
     assert "Falling back to small blocks" in caplog.text
 
@@ -57,14 +57,14 @@ def test_blocks_that_fail_only_the_models_own_check_do_not_cost_the_kernel(
 
 
 def test_a_wrong_write_and_a_wrong_product_give_way_to_xlas(start, monkeypatch, caplog):
-    def one_short(cache, new, runs, write=tpu_self_test.write_runs):
+    def one_short(cache, new, runs, write=tpu.write_runs):
         return write(cache, new, runs._replace(token_count=runs.token_count - 1))
 
     def wrong_experts(x, weight, sizes, multiply=grouped_matmul.ragged_dot):
         return multiply(x, weight[::-1], sizes)
 
     monkeypatch.setattr(tpu_self_test, "error_in_tolerances", lambda *_: 0)
-    monkeypatch.setattr(tpu_self_test, "write_runs", one_short)
+    monkeypatch.setattr(tpu, "write_runs", one_short)
     monkeypatch.setattr(grouped_matmul, "ragged_dot", wrong_experts)
     layout = start()
     assert layout.backend == TpuAttention(64, write_kernel=False, expert_tiling=False)
@@ -73,7 +73,10 @@ def test_a_wrong_write_and_a_wrong_product_give_way_to_xlas(start, monkeypatch, 
     assert "XLA's own tiles" in caplog.text
 
 
-@pytest.mark.parametrize(("page_size", "kv_heads"), [(12, 3), (256, 1)])
-def test_the_write_kernel_changes_its_tokens_slots_and_no_others(page_size, kv_heads):
-    case = Case(kv_heads, kv_heads, 24, "float32")
+@pytest.mark.parametrize(
+    ("page_size", "kv_heads", "fp8"),
+    [(12, 3, False), (256, 1, False), (24, 1, True), (64, 3, True)],
+)
+def test_the_write_kernel_changes_its_tokens_slots_and_no_others(page_size, kv_heads, fp8):
+    case = Case(kv_heads, kv_heads, 24, "float32", fp8=fp8)
     assert tpu_self_test.write_error(TpuAttention(page_size), case) == 0
