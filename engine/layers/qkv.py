@@ -31,7 +31,8 @@ class SplitHeads(nnx.Module):
             by_head = config.qk_norm and f"{name}.weight" in tensors
             return make_norm(tensors, arch, numerics, name) if by_head else None
 
-        self.config, self.dtype, self.context_length = config, numerics.dtype, arch.context_length
+        self.config, self.context_length = config, arch.context_length
+        self.dtype = "float32" if numerics.native else numerics.dtype
         self.heads, kv_heads = heads_per_device(config, lax.axis_size(AXIS))
         self.kv_heads = kv_heads if config.shared_from is None else 0
         self.query_norm, self.key_norm = norm("query_norm"), norm("key_norm")
