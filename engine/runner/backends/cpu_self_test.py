@@ -21,9 +21,10 @@ from ...attention.cache import RecurrentCache, RecurrentMetadata
 from ...config import Numerics
 from ...distributed.sharding import AXIS, REPLICATED
 from ...kernels.cpu.sampler import SAMPLER_KERNELS
+from ...layers.quantization.int8 import Int8
 from ...layers.rotary import rotary_cos_sin
 from ...layers.step import StepInputs
-from ...loader.assemble import quantize_group
+from ...loader.assemble import apply_methods
 from ...models.decoder import EmbedAndHead, Layer
 from ...models.tensors import specs
 from ...state import LayerState, PagedState
@@ -69,10 +70,12 @@ def _empty_cache(state: LayerState, num_valid: Array) -> Any:
 
 
 def distinct_kinds(arch: Architecture) -> list[LayerKind]:
-    """A few layers that between them have each form of mixer and of MLP, whatever its sizes."""
+    """A few layers that between them have each form of mixer and of MLP, and each method."""
     by_mixer = {(*kind.mixer.specs(arch), kind.mixer.rotary is None): kind for kind in arch.layers}
     by_mlp = {tuple(kind.mlp.specs(arch)): kind for kind in (*arch.layers, *by_mixer.values())}
-    return list(dict.fromkeys([*by_mixer.values(), *by_mlp.values()]))
+    chosen = [*by_mixer.values(), *by_mlp.values()]
+    by_method = {method: kind for kind in (*arch.layers, *chosen) for _, method in kind.methods}
+    return list(dict.fromkeys([*chosen, *by_method.values()]))
 
 
 def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Numerics) -> float:
@@ -90,7 +93,7 @@ def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Num
 
     def compiled(numerics: Numerics) -> Any:
         def run(tensors: dict[str, Array], x: Array, num_valid: Array) -> Array:
-            tensors = quantize_group(tensors, tensor_specs) if numerics.int8 else tensors
+            tensors = apply_methods(apply_methods(tensors, arch, kind), arch, None)
             positions, rotary = jnp.arange(ROWS), kind.mixer.rotary
             cos_sin = rotary and rotary_cos_sin(positions, rotary)
             step = StepInputs(num_valid, positions, cos_sin, ids=positions, embeddings=x)
@@ -107,7 +110,7 @@ def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Num
             )
         )
 
-    native, plain = compiled(numerics), compiled(Numerics("float32", "cpu", numerics.int8))
+    native, plain = compiled(numerics), compiled(Numerics("float32", "cpu"))
     expected = np.asarray(plain(tensors, x, np.int32(ROWS)))
     errors = [
         np.abs(
@@ -116,7 +119,8 @@ def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Num
         for num_valid in LIVE_ROWS
     ]
     # In int8, a difference in the last bit can round an activation to the next of its 255 levels.
-    return float(np.nan_to_num(np.max(errors) / (5e-2 if numerics.int8 else 1e-3), nan=np.inf))
+    rounds = any(isinstance(method, Int8) for _, method in kind.methods)
+    return float(np.nan_to_num(np.max(errors) / (5e-2 if rounds else 1e-3), nan=np.inf))
 
 
 def sampler_error_in_tolerances() -> float:
