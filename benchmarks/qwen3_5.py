@@ -36,6 +36,8 @@ Generate = Callable[[list[list[int]], int], object]  # from prompts, and the tok
 
 
 def save_model(folder: Path, **sizes: Any) -> None:
+    if (folder / "tokenizer.json").exists():
+        return
     config = Qwen3_5TextConfig(**sizes, tie_word_embeddings=True, eos_token_id=0)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     words = {"type": "WordLevel", "vocab": {str(n): n for n in range(1000)}, "unk_token": "0"}
@@ -116,9 +118,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--keep", type=Path, help="a folder that keeps checkpoints between runs")
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        (compare if given.mode == "compare" else scaling)(Path(folder), given)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(given.keep or scratch) / f"{given.mode}-{given.model}-{given.layers}"
+        (compare if given.mode == "compare" else scaling)(folder, given)
 
 
 if __name__ == "__main__":

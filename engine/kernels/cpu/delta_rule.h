@@ -7,6 +7,7 @@
 
 #include <cmath>
 
+#include "activation.h"
 #include "ffi.h"
 #include "rowwise.h"
 #include "tile.h"
@@ -14,7 +15,7 @@
 namespace tokenloom {
 namespace delta_rule {
 
-INLINE Floats silu(Floats x) { return x / (1.0f + exp(0.0f - x)); }
+INLINE Floats silu(Floats x) { return activate(x, Activation::kSilu); }
 
 // A sum over a panel's rows. Even and odd rows add up apart, which hides the latency of `fma`.
 struct RowSum {
