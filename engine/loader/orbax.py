@@ -80,6 +80,8 @@ class OrbaxReader:
         self.arch = with_converted_methods(arch, manifest)
 
     def __call__(self, group: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
+        # The caller's group may have other methods, by which it quantizes what it reads.
+        group = next(own for own in weight_groups(self.arch) if own.layer == group.layer)
         self._check_group(group)
         declared = parts(self.arch, group.kind)
         small = [name for name, part in declared.items() if not part.spec.is_large]

@@ -16,16 +16,16 @@ from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 from tests.quantized import matrices, rewrite
 
 
-def _grid(weight, bits, size, sym):
+def _grid(weight, bits, size, spread):
     """Random scales and zero points [outputs, groups], which roughly cover the weights."""
     shape = len(weight), 1 if size == -1 else -(-weight.shape[1] // size)
     scales = (weight.std() * (4 + 3 * torch.rand(shape)) / 2**bits).half().float()
-    return scales, torch.randint(*(0, 1) if sym else (-3, 4), shape) + 2 ** (bits - 1)
+    return scales, torch.randint(-spread, max(spread, 1), shape) + 2 ** (bits - 1)
 
 
 def _awq(linear, settings):
     size = settings["group_size"]
-    scales, zeros = _grid(linear.weight, 4, size, sym=False)
+    scales, zeros = _grid(linear.weight, 4, size, 4)
     layer = WQLinear_GEMM.from_linear(linear, 4, size, False, scales.T, zeros.T, "cpu")
     widened = dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, size)
     return layer.state_dict(), widened.T
@@ -36,7 +36,8 @@ def _gptq(linear, settings):
     version = qlinear_torch if settings.get("checkpoint_format") == "gptq_v2" else qlinear_torch_zp
     layer = version.QuantLinear(bits, size, inputs, linear.out_features, bias=False)
     layer.device = "cpu"
-    layer.pack(linear, *_grid(linear.weight, bits, size, settings["sym"]), device="cpu")
+    spread = 0 if settings["sym"] else 8 if version is qlinear_torch else 4  # version 1 has no 0
+    layer.pack(linear, *_grid(linear.weight, bits, size, spread), device="cpu")
     order = torch.randperm(inputs) if settings.get("desc_act") else torch.arange(inputs)
     layer.register_buffer("g_idx", (order // layer.group_size).int())
     stored, rows = layer.state_dict(), []

@@ -22,7 +22,9 @@ def fp8(block, skipped=(), scale_name="weight_scale_inv", **settings):
                 continue
             key, weight = f"{name}.weight", tensors[f"{name}.weight"]
             shape = block(weight) if callable(block) else block
-            config = FineGrainedFP8Config(weight_block_size=shape)
+            config = FineGrainedFP8Config(
+                weight_block_size=shape, scale_fmt=settings.get("scale_fmt", "float")
+            )
             quantizer = SimpleNamespace(quantization_config=config)
             parts = Fp8Quantize(quantizer).convert({key: [weight]})
             values, scales = parts[key], parts[f"{key}_scale_inv"]

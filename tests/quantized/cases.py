@@ -21,6 +21,8 @@ SIZES = {
     "mixtral": _SIZES | {"num_hidden_layers": 1},
     "qwen3_moe": _SIZES | {"moe_intermediate_size": 128},
     "gemma3": {},
+    "gpt_oss": {},
+    "deepseek_v3": {"moe_intermediate_size": 32, "q_lora_rank": 64},
     "phi3": {},
     "qwen3_5_moe": {
         "text_config": families.CONFIGS["qwen3_5_moe"]["text_config"]
@@ -39,6 +41,9 @@ CASES = {
         "qwen3_5_moe",
         by_transformers.fp8([32, 32], ["in_proj_a", "in_proj_b"]),
     ),
+    "fp8 by block, DeepSeek": ("deepseek_v3", by_transformers.fp8([8, 32])),
+    "fp8 with E8M0 scales": ("llama", by_transformers.fp8([32, 32], scale_fmt="ue8m0")),
+    "mxfp4": ("gpt_oss", by_transformers.mxfp4),
     "fp8 by tensor": ("gemma3", by_transformers.fp8(None, activation_scheme="static")),
     "fbgemm": (
         "llama",

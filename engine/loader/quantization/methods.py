@@ -25,6 +25,8 @@ def with_stated_methods(
 ) -> Architecture:
     def choose(group: WeightGroup, module: str, spec: Spec) -> Method | None:
         method = quantization.method_of(_describe(family, group, module, spec))
+        if method and any(each.all_layers_along == 1 for each in family.spellings(module)):
+            raise StartupError(f"a quantised {module} table is not supported")
         if method is None or method.format.groups(spec.shape[-1]) > 1:
             return method
         return WeightOnly(replace(method.format, group_size=None))

@@ -6,6 +6,7 @@ import math
 import jax
 import numpy as np
 import pytest
+import transformers
 from jax.sharding import Mesh
 
 from tokenloom.engine import StartupError
@@ -156,6 +157,14 @@ def test_formats_that_keep_their_settings_elsewhere_are_refused_by_name(tmp_path
     (tmp_path / "hf_quant_config.json").write_text("{}")
     with pytest.raises(StartupError, match="modelopt"):
         opened(tmp_path, None)
+
+
+def test_gemma_4s_table_for_each_layer_is_refused_if_it_is_quantized(tmp_path):
+    settings = compressed()
+    settings["config_groups"]["group_0"]["targets"] = ["Embedding"]
+    config = transformers.AutoConfig.for_model("gemma4_text").to_dict()
+    with pytest.raises(StartupError, match="quantised per_layer_embedding"):
+        opened(tmp_path, settings, config)
 
 
 def test_the_flag_must_agree_with_the_checkpoint(tmp_path):

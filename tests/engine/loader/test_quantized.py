@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.conftest import SMALL
 from tests.engine.helpers import greedy, needs_cpu_kernels, random_prompts, run_in_process, slow
+from tests.quantized import by_compressed_tensors
 from tests.quantized.cases import CASES, Checkpoints
 from tests.reference import Reference
 from tests.tiny import edit_json
@@ -73,8 +74,9 @@ def test_the_weights_are_those_that_the_writer_reads_back(case, checkpoints, cap
     folder = checkpoints[case]
     assert_same_tensors(folder / "quantized", folder / "widened")
     assert "no use for" not in caplog.text
-    source = opened(folder / "quantized")
-    assert source.arch == source.reader().arch, "config.json alone must give the same methods"
+    if "E8M0" not in case:  # DeepSeek stores such scales in float32, under the same config
+        source = opened(folder / "quantized")
+        assert source.arch == source.reader().arch, "config.json alone must give the methods"
 
 
 @needs_cpu_kernels
@@ -82,7 +84,8 @@ def test_the_weights_are_those_that_the_writer_reads_back(case, checkpoints, cap
     "case",
     [
         "several config groups",
-        *map(slow, ["fp8 by block, Qwen3.5", "float-quantized", "int-quantized"]),
+        *map(slow, ["fp8 by block, Qwen3.5", "fp8 by block, DeepSeek", "mxfp4"]),
+        *map(slow, ["float-quantized", "int-quantized"]),
         *map(slow, ["pack-quantized", "awq, fused tensors", "gptq", "gptq, desc_act"]),
     ],
 )
@@ -101,7 +104,7 @@ def test_the_cpu_kernels_match_transformers_with_the_same_bits_on_four_devices(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "devices"),
-    [("several config groups", 1), ("pack-quantized", 4), ("gptq, desc_act", 4)],
+    [("several config groups", 1), ("mxfp4", 4), ("pack-quantized", 4), ("gptq, desc_act", 4)],
 )
 def test_the_xla_path_matches_transformers(case, devices, checkpoints, one_bucket):
     folder = checkpoints[case]
@@ -127,7 +130,7 @@ def test_convert_keeps_every_part_in_a_format_that_older_releases_refuse(
 
 
 def test_the_stored_tensors_correct_a_config_that_is_wrong(checkpoints, tmp_path, one_bucket):
-    folder = checkpoints["fp8 by block"]
+    folder = checkpoints["fp8 with E8M0 scales"]
     model = edited(folder, tmp_path, modules_to_not_convert=["mlp"], weight_block_size=[128, 128])
     source = opened(model)
     assert source.arch != source.reader().arch
@@ -144,6 +147,41 @@ def test_zero_points_and_an_order_count_whatever_the_config_says(checkpoints, tm
     model = edited(folder, tmp_path, add_a_bias_of_zeros, sym=True, desc_act=False)
     assert_same_tensors(model, folder / "widened")
     assert "no use for" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_zero_point_of_0_survives_gptqs_version_1(checkpoints, tmp_path):
+    """GPTQModel makes version 1 by subtracting from whole words, so such a zero borrows."""
+
+    def to_version_1(tensors):
+        zeros = [tensor for name, tensor in tensors.items() if name.endswith("qzeros")]
+        assert any((words & 15 == 0).any() for words in zeros)
+        for words in zeros:
+            words -= 0x11111111
+
+    folder = checkpoints["gptq v2"]
+    model = edited(folder, tmp_path, to_version_1, checkpoint_format="gptq")
+    assert_same_tensors(model, folder / "widened")
+
+
+@pytest.mark.slow
+def test_compressed_tensors_may_have_an_activation_order(checkpoints, tmp_path):
+    """The package no longer writes one. Its tensors were GPTQ's, transposed."""
+
+    def rename(tensors):
+        for module in [name.removesuffix("qweight") for name in tensors if "qweight" in name]:
+            tensors[f"{module}qzeros"] += 0x11111111
+            names = {"qweight": "packed", "scales": "scale", "qzeros": "zero_point"}
+            for old, new in (names | {"g_idx": "g_idx"}).items():
+                tensors[f"{module}weight_{new}"] = tensors.pop(module + old).t().contiguous()
+
+    folder = checkpoints["gptq, desc_act"]
+    weights = {"num_bits": 4, "group_size": 32, "symmetric": False, "actorder": "group"}
+    groups = {"group_0": by_compressed_tensors.group(**weights)}
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    model = edited(folder, tmp_path, rename, **settings, config_groups=groups, ignore=["lm_head"])
+    assert all(method.reordered for _, method in opened(model).arch.layers[0].methods)
+    assert_same_tensors(model, folder / "widened")
 
 
 def test_a_tied_config_with_a_quantized_head_is_untied(checkpoints, tmp_path):
