@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from tqdm import tqdm
@@ -22,10 +21,8 @@ from ..distributed.sharding import (
     make_divisible,
     partition_spec,
 )
-from ..layers.quantization.int8 import Int8
 from ..models.decoder import EmbedAndHead, Layer
 from ..models.tensors import WeightGroup, alignments, methods_of, parts, specs, weight_groups
-from ..specs import Spec
 
 # A reader yields the tensors of a weight group, under the names of `models/tensors.py`.
 Reader = Callable[[WeightGroup], Iterable[tuple[str, Any]]]
@@ -136,13 +133,3 @@ def abstract_weights(arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weig
         return FlatModule(shapes, structure)
 
     return Weights(abstract(None), [abstract(kind) for kind in arch.layers])
-
-
-def quantize_group(tensors: dict[str, Array], specs: dict[str, Spec]) -> dict[str, Array]:
-    """Quantize each large matrix to int8 with a scale per output channel, unless it already is."""
-    tensors = dict(tensors)
-    for name, spec in specs.items():
-        if name.endswith(".weight") and spec.is_large and tensors[name].dtype != jnp.int8:
-            for part, tensor in Int8().quantize(tensors[name]).items():
-                tensors[name.removesuffix("weight") + part] = tensor
-    return tensors
