@@ -25,8 +25,9 @@ class ReplyStructure(NamedTuple):
 
     thinking: Thinking = "no"  # reasoning may come before the text
     calls: str = ""  # tool calls may replace the text; this is their structural-tag format, as JSON
-    calls_prefix: str = ""  # a reply that starts with this holds calls
+    calls_prefix: str | tuple[str, ...] = ""  # a reply that starts with such a text holds calls
     think_tags: tuple[str, str] = (THINK_START, THINK_END)  # what opens and closes reasoning
+    text_headers: tuple[str, ...] = ()  # one of these stands before the text, as in Harmony
 
 
 class GrammarSource(NamedTuple):

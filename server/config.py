@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..engine.chat.formats import PARSER_NAMES
-from ..engine.chat.reasoning import REASONING_FORMATS
+from ..engine.chat.reasoning import REASONING_NAMES
 from ..engine.errors import StartupError
 from ..engine.settings import TEXT, flag_of, setting, settings_of
 from ..sampling.checks import BOOLEAN, Checked, Integer, OneOf, check_list
@@ -32,7 +32,7 @@ class ServerConfig:
     )
     reasoning_parser: str = setting(
         "auto",
-        OneOf(("auto", "none", *REASONING_FORMATS)),
+        OneOf(("auto", "none", *REASONING_NAMES)),
         "how the model marks its reasoning (default: as its template suggests)",
         group="chat",
     )

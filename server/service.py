@@ -173,7 +173,7 @@ class Service:
             inputs = replace(
                 inputs,
                 structure=chat.structure,
-                keep_marker_tokens=expected.calls is not None or expected.thinking != "no",
+                keep_marker_tokens=expected.needs_markers,
             )
             if chat.tool_constraint:
                 options["structured_outputs"] = chat.tool_constraint

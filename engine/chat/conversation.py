@@ -46,6 +46,12 @@ def parse_arguments(arguments: str) -> dict[str, Any] | str:
     return {} if parsed is None else parsed if isinstance(parsed, dict) else arguments
 
 
+def argument_members(arguments: str) -> dict[str, Any]:
+    """For a format that can spell only an object. Other arguments become its one member."""
+    parsed = parse_arguments(arguments)
+    return parsed if isinstance(parsed, dict) else {"arguments": arguments}
+
+
 def join_assistant_turns(messages: Sequence[Message]) -> list[Message]:
     """Joins consecutive assistant messages, which some protocols send for the parts of one turn."""
     joined: list[Message] = []

@@ -1,14 +1,17 @@
 """Splits a reply into reasoning, text and tool calls as it arrives."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ...sampling.constraints import Thinking
+from .channels import Header, read_header, skip_end_of_message
 from .formats.base import CallFormat
+from .formats.harmony import Harmony
 from .reader import ParseStep, Part, ReplyReader
-from .reasoning import THINK, ThinkTags
+from .reasoning import THINK, ReasoningFormat
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,16 @@ class ReplyFormat:
     names: frozenset[str] = frozenset()  # of the tools that may be called
     enforced: bool = False  # a grammar keeps the calls well formed
     schemas: Mapping[str, Any] = field(default_factory=dict)  # of each tool's arguments
-    think_tags: ThinkTags = THINK
+    reasoning: ReasoningFormat = THINK
     forced: bool = False  # that grammar permits nothing but calls
+    constrained: bool = False  # the request's own grammar shapes the text
+    channels: bool = False  # the reply is a series of Harmony's messages
+    prefilled: bool = False  # it goes on from a text that the request has begun
+    lead: str = ""  # the template's own newline, with which the model starts its turn
+
+    @property
+    def needs_markers(self) -> bool:
+        return self.calls is not None or self.thinking != "no" or self.channels
 
 
 class ReplyParser:
@@ -32,7 +43,8 @@ class ReplyParser:
             expected.names, expected.schemas, max_held_chars, expected.enforced
         )
         self.is_reasoning = expected.thinking == "open"
-        self._coroutine = self._read_reply()
+        self.is_in_header = expected.channels and not expected.prefilled
+        self._coroutine = self._read_messages() if expected.channels else self._read_reply()
 
     def feed(self, text: str) -> list[Part]:
         self._reader.chars += text
@@ -44,35 +56,104 @@ class ReplyParser:
         return self.feed(text)
 
     def _read_reply(self) -> ParseStep[None]:
-        yield from self._read_reasoning()
-        reader, form, at_start = self._reader, self._expected.calls, True
+        reader, expected, skip_end = self._reader, self._expected, None
+        if not expected.constrained:
+            yield from reader.skip(expected.lead)
+        has_reasoned = yield from self._read_reasoning()
+        if has_reasoned and not expected.constrained and (tags := expected.reasoning.answer_tags):
+            if (yield from reader.skip_one_of(tags[0])):
+                skip_end = partial(self._skip_last, tags[1])
+            elif reader.cut_within(tags[0]):
+                return
+        yield from self._read_text(expected.calls, skip_end)
+
+    def _read_messages(self) -> ParseStep[None]:
+        """Reads Harmony's messages. Two of one kind in a row get a newline between them."""
+        reader, form, previous = self._reader, self._expected.calls, None
+        skip_end = partial(skip_end_of_message, reader)
         while (yield from reader.peek()):
+            header = (yield from read_header(reader)) if self.is_in_header else Header()
+            self.is_in_header, start = False, reader.position
+            is_thought = header.is_analysis and not header.recipient
+            self.is_reasoning = is_thought and self._expected.thinking != "no"
+            kind = "reasoning" if self.is_reasoning else "text"
+            if header.tool and (
+                yield from reader.try_call(reader.read_json_arguments(header.tool))
+            ):
+                previous = None
+                yield from reader.skip_space()
+            else:
+                reader.position = start
+                if not (yield from reader.peek()) and (reader.cut_off or not header.recipient):
+                    return
+                if lead := "\n" * (kind == previous) + (
+                    header.recipient and f"to={header.recipient} "
+                ):
+                    reader.emit(kind, lead)
+                previous = kind
+            if self.is_reasoning:
+                while (yield from reader.peek()) and not (yield from skip_end()):
+                    yield from reader.copy("reasoning", past_space=False)
+            else:
+                yield from self._read_text(None if isinstance(form, Harmony) else form, skip_end)
+            self.is_reasoning, self.is_in_header = False, True
+
+    def _read_text(
+        self, form: CallFormat | None, skip_end: Callable[[], ParseStep[bool]] | None
+    ) -> ParseStep[None]:
+        """Reads text and the calls within it, until the reply ends or `skip_end` finds its end."""
+        reader, at_start = self._reader, True
+        while (yield from reader.peek()) and not (skip_end and (yield from skip_end())):
             start = reader.position
             if form and (form.opener or at_start):
                 yield from reader.skip_space()
-                if (yield from self._skip_opener(form)) and (yield from self._read_calls(form)):
+                opened = yield from self._skip_opener(form)
+                if (opened or (form.prompt_opens and at_start)) and (
+                    yield from self._read_calls(form, opened and bool(form.opener))
+                ):
                     continue
-                if self._expected.forced and reader.cut_within(form.opener):
+                if self._expected.forced and (
+                    reader.cut_within(form.opener) or (form.prompt_opens and reader.cut_off)
+                ):
                     return
             reader.position, at_start = start, False
             yield from reader.copy("text", past_space=bool(form and form.opener))
 
+    def _skip_last(self, tag: str) -> ParseStep[bool]:
+        """Moves past `tag` if only whitespace follows it."""
+        reader, start = self._reader, self._reader.position
+        if (yield from reader.skip(tag)):
+            yield from reader.skip_space()
+            if not (yield from reader.peek()):
+                return True
+        reader.position = start
+        return reader.cut_within(tag)
+
     def _skip_opener(self, form: CallFormat) -> ParseStep[bool]:
         """A grammar guards only what follows the real opener, so under one nothing else counts."""
-        if (yield from self._reader.skip(form.opener)):
+        reader = self._reader
+        if (yield from reader.skip(form.opener)):
             return True
-        lenient = bool(form.implied_opener) and not self._expected.enforced
-        return lenient and (yield from self._reader.comes_next(form.implied_opener))
+        if self._expected.enforced or self._expected.constrained:
+            return False
+        if form.other_opener and (yield from reader.skip(form.other_opener)):
+            return True
+        return bool(form.implied_opener) and (yield from reader.comes_next(form.implied_opener))
 
-    def _read_reasoning(self) -> ParseStep[None]:
-        reader, (start_tag, end_tag) = self._reader, self._expected.think_tags
-        if self._expected.thinking == "optional":
+    def _read_reasoning(self) -> ParseStep[bool]:
+        """Returns whether the reply has any."""
+        reader, expected, form = self._reader, self._expected, self._expected.calls
+        (start_tag, end_tag), start = expected.reasoning.tags, reader.position
+        if expected.thinking == "optional":
             yield from reader.skip_space()
             self.is_reasoning = yield from reader.skip(start_tag)
             if not self.is_reasoning:
-                reader.position = 0
-        if self.is_reasoning:
-            yield from reader.skip_space()
+                reader.position = start
+        if not self.is_reasoning:
+            return False
+        is_free = not (expected.enforced or expected.constrained)
+        opener = form.opener if form and form.ends_reasoning and is_free else ""
+        yield from reader.skip_space()
         while self.is_reasoning and (yield from reader.peek()):
             start = reader.position
             yield from reader.skip_space()
@@ -80,28 +161,35 @@ class ReplyParser:
                 self.is_reasoning = False
                 if (yield from reader.skip("\n")):
                     yield from reader.skip("\n")
+            elif opener and (yield from reader.comes_next(opener)):
+                self.is_reasoning = False
             else:
                 reader.position = start
                 yield from reader.copy("reasoning", past_space=True)
+        return True
 
-    def _read_calls(self, form: CallFormat) -> ParseStep[bool]:
+    def _read_calls(self, form: CallFormat, has_opener: bool) -> ParseStep[bool]:
         """Reads all the calls that follow one opener. Returns False if there are none."""
         reader = self._reader
         # Mistral lists its calls, and so does many a model that is taught the generic format.
-        listed = yield from reader.skip_one_of("[" if form.opener else "")
+        listed = yield from reader.skip_one_of("[" if has_opener else "")
         found, end = False, reader.position
         while (yield from reader.try_call(form.read_call(reader, first=not found))):
             found = True
             closed = listed and form.closer != "]" and (yield from reader.skip_one_of("]"))
-            if (yield from reader.skip_one_of(form.closer)) or closed:
+            if (yield from reader.skip_one_of(form.closer)):
                 return True
             if reader.cut_within(form.closer):
                 reader.position = len(reader.chars)
                 return True
+            if closed:
+                return True
             yield from reader.skip_one_of(*form.commas)
             end = reader.position
         # Under a grammar only the token limit can break a call, so its start is not shown as text.
-        begun = bool(form.opener) or reader.chars[end : end + 1] == ["{"]
-        unfinished = self._expected.enforced and reader.cut_off and begun and not found
+        # Where calls are listed up to an `end`, that holds for the later ones too.
+        begun = has_opener or (not form.opener and reader.chars[end : end + 1] == ["{"])
+        unfinished = self._expected.enforced and reader.cut_off and begun
+        unfinished = unfinished and (not found or bool(form.end))
         reader.position = len(reader.chars) if unfinished else end
         return found or unfinished

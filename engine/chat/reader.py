@@ -109,10 +109,28 @@ class ReplyReader:
         if past_space:
             yield from self.skip_space()
         self.position = max(self.position, start + 1)
+        self.emit(kind, self.since(start))
+
+    def emit(self, kind: Literal["text", "reasoning"], text: str) -> None:
         if self._out and self._out[-1].kind == kind:
-            self._out[-1] = Part(kind, self._out[-1].text + self.since(start))
+            self._out[-1] = Part(kind, self._out[-1].text + text)
         else:
-            self._out.append(Part(kind, self.since(start)))
+            self._out.append(Part(kind, text))
+
+    def read_name(self, *followers: str) -> ParseStep[str | None]:
+        """Moves past a tool's name, if one of `followers` comes after it."""
+        for name in sorted(self.tool_names, reverse=True):  # a longer name before its own start
+            for follower in followers:
+                if (yield from self.comes_next(name + follower)):
+                    self.position += len(name)
+                    return name
+        return None
+
+    def skip_tail(self, *words: str) -> ParseStep[None]:
+        """Moves past the words that close a whole call. Any may be absent, or cut off."""
+        for word in words:
+            if not (yield from self.skip_one_of(word)) and self.cut_within(word):
+                self.position = len(self.chars)
 
     def scan_object(
         self, into: list[str] | None = None, stop_at_inner_object: bool = False
@@ -136,6 +154,9 @@ class ReplyReader:
 
     def read_json_arguments(self, name: str) -> ParseStep[Ending]:
         """Streams the JSON object at the cursor as the arguments of a call to `name`."""
+        yield from self.skip_space()
+        if (yield from self.peek()) != "{":
+            return None
         self._held, self._unsent, start = [Part("call", name)], ["{"], self.position
         self.position += 1
         if (yield from self.scan_object(into=self._unsent)):
@@ -189,6 +210,10 @@ class ReplyReader:
         ):
             self._out += self._held
             self._held = None
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def strict_json(text: str, *, partial: bool = False) -> object:

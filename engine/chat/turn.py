@@ -67,6 +67,7 @@ class Turn:
 
     def add(self, event: Event) -> list[Change]:
         self.last, was_reasoning = event, self._parser.is_reasoning
+        was_in_header = self._parser.is_in_header
         if event.finish_reason:
             parts = self._parser.finish(event.text, cut_off=self.cut_off)
         else:
@@ -76,7 +77,7 @@ class Turn:
             self.reasoning_tokens += was_reasoning or self._parser.is_reasoning
             self._pending_events += [event] if event.piece else []
         changes = [change for part in parts for change in self._apply(part)]
-        if parts or was_reasoning:
+        if parts or was_reasoning or was_in_header:
             self._pending_events.clear()
         if event.finish_reason and self._open:
             self._open.whole = not self.cut_off

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,20 +26,20 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _ALPHABET = _byte_level_alphabet()
+# Each token that a reply parser must see, with a test of the chat templates under which it must.
+Markers = Mapping[str, Callable[[str], bool]]
 
 
 class Tokenizer:
     """Safe to use from several threads: nothing changes the backend's settings after loading."""
 
-    def __init__(self, backend: Any, markers: Collection[str] = ()) -> None:
-        """`markers` are the tokens that reply parsers must see, even if they are special."""
-        self.backend, self._markers = backend, markers
+    def __init__(self, backend: Any, markers: Markers | None = None) -> None:
+        self.backend, self._markers = backend, markers or {}
         self.size = max(backend.get_vocab().values()) + 1
         added = backend.added_tokens_decoder
         self.special_ids = frozenset(
             {*backend.all_special_ids, *(i for i, token in added.items() if token.special)}
         )
-        self.marker_ids = frozenset(i for i, token in added.items() if token.content in markers)
         self._pieces = {i: token.content.encode() for i, token in added.items() if token.special}
         self.ordinary_pieces: dict[int, bytes] = {}  # a cache of tokens that are not special
         self._added = {i: token.content for i, token in added.items()}
@@ -49,7 +49,7 @@ class Tokenizer:
 
     @classmethod
     def load(
-        cls, folder: Path, chat_template: str | None, markers: Collection[str] = ()
+        cls, folder: Path, chat_template: str | None, markers: Markers | None = None
     ) -> "Tokenizer | None":
         if not any((folder / name).is_file() for name in _FILES):
             if chat_template is not None:
@@ -82,7 +82,13 @@ class Tokenizer:
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
-        return ControlTokens(self.backend, self._markers)
+        return ControlTokens(self.backend, {self._added[i] for i in self.marker_ids})
+
+    @cached_property
+    def marker_ids(self) -> frozenset[int]:
+        """The tokens that reply parsers must see, even if they are special."""
+        template, tests = str(self.backend.chat_template), self._markers
+        return frozenset(i for i, t in self._added.items() if t in tests and tests[t](template))
 
     @property
     def end_token_id(self) -> int | None:

@@ -82,6 +82,7 @@ class Jobs:
             text = re.sub(r"^\n{1,2}", "", text.partition(think_end)[2])
         if structure.calls and text.startswith(structure.calls_prefix):
             return
+        text = text.removeprefix(next(filter(text.startswith, structure.text_headers), ""))
         if kind == "regex":
             if not compile_regex(constraint).fullmatch(text):
                 raise GrammarError("it does not match the regex")
@@ -99,13 +100,16 @@ def _schema(kind: str, constraint: Any) -> Any:
 
 
 def _with_structure(source: GrammarSource, structure: ReplyStructure) -> GrammarSource:
-    if structure.thinking == "no" and not structure.calls:
+    if structure.thinking == "no" and not (structure.calls or structure.text_headers):
         return source
     body = (
         json.loads(source.text)["format"]
         if source.is_tags
         else {"type": "grammar", "grammar": source.text}
     )
+    if structure.text_headers:
+        headers = [{"type": "const_string", "value": each} for each in structure.text_headers]
+        body = {"type": "sequence", "elements": [{"type": "or", "elements": headers}, body]}
     if structure.calls:
         try:
             calls, unenforced = rewrite_tags({"format": json.loads(structure.calls)})

@@ -84,9 +84,13 @@ VALUES = {
     "--tool-call-parser": [
         Reading("qwen3_json", "hermes"),
         Reading("llama4_json", "llama3_json"),
+        Reading("granite_toolcall_parser", "qwen3_coder"),
         Reading(_PARSERS, "auto", _ANY_CALLS),
     ],
-    "--reasoning-parser": [Reading(_PARSERS, "auto", _ANY_REASONING)],
+    "--reasoning-parser": [
+        Reading("granite_thinking_parser nemotron_v3", "qwen3"),
+        Reading(_PARSERS, "auto", _ANY_REASONING),
+    ],
 }
 
 # For a value of one of our flags that we lack.

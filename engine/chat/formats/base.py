@@ -1,17 +1,20 @@
 """What a tool-call format declares, and how formats with JSON arguments are written and read."""
 
-import json
 import re
 from typing import Any, ClassVar
 
 from ....sampling.errors import invalid
-from ..reader import Ending, ParseStep, ReplyReader, strict_json
+from ..conversation import Call
+from ..reader import Ending, ParseStep, ReplyReader, strict_json, to_json
+from ..structural_tags import either, optional, regex, sequence, text_without
 from ..tools import Tool, ToolUse
 
 _OBJECT_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*("(?:[^"\\]|\\.)*")'
     r'\s*,\s*"(?:arguments|parameters)"\s*:\s*'
 )
+
+TemplateTurn = dict[str, Any]  # a message as a chat template takes it
 
 
 class CallFormat:
@@ -25,10 +28,14 @@ class CallFormat:
     aliases: ClassVar[tuple[str, ...]] = ()  # other servers' names for it
     priority: ClassVar[int] = 0  # when several formats match a template, the highest wins
     markers: ClassVar[tuple[str, ...]] = ()  # the parser must see these even if they are special
+    # Other families give these markers other meanings, so they count only if the template matches.
+    shared_markers: ClassVar[tuple[str, ...]] = ()
+    end_tokens: ClassVar[tuple[str, ...]] = ()  # they end a reply, whatever the checkpoint lists
 
     opener: ClassVar[str] = ""  # empty if calls can only make up the whole reply
     start: ClassVar[str] = ""
     head: ClassVar[str]  # NAME stands for the tool's name
+    after_head: ClassVar[str] = ""  # a regex for what may vary between `head` and the arguments
     tail: ClassVar[str] = ""
     separator: ClassVar[str]
     end: ClassVar[str] = ""
@@ -37,15 +44,38 @@ class CallFormat:
     commas: ClassVar[str] = ","
     closer: ClassVar[str] = ""
     implied_opener: ClassVar[str] = ""  # a call that starts so is read even without its opener
+    other_opener: ClassVar[str] = ""  # a model that no grammar holds may write this one instead
+    prompt_opens: ClassVar[bool] = False  # the prompt ends with the opener of a reply's first call
+    ends_reasoning: ClassVar[bool] = False  # the model may open a call without closing its thought
     arguments_style: ClassVar[str] = "json"  # the grammar's name for the way they are written
+    result_role: ClassVar[str] = "tool"  # of a result, under a template that shows no calls
 
     def matches(self, template: str) -> bool:
         """Whether a model with this chat template writes its calls in this format."""
         raise NotImplementedError
 
-    def history_call_id(self, call_id: str) -> str:
-        """The id under which a template that `matches` is shown an earlier call."""
-        return call_id
+    def history_call_id(self, call: Call, index: int) -> str:
+        """The id under which a template that `matches` is shown a conversation's nth call."""
+        return call.id
+
+    def calls_as_turns(self, turn: TemplateTurn, calls: tuple[Call, ...]) -> list[TemplateTurn]:
+        """Adds earlier calls to their turn, for a template that shows only a turn's text."""
+        written = self.write([(call.name, call.arguments) for call in calls])
+        return [turn | {"content": turn["content"] + written}]
+
+    def adapt_turns(self, turns: list[TemplateTurn]) -> list[TemplateTurn]:
+        """This and the next two work round the faults of templates that `matches` accepts."""
+        return turns
+
+    def adapt_tool(self, tool: Tool) -> Tool:
+        return tool
+
+    def adapt_prompt(self, prompt: str) -> str:
+        return prompt
+
+    def after_prefill(self) -> "CallFormat":
+        """The format for a reply that goes on from a text which the request has begun."""
+        return self
 
     def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
         """Reads one call at the cursor. `first` is true for the one that follows the opener.
@@ -79,13 +109,14 @@ class CallFormat:
     def write(self, calls: list[tuple[str, str]]) -> str:
         """Spells out calls, each given as a name and JSON arguments."""
         written = (
-            self._head(name) + self.spell_arguments(arguments) + self.tail
-            for name, arguments in calls
+            self.spell_head(name, index) + self.spell_arguments(arguments) + self.tail
+            for index, (name, arguments) in enumerate(calls)
         )
         return self.opener + self.start + self.separator.join(written) + self.end
 
-    def spell_name(self, name: str) -> str:
-        return json.dumps(name, ensure_ascii=False)[1:-1]
+    def spell_head(self, name: str, index: int) -> str:
+        """`head`, and then a match of `after_head`."""
+        return self._head(name)
 
     def spell_arguments(self, arguments: str) -> str:
         return arguments
@@ -95,38 +126,39 @@ class CallFormat:
         """The text that every run of calls starts with."""
         return self.opener + self.start + self.head.partition("NAME")[0]
 
+    def prefixes(self, use: ToolUse) -> tuple[str, ...]:
+        """Every text of `calls_grammar` starts with one of these."""
+        return (self.prefix,)
+
     def calls_grammar(self, use: ToolUse) -> dict[str, Any]:
         """The grammar of one or more calls, in xgrammar's format for structural tags."""
-        tags = [
-            {
-                "type": "tag",
-                "begin": self._head(tool.name),
-                "content": self._arguments_grammar(tool, use),
-                "end": self.tail,
-            }
-            for tool in use.callable
-        ]
+        return sequence(self.opener + self.start, self.list_grammar(use), self.end)
+
+    def list_grammar(self, use: ToolUse) -> dict[str, Any]:
+        """The grammar of what stands between `start` and `end`."""
+        tags = []
+        for tool in use.callable:
+            content = self._arguments_grammar(tool, use)
+            content = sequence(regex(self.after_head), content) if self.after_head else content
+            begin = self._head(tool.name)
+            tags.append({"type": "tag", "begin": begin, "content": content, "end": self.tail})
         calls = {"type": "tags_with_separator", "tags": tags, "separator": self.separator}
-        calls |= {"at_least_one": True, "stop_after_first": not use.parallel or bool(use.only)}
-        parts = [self.opener + self.start, calls, self.end]
-        elements = [
-            {"type": "const_string", "value": p} if isinstance(p, str) else p for p in parts if p
-        ]
-        return {"type": "sequence", "elements": elements}
+        return calls | {
+            "at_least_one": True,
+            "stop_after_first": not use.parallel or bool(use.only),
+        }
 
     def reply_grammar(self, use: ToolUse) -> dict[str, Any]:
         """The grammar of a whole reply: calls if they are required, or else text or calls."""
         if use.mode == "required":
             return self.calls_grammar(use)
         if not self.opener:
-            text = {"type": "regex", "pattern": r"\s*([^{\s][\s\S]*)?"}
-            return {"type": "or", "elements": [self.calls_grammar(use), text]}
-        text = {"type": "regex", "pattern": rf"(?s)(?!.*{re.escape(self.opener)}).*"}
-        calls = {"type": "optional", "content": self.calls_grammar(use)}
-        return {"type": "sequence", "elements": [text, calls]}
+            return either(self.calls_grammar(use), regex(r"\s*([^{\s][\s\S]*)?"))
+        return sequence(text_without(self.opener), optional(self.calls_grammar(use)))
 
     def _head(self, name: str) -> str:
-        return self.head.replace("NAME", self.spell_name(name))
+        is_in_json = '"NAME"' in self.head
+        return self.head.replace("NAME", to_json(name)[1:-1] if is_in_json else name)
 
     def _arguments_grammar(self, tool: Tool, use: ToolUse) -> dict[str, Any]:
         """One odd tool must not fail a request, so only a strict one's schema can be refused."""

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from ..conversation import Call
 from ..reader import Ending, ParseStep, ReplyReader
 from .base import CallFormat
 
@@ -15,9 +16,9 @@ class Mistral(CallFormat):
     def matches(self, template: str) -> bool:
         return "[TOOL_CALLS]" in template
 
-    def history_call_id(self, call_id: str) -> str:
+    def history_call_id(self, call: Call, index: int) -> str:
         """Mistral's templates insist on nine letters or digits."""
-        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+        return hashlib.sha256(call.id.encode()).hexdigest()[:9]
 
 
 class MistralBareNames(Mistral):
@@ -40,6 +41,6 @@ class MistralBareNames(Mistral):
             if (yield from reader.skip("[CALL_ID]")):
                 while (yield from reader.peek()).isalnum():
                     reader.position += 1
-            if (yield from reader.skip("[ARGS]")) and (yield from reader.peek()) == "{":
+            if (yield from reader.skip("[ARGS]")):
                 return (yield from reader.read_json_arguments(name))
         return None

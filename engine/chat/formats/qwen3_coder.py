@@ -4,13 +4,14 @@ A string is written as it is, and any other value as JSON. So only the tool's sc
 string "1" from the number.
 """
 
-import json
+from functools import partial
 from typing import Any
 
-from ..argument_types import argument_types, typed_value
-from ..conversation import parse_arguments
-from ..reader import Ending, ParseStep, ReplyReader
+from ..raw_values import raw_texts, read_raw_value
+from ..reader import Ending, ParseStep, ReplyReader, to_json
 from .base import CallFormat
+
+_CLOSERS = "\n</parameter>", "</parameter>"
 
 
 class Qwen3Coder(CallFormat):
@@ -23,23 +24,18 @@ class Qwen3Coder(CallFormat):
     def matches(self, template: str) -> bool:
         return all(tag in template for tag in ("<tool_call>", "<function=", "<parameter="))
 
-    def spell_name(self, name: str) -> str:
-        return name
-
     def spell_arguments(self, arguments: str) -> str:
-        parsed = parse_arguments(arguments)
-        members = parsed if isinstance(parsed, dict) else {"arguments": arguments}
-        texts = {key: v if isinstance(v, str) else _json(v) for key, v in members.items()}
-        return "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+        texts = raw_texts(arguments).items()
+        return "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts)
 
     def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
         if not (yield from reader.skip("<function=")):
             return None
-        for name in sorted(reader.tool_names):
-            if (yield from reader.skip(name + ">")):
-                break
-        else:
+        if (name := (yield from reader.read_name(">"))) is None:
             return None
+        reader.position += 1
+        schema = reader.schemas.get(name) or {}
+        skip_end = partial(self._skip_end_of_value, reader, schema)
         reader.open_call(name)
         reader.add_arguments("{")
         separator = ""
@@ -56,30 +52,11 @@ class Qwen3Coder(CallFormat):
             if char != ">":
                 return "cut" if reader.cut_within("") else None
             key, reader.position = reader.since(start), reader.position + 1
-            reader.add_arguments(f"{separator}{_json(key)}: ")
-            if not (yield from self._read_value(reader, reader.schemas.get(name) or {}, key)):
+            reader.add_arguments(f"{separator}{to_json(key)}: ")
+            yield from reader.skip("\n")
+            if not (yield from read_raw_value(reader, schema, key, _CLOSERS, skip_end)):
                 return "cut" if reader.cut_off else None
             separator = ", "
-
-    def _read_value(self, reader: ReplyReader, schema: dict[str, Any], key: str) -> ParseStep[bool]:
-        """A string is streamed. Any other value must be whole before its type is known."""
-        yield from reader.skip("\n")
-        types = argument_types(schema, key)
-        start, is_string = reader.position, types == {"string"}
-        reader.add_arguments('"' * is_string)
-        while char := (yield from reader.peek()):
-            end = reader.position
-            if char in "\n<" and (yield from self._skip_end_of_value(reader, schema)):
-                text = "".join(reader.chars[start:end])
-                reader.add_arguments('"' if is_string else typed_value(text, types))
-                return True
-            reader.position = end
-            if reader.cut_within("\n</parameter>", "</parameter>"):
-                return False
-            reader.position += 1
-            if is_string:
-                reader.add_arguments(_json(char)[1:-1])
-        return False
 
     def _skip_end_of_value(self, reader: ReplyReader, schema: dict[str, Any]) -> ParseStep[bool]:
         """A value may itself mention the closing tag, so what follows that tag decides."""
@@ -99,7 +76,3 @@ class Qwen3Coder(CallFormat):
                 if (yield from reader.comes_next(f"<parameter={key}>")):
                     return True
         return (yield from reader.comes_next(self.tail))
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

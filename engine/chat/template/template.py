@@ -13,12 +13,13 @@ from ....sampling.errors import invalid
 from ...errors import first_line
 from ...tokenizer.tokenizer import Tokenizer
 from ..conversation import Call, Message
-from ..formats import choose_format
+from ..formats import GENERIC, choose_format
 from ..formats.base import CallFormat
+from ..formats.harmony import Harmony
 from ..parser import ReplyFormat, ReplyParser
-from ..reasoning import THINK, choose_think_tags
+from ..reasoning import THINK, choose_reasoning
 from ..tools import Tool
-from .dialect import REASONING_KEYS, Dialect
+from .dialect import REASONING_KEYS, TOOL_PLACES, Dialect
 from .repairs import REPAIRS, Draft, Repair, Variants
 from .tracing import Tracer
 
@@ -41,11 +42,14 @@ class ChatTemplate:
         steering = inspect.signature(tokenizer.backend.apply_chat_template).parameters
         self.reserved_variables = {"messages", *steering}
         self.knows_developer = any(role in self.source for role in ('"developer"', "'developer'"))
-        self._think_tags = choose_think_tags("auto", self.source) or THINK
+        self._think_tags = (choose_reasoning("auto", self.source) or THINK).tags
         suggested = choose_format("auto", self.source)
         self._dialect = self._find_dialect(suggested)
         self.shows_tools = _PROBE in self._probe([_USER], [replace(_TOOL, name=_PROBE)])
+        self.shows_calls = _PROBE in self._probe([_USER, _CALLING, _RESULT], [_TOOL])
         self.call_format = suggested if suggested and self._writes_calls_in(suggested) else None
+        self.thinking_switch = self._find_thinking_switch()
+        self.lead = self._find_lead()
 
     def render(self, draft: Draft, given: Sequence[Repair], variables: dict[str, Any]) -> str:
         """Returns a prompt that holds every text. The `given` repairs are always made."""
@@ -104,8 +108,8 @@ class ChatTemplate:
     def _apply(
         self, dialect: Dialect, messages: list[Message], tools: list[Tool], **variables: Any
     ) -> str:
-        shown = [tool.for_template() for tool in tools] or ([] if dialect.needs_tools else None)
-        return self._tokenizer.render([*map(dialect.spell, messages)], tools=shown, **variables)
+        turns, shown = dialect.spell(messages, tools)
+        return dialect.form.adapt_prompt(self._tokenizer.render(turns, **variables | shown))
 
     def _probe(
         self,
@@ -120,31 +124,58 @@ class ChatTemplate:
             return ""
 
     def _find_dialect(self, form: CallFormat | None) -> Dialect:
-        def first(changes: list[dict[str, Any]], *conversations: list[Message]) -> Dialect:
+        def first(
+            changes: list[dict[str, Any]], *conversations: list[Message], tool: Tool = _TOOL
+        ) -> Dialect:
             for candidate in (replace(dialect, **change) for change in changes):
-                prompts = (self._probe(each, [_TOOL], candidate) for each in conversations)
+                prompts = (self._probe(each, [tool], candidate) for each in conversations)
                 if any(_PROBE in prompt and not _PRINTED_PART.search(prompt) for prompt in prompts):
                     return candidate
             return dialect
 
-        dialect = Dialect(call_id=form.history_call_id) if form else Dialect()
+        dialect = Dialect(form or GENERIC)
         dialect = first([{}, {"content_parts": True}], [Message("user", _PROBE)])
         dialect = replace(dialect, needs_tools=not self._probe([_USER], [], dialect))
         text, null = {"text_arguments": True}, {"null_content": True}
-        dialect = first([{}, text, null, text | null], [_USER, _CALLING, _RESULT])
+        spellings: list[dict[str, Any]] = [{}, text, null, text | null]
+        if form:
+            places = [{"tool_place": place} for place in TOOL_PLACES]
+            dialect = first(places, [_USER], tool=replace(_TOOL, name=_PROBE))
+            spellings.append({"calls_in_content": True})
+        dialect = first(spellings, [_USER, _CALLING, _RESULT])
+        if dialect.calls_in_content:
+            roles = [{"result_role": dialect.form.result_role}]
+            dialect = first(roles, [_USER, _CALLING, replace(_RESULT, text=_PROBE)])
         thinking = Message("assistant", "b", reasoning=_PROBE)
         calling = replace(thinking, text="", calls=(Call("a", "f", "{}"),))
         keys = [{"reasoning_key": key} for key in REASONING_KEYS]
         return first(keys, [_USER, thinking], [_USER, calling, _RESULT])
 
+    def _find_thinking_switch(self) -> str | None:
+        """The variable that turns reasoning on and off. DeepSeek and Granite call it `thinking`."""
+        if "enable_thinking" in self.source:
+            return "enable_thinking"
+        on, off = (
+            self._probe([_USER], [], add_generation_prompt=True, thinking=value)
+            for value in (True, False)
+        )
+        return "thinking" if on != off else None
+
+    def _find_lead(self) -> str:
+        """GLM's templates start an assistant's turn with a newline, which the model must write."""
+        opened = self._probe([_USER], [], add_generation_prompt=True)
+        answered = self._probe([_USER, Message("assistant", "b")], [])
+        is_open = opened != self._probe([_USER], []) and not opened.endswith("\n")
+        return "\n" * (is_open and answered.startswith(opened + "\n"))
+
     def _writes_calls_in(self, form: CallFormat) -> bool:
         """Whether the format reads back a call as the template writes it. Many share their tags."""
-        calling = self._probe([_USER, _CALLING, _RESULT], [_TOOL])
-        if _PROBE not in calling:
+        if not self.shows_calls:
             return True
+        calling = self._probe([_USER, _CALLING, _RESULT], [_TOOL])
         speaking = self._probe([_USER, Message("assistant", "0")], [_TOOL])
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(calling, speaking, strict=False))
         start = 0 if form.opener else len([*shared])  # with no opener, a call starts its reply
-        parser = ReplyParser(ReplyFormat(calls=form, names=frozenset("f")))
-        parts = parser.finish(calling[start:], cut_off=False)
+        expected = ReplyFormat(calls=form, names=frozenset("f"), channels=isinstance(form, Harmony))
+        parts = ReplyParser(expected).finish(calling[start:], cut_off=False)
         return _PROBE in "".join(part.text for part in parts if part.kind == "arguments")

@@ -34,6 +34,7 @@ class SchemaConverter:
     """`relax` is given each refusal. It returns whether it has dropped the keywords at fault."""
 
     strings = p.ANYTHING  # what any string may hold
+    guards_repeats = True  # the guard in `distinct` reads only JSON
 
     def __init__(self, document: Document, relax: Callable[[KeywordError], bool]) -> None:
         self.document, self._relax = document, relax
@@ -49,7 +50,7 @@ class SchemaConverter:
             member=lambda key, nodes: [key, colon, self.value(nodes)],
             separator=self.comma,
         )
-        self._objects = ObjectConverter(document, self.builder, syntax)
+        self.objects = ObjectConverter(document, self.builder, syntax)
         self._values: dict[tuple[Any, ...], Rule] = {}
         self._pending: list[tuple[Rule, Callable[[], Alternatives]]] = []
 
@@ -84,6 +85,12 @@ class SchemaConverter:
         found = (a for c in self.document.expand(nodes) for a in self._alternatives(c, strings))
         return list(dict.fromkeys(map(tuple, found)))
 
+    def constants(self, values: list[Any]) -> Alternatives:
+        return [[_constant(value)] for value in values]
+
+    def string(self, conjunction: Conjunction) -> Rule:
+        return self.scalars.string(conjunction)
+
     def _attempt(self, write: Callable[[], Alternatives]) -> Alternatives:
         while True:
             try:
@@ -94,7 +101,7 @@ class SchemaConverter:
 
     def _alternatives(self, conjunction: Conjunction, strings: bool) -> Alternatives:
         if (values := self.document.enum_values(conjunction)) is not None:
-            return [[_constant(value)] for value in values if strings or not isinstance(value, str)]
+            return self.constants([v for v in values if strings or not isinstance(v, str)])
         refuse_unsupported(conjunction, "any")
         alternatives: Alternatives = []
         for kind in conjunction.generated_types():
@@ -110,7 +117,7 @@ class SchemaConverter:
                 elif kind == "array":
                     alternatives.append([self._array(narrowed)])
                 elif kind == "string":
-                    alternatives.append([self.scalars.string(narrowed)])
+                    alternatives.append([self.string(narrowed)])
                 else:
                     alternatives.append([self.scalars.number(narrowed, kind)])
         return alternatives
@@ -120,13 +127,13 @@ class SchemaConverter:
     ) -> Rule:
         opener, closer = map(quoted, "[]" if kind == "array" else "{}")
         alternatives: Alternatives = [[opener, closer]] if empty else []
-        if distinct:
+        if distinct and self.guards_repeats:
             opener = self.builder.add([opener], capture=CAPTURE)
         alternatives.append([opener, self.space, content, self.space, closer])
         return self.builder.add(*alternatives, empty_reason=empty_reason(conjunction, kind))
 
     def _object(self, conjunction: Conjunction) -> Rule:
-        content, empty, has_unnamed = self._objects.members(conjunction)
+        content, empty, has_unnamed = self.objects.members(conjunction)
         # An object about which nothing is said, as in `json_object`, is spared the guard's cost.
         distinct = has_unnamed and any(any(conjunction.values(key)) for key in _ON_KEYS)
         return self._enclose("object", content, conjunction, empty=empty, distinct=distinct)
@@ -142,6 +149,8 @@ class SchemaConverter:
             return [n for first, others in layouts for n in first[index : index + 1] or others]
 
         sets = [node for node in conjunction.nodes if node.get("uniqueItems") and max_count > 1]
+        if sets and not self.guards_repeats:
+            raise cannot_enforce("uniqueItems", sets[0], "this format's values are not JSON")
         if sets and min_count > 1 and not prefix_length and self._count(schemas(0)) < min_count:
             raise cannot_enforce("uniqueItems", sets[0], "there are fewer values than minItems")
         count = max(prefix_length, 1)

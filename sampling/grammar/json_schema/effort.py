@@ -3,12 +3,21 @@
 from typing import Any
 
 from ...constraints import GrammarError
+from .arguments import KeywordsConverter
 from .converter import SchemaConverter
 from .document import Document
-from .qwen_xml import XmlConverter
+from .gemma import GemmaConverter
 from .schema import KeywordError, keys_of, pointer
+from .xml import GlmXmlConverter, GlmXmlLinesConverter, QwenXmlConverter
 
-STYLES = {"json": SchemaConverter, "qwen_xml": XmlConverter}
+STYLES = {
+    "json": SchemaConverter,
+    "qwen_xml": QwenXmlConverter,
+    "glm_xml": GlmXmlConverter,
+    "glm_xml_lines": GlmXmlLinesConverter,
+    "gemma": GemmaConverter,
+    "python": KeywordsConverter,
+}
 MAX_RESTARTS = 20
 
 

@@ -19,6 +19,7 @@ class MemberSyntax(NamedTuple):
     member: Callable[[Symbol, list[Schema]], list[Symbol]]  # a key, and a value for the schemas
     separator: list[Symbol]
     distinct_keys: bool = True  # whether the matcher can keep undeclared keys from repeating
+    alphabetical: bool = False  # the order of declared keys, in place of the schema's
 
 
 class Members(NamedTuple):
@@ -37,6 +38,7 @@ class ObjectConverter:
         min_count, max_count = size_limits(conjunction, "Properties")
         required = set(conjunction.names("required"))
         names = list(dict.fromkeys(conjunction.names("properties") + conjunction.names("required")))
+        names = sorted(names, key=str.lower) if syntax.alphabetical else names
         additional = self._additional_member(conjunction, names)
         if (
             min_count > len(required) + 1

@@ -1,0 +1,36 @@
+"""Gemma 4: `<|tool_call>call:f{a:1,b:<|"|>raw text<|"|>}<tool_call|>`."""
+
+from ....sampling.grammar.gemma_values import QUOTE, spell_value
+from ..conversation import argument_members
+from ..literals import LiteralSyntax, read_literal_arguments
+from ..reader import Ending, ParseStep, ReplyReader
+from .base import CallFormat
+
+_SYNTAX = LiteralSyntax((QUOTE,), has_escapes=False, assigners=":=")
+
+
+class Gemma4(CallFormat):
+    name = "gemma4"
+    markers = "<|tool_call>", "<tool_call|>", QUOTE
+    end_tokens = "<turn|>", "<|tool_response>"
+    opener, head, tail = "<|tool_call>", "call:NAME", "<tool_call|>"
+    separator, commas, closer = opener, "", tail
+    arguments_style, ends_reasoning = "gemma", True
+
+    def matches(self, template: str) -> bool:
+        return self.opener in template
+
+    def adapt_prompt(self, prompt: str) -> str:
+        """Early templates close the model's turn between its text and its calls."""
+        return prompt.replace(f"<turn|>\n{self.opener}", self.opener)
+
+    def spell_arguments(self, arguments: str) -> str:
+        return spell_value(argument_members(arguments))
+
+    def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
+        """Some checkpoints leave out the word `call`, or put the arguments in parentheses."""
+        if not (yield from reader.skip_one_of("call:", ":")):
+            return None
+        if (name := (yield from reader.read_name("{", "("))) is None:
+            return None
+        return (yield from read_literal_arguments(reader, name, _SYNTAX))
