@@ -58,7 +58,10 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            tokenizer = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), markers)
+            # Where mistral-common is installed it would be preferred, and it has no chat template.
+            options = {"mistral_format": False} if (folder / "tekken.json").is_file() else {}
+            backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+            tokenizer = cls(backend, markers)
         except Exception as error:  # transformers and tokenizers raise every kind
             raise StartupError(
                 f"cannot load the tokenizer in {folder}: {first_line(error)}"

@@ -229,9 +229,11 @@ class _Translation:
     def _apply(self, flag: _Given, last: Mapping[str, list[str]]) -> list[str]:
         """Returns our words for a flag. `last` has the values of each flag on the line."""
         name, typed, values = flag.name, flag.typed, flag.values
-        if name in self._actions:
+        if name == "--kv-cache-dtype" and values != ["auto"] and values == last.get("--dtype"):
+            self._note(typed, "changes nothing here", "it repeats --dtype")
+        elif name in self._actions:
             return self._ours(flag, self._actions[name])
-        if name in _NO_OPS:
+        elif name in _NO_OPS:
             self._note(typed, "changes nothing here", _NO_OPS[name].why)
         elif name in VARIABLES:
             for value in values:
@@ -243,8 +245,6 @@ class _Translation:
         elif name in REPEATS:
             advice = "copy those files into the model's folder, and serve that"
             self.refusals.append(f"{typed} must be the same as {REPEATS[name]}; {advice}")
-        elif name == "--kv-cache-dtype" and values == last.get("--dtype"):
-            self._note(typed, "changes nothing here", "it repeats --dtype")
         elif name != "--model":
             self._refuse_unless_neutral(flag)
         return []

@@ -76,7 +76,14 @@ VALUES = {
         Reading("bf16", "bfloat16"),
     ],
     "--max-model-len": [Reading("auto -1", None, _FITS)],
-    "--quantization": [Reading("none", None), Reading("int8_per_channel_weight_only", "int8")],
+    "--quantization": [
+        Reading("none", None),
+        Reading("int8_per_channel_weight_only", "int8"),
+        Reading("awq_marlin auto_awq", "awq", _OWN_KERNELS),
+        Reading("gptq_marlin auto_gptq", "gptq", _OWN_KERNELS),
+        Reading("gpt_oss_mxfp4", "mxfp4"),
+        Reading("compressed_tensors", "compressed-tensors"),
+    ],
     "--load-format": [
         Reading("hf mistral fastsafetensors runai_streamer instanttensor", "auto", _OWN_FILES)
     ],
@@ -95,7 +102,9 @@ VALUES = {
 
 # For a value of one of our flags that we lack.
 VALUE_ADVICE = {
-    "--quantization": "use --quantization int8, from the original weights",
+    "--quantization": "serve FP8, compressed-tensors, MXFP4, AWQ or GPTQ weights with no flag, "
+    "or the original ones with --quantization int8",
+    "--kv-cache-dtype": "use fp8, which is E4M3, or auto, which is the --dtype",
     "--load-format": "only safetensors weights are read",
 }
 
@@ -158,7 +167,7 @@ REFUSED = {
     "size the cache with --kv-cache-tokens or --gpu-memory-utilization": """
         --kv-cache-memory-bytes --kv-cache-memory --num-gpu-blocks-override
         --cache-max-entry-count""",
-    "the cache has the model's --dtype": "--kv-cache-dtype=auto --calculate-kv-scales=off",
+    "the cache's scales are not measured while serving": "--calculate-kv-scales=off",
     "the model and its cache stay on the devices; try --quantization int8": """
         --cpu-offload-gb=0|0.0 --enable-sleep-mode=off --kv-offloading-* --offload-*
         --kv-transfer-config""",

@@ -20,7 +20,9 @@ _CALL, _CALL_END, _SEPARATOR = (
     _token("tool call end"),
     _token("tool sep"),
 )
-_END, _RESULTS, _RESULT = map(_token, ("end of sentence", "tool outputs begin", "tool output begin"))
+_END, _RESULTS, _RESULT = map(
+    _token, ("end of sentence", "tool outputs begin", "tool output begin")
+)
 # R1's distills are Qwen and Llama models, whose template has the markers only by inheritance. It
 # differs from R1's in that each system turn replaces the last.
 _OF_A_DISTILL = "set ns.system_prompt = message['content']"

@@ -12,7 +12,10 @@ from ..tools import Tool, ToolUse
 from .base import CallFormat, TemplateTurn
 
 _COMMENTARY = f"{CHANNEL}commentary"
-_REASONING_KEYS = "thinking", "reasoning_content"  # newer transformers copies the second to the first
+_REASONING_KEYS = (
+    "thinking",
+    "reasoning_content",
+)  # newer transformers copies the second to the first
 
 
 class Harmony(CallFormat):

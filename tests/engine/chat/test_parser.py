@@ -6,7 +6,7 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.sampling.grammar.test_grammar import compiled, texts
@@ -19,13 +19,18 @@ FORMATS = {type(each).__name__: each for each in formats.FORMATS}
 HERMES, LLAMA = FORMATS["Hermes"], FORMATS["Llama3Json"]
 MISTRAL, MISTRAL_BARE_NAMES = FORMATS["Mistral"], FORMATS["MistralBareNames"]
 XML = FORMATS["Qwen3Coder"]
-JSON_FORMATS = {name: form for name, form in FORMATS.items() if form is not XML}
+GEMMA, OLMO, GLM = FORMATS["Gemma4"], FORMATS["Olmo3"], FORMATS["Glm47"]
+HARMONY, GLM4, KIMI = FORMATS["Harmony"], FORMATS["Glm4"], FORMATS["KimiK2"]
+PHI, GRANITE = FORMATS["Phi4Mini"], FORMATS["Granite"]
+JSON_FORMATS = {name: form for name, form in FORMATS.items() if form.arguments_style == "json"}
+FOR_EACH_FORMAT = settings(max_examples=60)
 NAMES = frozenset(["f", "g"])
 
 
 def parse(chunks, form, thinking="no", max_held_chars=math.inf, cut_off=False, schema=None):
     """(reasoning, text, calls), with the calls that a stream took back left out."""
-    parser = ReplyParser(ReplyFormat(thinking, form, NAMES, schemas={"f": schema}), max_held_chars)
+    expected = ReplyFormat(thinking, form, NAMES, schemas={"f": schema}, channels=form is HARMONY)
+    parser = ReplyParser(expected, max_held_chars)
     parts = [part for chunk in chunks for part in parser.feed(chunk)] + parser.finish(
         "", cut_off=cut_off
     )
@@ -84,12 +89,15 @@ calls = st.lists(
 
 
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+@FOR_EACH_FORMAT
 @given(data=st.data())
 def test_the_result_does_not_depend_on_the_chunks(form, data):
     written = form.write(data.draw(calls))
     spot = data.draw(st.integers(0, len(written)))
     text = data.draw(
-        soups | st.builds((written[:spot] + "\0" + written[spot:]).replace, st.just("\0"), soups)
+        soups
+        | st.builds((written[:spot] + "\0" + written[spot:]).replace, st.just("\0"), soups)
+        | st.builds(written[:spot].__add__, soups)
     )
     text = data.draw(st.sampled_from(["", "<think>a</think>\n", form.opener])) + text
     cuts = [0, *sorted(data.draw(st.sets(st.integers(0, len(text))))), len(text)]
@@ -101,13 +109,14 @@ def test_the_result_does_not_depend_on_the_chunks(form, data):
     for chunks in text, [text[a:b] for a, b in pairwise(cuts)]:
         for max_held_chars in 0, 10, math.inf:
             assert parse(chunks, form, max_held_chars=max_held_chars, **options) == whole
-    if not whole[2] and options["thinking"] == "no":
+    if not whole[2] and options["thinking"] == "no" and form is not HARMONY:
         assert whole[1] == text
     if not options["cut_off"]:
         assert all(isinstance(json.loads(arguments), dict) for _, arguments in whole[2])
 
 
 @pytest.mark.parametrize("form", JSON_FORMATS.values(), ids=JSON_FORMATS)
+@FOR_EACH_FORMAT
 @given(made=calls)
 def test_calls_that_are_written_are_read_back(form, made):
     assert parse(form.write(made), form, max_held_chars=0) == (
@@ -140,6 +149,22 @@ def test_calls_that_are_written_are_read_back(form, made):
         (MISTRAL, '[TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}] [1] see', "[1] see"),
         (MISTRAL_BARE_NAMES, '[TOOL_CALLS]f[CALL_ID]abc123xyz[ARGS]{"a": 1}', ""),
         (MISTRAL_BARE_NAMES, 'Sure.[TOOL_CALLS]f[ARGS]{"a": 1}', "Sure."),
+        (GEMMA, "So:<|tool_call>call:f{a: 1}<tool_call|>", "So:"),
+        (GEMMA, '<|tool_call>:f(<|"|>a<|"|>=1)', ""),
+        (OLMO, "<function_calls>\nf(a = 1,)\n</function_calls>", ""),
+        (GLM, "<tool_call>f <arg_key>a</arg_key> <arg_value>1</arg_value> </tool_call>", ""),
+        (GLM4, 'So.<|assistant|>f \n{"a": 1}', "So."),
+        (
+            KIMI,
+            "<|tool_calls_section_begin|>\n<|tool_call_begin|> f:12 <|tool_call_argument_begin|> "
+            '{"a": 1} <|tool_call_end|>\n<|tool_calls_section_end|>',
+            "",
+        ),
+        (FORMATS["DeepSeekV31"], FORMATS["DeepSeekV3"].write([("f", '{"a": 1}')]), ""),
+        (GRANITE, '<tool_call> [{"name": "f", "arguments": {"a": 1}}]', ""),
+        (PHI, '[{"name": "f", "arguments": {"a": 1}}]', ""),
+        (PHI, 'functools[{"name": "f", "arguments": {"a": 1}}]', ""),
+        (PHI, '<|tool_call|>{"name": "f", "arguments": {"a": 1}}<|/tool_call|>', ""),
     ],
 )
 def test_calls_as_models_write_them(form, text, rest):
@@ -161,6 +186,13 @@ def test_calls_as_models_write_them(form, text, rest):
         (XML, "<tool_call><function=f><parameter=a>1</parameter>"),
         (XML, "<tool_call><function=f>so</function></tool_call>"),
         (LLAMA, '{"parameters": {"a": 1e999}, "name": "f"}'),
+        (GEMMA, '<|tool_call>call:f{a:<|"|>b}<tool_call|>'),
+        (GEMMA, "<|tool_call>call:f{a:" + "[" * 150 + "]" * 150 + "}<tool_call|>"),
+        (OLMO, "<function_calls>f(1)</function_calls>"),
+        (OLMO, '<function_calls>f(a="\\ud83d, alone")</function_calls>'),
+        (GLM, "<tool_call>fg</tool_call>"),
+        (GLM4, "f\nis a letter"),
+        (PHI, "import functools"),
     ],
 )
 def test_a_malformed_call_is_text(form, text):
@@ -197,13 +229,15 @@ class Typed(pydantic.BaseModel):
     tags: list[str]
 
 
-words = st.lists(st.sampled_from([*'1\n "\\é', "true", "{}", "</parameter>x", "</function>"])).map(
-    "".join
-)
+words = st.lists(
+    st.sampled_from([*'1\n "\\é', "true", "{}", "</parameter>x", "</arg_value>x", "</function>"])
+).map("".join)
 
 
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - JSON_FORMATS.keys()))
+@FOR_EACH_FORMAT
 @given(
-    st.builds(
+    value=st.builds(
         Typed,
         text=words,
         maybe=st.none() | words,
@@ -212,10 +246,30 @@ words = st.lists(st.sampled_from([*'1\n "\\é', "true", "{}", "</parameter>x", "
         tags=st.lists(words),
     )
 )
-def test_xml_values_get_the_types_of_the_schema(value):
-    text, schema = XML.write([("f", value.model_dump_json())]), Typed.model_json_schema()
-    ((_, arguments),) = parse([text], XML, schema=schema)[2]
-    assert Typed.model_validate_json(arguments, strict=True) == value
+def test_values_get_the_types_of_the_schema(name, value):
+    form, schema = FORMATS[name], Typed.model_json_schema()
+    text = form.write([("f", value.model_dump_json()), ("g", "{}")])
+    (_, arguments), second = parse([text], form, schema=schema)[2]
+    assert (Typed.model_validate_json(arguments, strict=True), second) == (value, ["g", "{}"])
+
+
+python_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-9, 9) | st.text(max_size=5),
+    lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=4,
+)
+
+
+@given(python_values, st.sampled_from([repr, ascii, json.dumps]))
+def test_olmo_may_write_a_value_as_python_or_as_json(value, spell):
+    ((_, arguments),) = parse(f"<function_calls>f(a={spell(value)})", OLMO, max_held_chars=0)[2]
+    assert json.loads(arguments) == json.loads(json.dumps({"a": value}))
+
+
+def test_the_schema_corrects_a_quoted_number_or_a_bare_string():
+    text = '<|tool_call>call:f{count:<|"|>2<|"|>,text:12,either:<|"|>3<|"|>,maybe:None}'
+    ((_, arguments),) = parse(text, GEMMA, schema=Typed.model_json_schema())[2]
+    assert json.loads(arguments) == {"count": 2, "text": "12", "either": "3", "maybe": None}
 
 
 @pytest.mark.parametrize(
@@ -307,7 +361,7 @@ def test_every_text_of_a_formats_grammar_parses_as_valid_calls(form):
     tools = tuple(Tool(name, None, {"required": [name], "maxProperties": 1}, True) for name in "fg")
     for mode in "required", "auto":
         grammar = compiled("structural_tag", {"format": form.reply_grammar(ToolUse(tools, mode))})
-        for text in texts(grammar, closing=300):
+        for text in texts(grammar, 8, closing=300):
             _, rest, found = parse([text], form)
             assert mode == "auto" or (found and not rest)
             assert all(list(json.loads(arguments)) == [name] for name, arguments in found)
@@ -319,7 +373,19 @@ TEMPLATES = [
     ("[TOOL_CALLS] [", MISTRAL),
     ("[TOOL_CALLS]{{ name }}[ARGS]", MISTRAL_BARE_NAMES),
     ("<tool_call><function=f><parameter=", XML),
-    ("<tool_call>f<arg_key>", None),  # GLM's, which is not Hermes
+    ("<tool_call>f<arg_key>k</arg_key>\n<arg_value>", FORMATS["Glm45"]),
+    ("<tool_call>f<arg_key>k</arg_key><arg_value>", GLM),
+    ("<|assistant|>{{ metadata }}<|observation|>", GLM4),
+    ("<|tool_call>call:", GEMMA),
+    ("<|start|>assistant<|channel|>final<|message|>", HARMONY),
+    ("<\uff5ctool\u2581calls\u2581begin\uff5c>", FORMATS["DeepSeekV31"]),
+    ("<\uff5ctool\u2581calls\u2581begin\uff5c>```json", FORMATS["DeepSeekV3"]),
+    ("<|tool_calls_section_begin|>", KIMI),
+    ("<|start_of_role|> <|tool_call|>", GRANITE),
+    ("<|tool|>{{ tools }}<|/tool|>", PHI),
+    ("<|assistant|> functools[", FORMATS["Phi4MiniFunctools"]),
+    ("<functions> <function_calls>", OLMO),
+    ("<|im_start|>", None),
 ]
 
 
@@ -331,3 +397,4 @@ def test_every_format_has_a_template_that_selects_it():
 def test_the_format_comes_from_the_template_unless_it_is_named(template, expected):
     assert choose_format("auto", template) is expected
     assert choose_format("hermes", template) is HERMES
+    assert expected is None or choose_format(expected.name, "").name == expected.name

@@ -3,12 +3,11 @@
 import json
 import random
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
+from tests.engine.chat.families import FOLDER
 from tokenloom.engine.chat.conversation import Call, Conversation, Message
 from tokenloom.engine.chat.formats import MARKERS
 from tokenloom.engine.chat.parser import ReplyParser
@@ -16,9 +15,6 @@ from tokenloom.engine.chat.renderer import Renderer
 from tokenloom.engine.chat.tools import Tool, ToolUse
 from tokenloom.engine.tokenizer.tokenizer import Tokenizer
 
-if (TRL := find_spec("trl")) is None:
-    pytest.skip("`make test` installs trl, for its templates", allow_module_level=True)
-FOLDER = Path(TRL.origin).parent / "chat_templates"
 QUICK = {"deepseek_r1_distill", "gemma", "gemma3", "gptoss", "llama3_1", "mistral_medium_3_5"}
 QUICK |= {"qwen3", "qwen3_coder", "smollm2"}
 TEMPLATES = [
@@ -138,10 +134,15 @@ def as_transformers_takes(message):
 def test_an_ordinary_conversation_gives_transformers_own_tokens(template, piece_model):
     tokenizer, renderer = template
     oracle = AutoTokenizer.from_pretrained(piece_model)
+    named = {"tools": [TOOLS[1].for_template()], "tokenize": False}
+    named["chat_template"] = tokenizer.backend.chat_template
+    takes_tools = "generic" not in renderer.describe() and "tide" in oracle.apply_chat_template(
+        [{"role": "user", "content": "a"}], **named
+    )
     compared = 0
     for seed in range(16):
-        # A template's own tools are used wherever its calls can be read.
-        with_tools = seed % 2 and "generic" not in renderer.describe()
+        # A template's own tools are used wherever it shows them, and its calls can be read.
+        with_tools = seed % 2 and takes_tools
         messages = Writer(seed).ordinary_messages(with_tools)
         listed = [as_transformers_takes(message) for message in messages]
         options = {"chat_template": tokenizer.backend.chat_template, "add_generation_prompt": True}
@@ -170,9 +171,8 @@ def test_a_call_that_the_model_is_shown_can_be_read_back(template):
         Conversation([Message("user", "a"), *calling], ToolUse(TOOLS))
     )
     (call,) = calling[0].calls
-    start = prompt.rindex(
-        expected.calls.opener or '{"name"', 0, prompt.index(json.loads(call.arguments)["city"])
-    )
-    reply = ("</think>" if expected.thinking == "open" else "") + prompt[start:]
+    opener = " to=" if expected.channels else expected.calls.opener or '{"name"'
+    start = prompt.rindex(opener, 0, prompt.index(json.loads(call.arguments)["city"]))
+    reply = expected.reasoning.tags[1] * (expected.thinking == "open") + prompt[start:]
     parts = ReplyParser(expected).finish(reply, cut_off=False)
     assert parts[:3] == [("call", call.name), ("arguments", call.arguments), ("end", "")]

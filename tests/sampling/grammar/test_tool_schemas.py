@@ -70,7 +70,7 @@ def test_best_effort_falls_back_to_any_object(schema):
     assert [accepts(grammar, text) for text in ('{"a": 1}', "1")] == [True, False]
 
 
-@pytest.mark.parametrize("style", ["json", "qwen_xml"])
+@pytest.mark.parametrize("style", ["json", "qwen_xml", "gemma", "python"])
 def test_best_effort_never_fails_and_is_silent_only_when_it_enforces_everything(style):
     silent = 0
     for seed in range(120):
@@ -132,6 +132,15 @@ def xml(**values):
 def test_xml_values_are_raw_strings_or_json(inner, good, bad):
     grammar = grammar_of(arguments(inner), style="qwen_xml")
     assert [text for text in good + bad if accepts(grammar, xml(p=text, n=1))] == good
+
+
+def test_gemma_values_have_sorted_bare_keys_and_raw_strings():
+    grammar = grammar_of(arguments({"items": {"maxLength": 6}}), style="gemma")
+    good = ['{n:1,p:[<|"|>a"\\\n<|"|>,<|"|><|"|>]}', "{n:1,p:[]}"]
+    bad = ["{p:[],n:1}", '{"n":1,"p":[]}', '{n:1,p:["a"]}', '{n:1,p:[<|"|>a<|"|><|"|>]}']
+    assert [text for text in good + bad if accepts(grammar, text)] == good
+    with pytest.raises(GrammarError, match="uniqueItems"):
+        grammar_of(arguments({"uniqueItems": True}), style="gemma")
 
 
 def test_xml_members_follow_the_schema_through_references():

@@ -61,7 +61,11 @@ def refusals(capsys):
         ("--attention-backend FLASH_ATTN", {"attention_backend": "auto"}),
         ("--tool-call-parser pythonic", {"tool_call_parser": "auto"}),
         ("--tool-call-parser llama4_json", {"tool_call_parser": "llama3_json"}),
-        ("--reasoning-parser glm45", {"reasoning_parser": "auto"}),
+        ("--tool-call-parser granite_toolcall_parser", {"tool_call_parser": "qwen3_coder"}),
+        ("--reasoning-parser minimax_m2", {"reasoning_parser": "auto"}),
+        ("-q awq_marlin", {"quantization": "awq"}),
+        ("-q gptq_marlin", {"quantization": "gptq"}),
+        ("--kv_cache_dtype fp8_e4m3", {"kv_cache_dtype": "fp8_e4m3"}),
         ("""--allowed-origins '["*", "http://a"]'""", {"allowed_origins": ["*", "http://a"]}),
         (
             """--override-generation-config '{"top_k": 2}'
@@ -81,7 +85,7 @@ def refusals(capsys):
         ("-cc.mode 3", {}),
         ("--limit-mm-per-prompt.video 0", {}),
         ("--structured-outputs-config.backend xgrammar", {}),
-        ("-pp 1 -dp 1 --kv-cache-dtype auto --no-enable-lora", {}),
+        ("-pp 1 -dp 1 --no-enable-lora", {}),
         ("""--structured-outputs-config '{"backend": "xgrammar"}' """, {}),
         ("--kv-cache-dtype bfloat16 --dtype bfloat16", {"dtype": "bfloat16"}),
         ("--long-prefill-token-threshold 512", {}),
@@ -109,10 +113,26 @@ def test_our_own_line_is_read_as_it_is():
     )
 
 
+@pytest.mark.parametrize(
+    ("flag", "names"),
+    [
+        ("tool_call_parser", "openai gemma4 glm45 glm47 deepseek_v3 deepseek_v31 kimi_k2 olmo3"),
+        ("tool_call_parser", "granite granite4 phi4_mini_json"),
+        ("reasoning_parser", "openai_gptoss gemma4 glm45 glm47 deepseek_v3 kimi_k2 olmo3 granite"),
+        ("quantization", "fp8 compressed-tensors mxfp4 awq gptq"),
+        ("kv_cache_dtype", "auto fp8"),
+    ],
+)
+def test_vllms_values_that_are_ours_too_pass_with_no_note(flag, names):
+    for name in names.split():
+        settings, notes = read(f"m --{flag.replace('_', '-')} {name}")
+        assert (settings[flag], notes) == (name, [])
+
+
 def test_every_refusal_comes_at_once_with_its_advice(refusals):
     advice = {
-        "-q awq": "--quantization int8",
-        "--kv-cache-dtype fp8": "--dtype",
+        "-q bitsandbytes": "--quantization int8",
+        "--kv-cache-dtype fp8_e5m2": "--dtype",
         "-pp 2": "--tensor-parallel-size",
         "--lora-modules a=b c=d": "merge the adapter",
         "--enable-lora": "merge the adapter",

@@ -1,4 +1,4 @@
-"""The generic, XML and [THINK] formats on every chat protocol, under their models' templates."""
+"""Each family's call and reasoning format on every chat protocol, under its template."""
 
 import re
 from itertools import product
@@ -7,55 +7,68 @@ import jsonschema
 import pytest
 
 from tests import tiny
-from tests.engine.chat.test_real_templates import FOLDER
+from tests.engine.chat.families import (
+    ARGUMENTS,
+    FAMILIES,
+    PARAMETERS,
+    WEATHER,
+    template_of,
+    tokenizer_of,
+)
 from tests.server.hosted import hosting
 from tests.server.process import SMALL_FLAGS
 from tests.server.protocols import PROTOCOLS, user
 from tests.server.scripted import ScriptedEngine
 
-PROPERTIES = {"zip": {"type": "string", "maxLength": 5}, "days": {"enum": [1, 2]}}
-PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["zip", "days"]}
-WEATHER = {"name": "weather", "description": "Looks it up.", "parameters": PARAMETERS}
-GENERIC_CALL = (
-    '<tool_call>{"name": "weather", "arguments": {"zip": "75001", "days": 2}}</tool_call>'
-)
-CASES = {
-    "smollm2": ("generic .*it has none; reasoning format: none", "", GENERIC_CALL),
-    "glm4moe": ("generic .*is unknown.*<think>", "Hm.", "<think>Hm.</think>" + GENERIC_CALL),
-    "qwen3_coder": (
-        "qwen3_coder",
-        "",
-        "<tool_call>\n<function=weather>\n<parameter=zip>\n75001\n</parameter>\n"
-        "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",
-    ),
-    "mistral_medium_3_5": (
-        r"mistral; reasoning format: \[THINK]",
-        "Hm.",
-        '[THINK]Hm.[/THINK][TOOL_CALLS]weather[ARGS]{"zip": "75001", "days": 2}',
-    ),
-}
 
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_round_trip_under_auto(name, byte_model, tmp_path):
-    logged, thought, reply = CASES[name]
-    engine = ScriptedEngine(byte_model, str(FOLDER / f"{name}.jinja"))
+@pytest.mark.parametrize(("name", "family"), FAMILIES.items(), ids=FAMILIES)
+def test_a_round_trip_under_auto(name, family, byte_model, tmp_path):
+    engine, thought = ScriptedEngine(byte_model, max_model_len=4096), "Hm." * bool(family.thought)
+    engine.tokenizer = tokenizer_of(name, byte_model)
     with hosting("m", tmp_path, scripted=engine) as server:
-        assert re.search(f"Tool call format: {logged}", server.log.read_text())
+        assert re.search(rf"Tool call format: {family.parser}\b", server.log.read_text())
         for protocol, stream in product(PROTOCOLS.values(), [False, True]):
-            engine.script(reply)
-            options = {"tools": [WEATHER], "stream": stream, "system": "Be brief."}
+            engine.script(family.thought + family.preamble.replace("TEXT", "Wait.") + family.call)
+            options = {"tools": [WEATHER], "stream": stream, "system": "Be brief.", "limit": 400}
             first = protocol.ask(server, user("Paris?"), **options)
-            assert (first.reasoning, first.text, first.ending) == (thought, "", "tools")
-            assert first.parsed_calls == [("weather", {"zip": "75001", "days": 2})]
+            assert (first.reasoning, first.text, first.ending) == (thought, "Wait.", "tools")
+            assert first.parsed_calls == [("weather", ARGUMENTS)]
 
-            engine.script("Sunny.")
+            engine.script(family.text.replace("TEXT", "Sunny."))
             history = user("Paris?") + first.history + protocol.results(first, "cloudless")
             second = protocol.ask(server, history, **options)
             prompt = engine.tokenizer.decode(second.prompt_ids)
-            assert re.search(r"Looks it up.*Paris\?.*75001.*cloudless", prompt, re.DOTALL)
-            assert second.text == "Sunny."
-            assert "<arg_key>" not in prompt  # GLM is shown only the format that can be read
+            assert re.search(r"(?s)Looks it up.*Paris\?.*Wait\..*75001", prompt)
+            assert family.result + "cloudless" in prompt
+            assert second.reasoning + second.text == "Sunny."  # some prompts open a thought
+
+
+@pytest.fixture(scope="module")
+def gpt_oss(tmp_path_factory):
+    """It reasons in special tokens, and then answers in prose. `<|end|>` does not end its reply."""
+    special = ["<|channel|>", "<|message|>", "<|stop|>", "<|start|>"]
+    thought = [special[0], "analysis", special[1], "Hm.", *special[2:]]
+    scripts = {"(cue)": [*thought, "assistant", "<|channel|>final<|message|>", "prose"]}
+    template = template_of("gptoss") + "(cue)"
+    folder = tiny.reciter(tmp_path_factory.mktemp("harmony"), scripts, template, special)
+    for path in folder.glob("tokenizer*.json"):  # the tiny models end with <|end|>
+        text = path.read_text().replace("<|end|>", "<|return|>")
+        path.write_text(text.replace("<|stop|>", "<|end|>"))
+    tiny.edit_json(folder / "config.json", max_position_embeddings=1024)
+    with hosting(folder, folder, *SMALL_FLAGS) as running:
+        yield running
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS.values(), ids=PROTOCOLS)
+def test_harmony_through_the_engine(gpt_oss, protocol):
+    answer = protocol.ask(gpt_oss, user("a"), stream=True)
+    assert (answer.reasoning, answer.text, answer.ending) == ("Hm.", "prose", "stop")
+    answer = protocol.ask(gpt_oss, user("a"), schema={"const": [1]})
+    assert (answer.reasoning, answer.text, answer.ending) == ("Hm.", "[1]", "stop")
+    answer = protocol.ask(gpt_oss, user("a"), tools=[WEATHER], choice="required")
+    ((_, arguments),) = answer.parsed_calls
+    assert (answer.reasoning, answer.text, answer.ending) == ("Hm.", "", "tools")
+    jsonschema.validate(arguments, PARAMETERS)
 
 
 @pytest.fixture(scope="module")
