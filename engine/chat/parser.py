@@ -95,7 +95,10 @@ class ReplyParser:
                 while (yield from reader.peek()) and not (yield from skip_end()):
                     yield from reader.copy("reasoning", past_space=False)
             else:
-                yield from self._read_text(None if isinstance(form, Harmony) else form, skip_end)
+                # A constrained text is the reply's last message, whatever tokens it holds.
+                is_last = self._expected.constrained and not header.recipient
+                in_text = None if isinstance(form, Harmony) else form
+                yield from self._read_text(in_text, None if is_last else skip_end)
             self.is_reasoning, self.is_in_header = False, True
 
     def _read_text(
