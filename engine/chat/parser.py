@@ -69,37 +69,39 @@ class ReplyParser:
 
     def _read_messages(self) -> ParseStep[None]:
         """Reads Harmony's messages. Two of one kind in a row get a newline between them."""
-        reader, form, previous = self._reader, self._expected.calls, None
-        skip_end = partial(skip_end_of_message, reader)
+        reader, previous = self._reader, None
         while (yield from reader.peek()):
             header = (yield from read_header(reader)) if self.is_in_header else Header()
-            self.is_in_header, start = False, reader.position
             is_thought = header.is_analysis and not header.recipient
             self.is_reasoning = is_thought and self._expected.thinking != "no"
-            kind = "reasoning" if self.is_reasoning else "text"
-            if header.tool and (
-                yield from reader.try_call(reader.read_json_arguments(header.tool))
-            ):
+            self.is_in_header, start = False, reader.position
+            call = header.tool and reader.read_json_arguments(header.tool)
+            if call and (yield from reader.try_call(call)):
                 previous = None
                 yield from reader.skip_space()
             else:
-                reader.position = start
+                reader.position, kind = start, "reasoning" if self.is_reasoning else "text"
                 if not (yield from reader.peek()) and (reader.cut_off or not header.recipient):
                     return
-                if lead := "\n" * (kind == previous) + (
-                    header.recipient and f"to={header.recipient} "
-                ):
-                    reader.emit(kind, lead)
+                if kind == previous:
+                    reader.emit(kind, "\n")
+                if header.recipient:  # a call that is malformed, or to no tool of the request
+                    reader.emit("text", f"to={header.recipient} ")
                 previous = kind
-            if self.is_reasoning:
-                while (yield from reader.peek()) and not (yield from skip_end()):
-                    yield from reader.copy("reasoning", past_space=False)
-            else:
-                # A constrained text is the reply's last message, whatever tokens it holds.
-                is_last = self._expected.constrained and not header.recipient
-                in_text = None if isinstance(form, Harmony) else form
-                yield from self._read_text(in_text, None if is_last else skip_end)
+            yield from self._read_rest_of_message(header)
             self.is_reasoning, self.is_in_header = False, True
+
+    def _read_rest_of_message(self, header: Header) -> ParseStep[None]:
+        reader, form = self._reader, self._expected.calls
+        skip_end = partial(skip_end_of_message, reader)
+        if self.is_reasoning:
+            while (yield from reader.peek()) and not (yield from skip_end()):
+                yield from reader.copy("reasoning", past_space=False)
+            return
+        # A constrained text is the reply's last message, whatever tokens it holds.
+        is_last = self._expected.constrained and not header.recipient
+        in_text = None if isinstance(form, Harmony) else form
+        yield from self._read_text(in_text, None if is_last else skip_end)
 
     def _read_text(
         self, form: CallFormat | None, skip_end: Callable[[], ParseStep[bool]] | None

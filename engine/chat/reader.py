@@ -14,7 +14,8 @@ T = TypeVar("T")
 ParseStep = Generator[None, None, T]
 Ending = Literal["end", "cut"] | None  # a call is whole, was cut off by a limit, or is malformed
 
-_UNFINISHED = re.compile(r"\s*|-|[.eE][+-]?|t(ru?)?|f(a(ls?)?)?|n(ul?)?|\\?u[0-9a-fA-F]{0,4}")
+_UNFINISHED = re.compile(r"\s*|-|[.eE][+-]?|t(ru?)?|f(a(ls?)?)?|n(ul?)?")
+_UNICODE_ESCAPE = re.compile(r"\\?u[0-9a-fA-F]{0,4}")
 _NOT_PLAIN = re.compile(r'["\\\x00-\x1f]')
 
 
@@ -230,8 +231,10 @@ def _is_json_prefix(text: str) -> bool:
     """Whether `text` starts a JSON object. Each parser misses faults that the other finds."""
     if strict_json(text, partial=True) is None:
         return False
-    if _UNFINISHED.fullmatch(text, _first_fault(text)):
+    if _UNFINISHED.fullmatch(text, fault := _first_fault(text)):
         return True
+    if _UNICODE_ESCAPE.fullmatch(text, fault):  # it must stand within a string
+        text = text[: text.index("u", fault)]
     # An open string is reported where it starts, so it is closed first. "n" completes a backslash.
     return _first_fault(text + 'n"') >= len(text)
 

@@ -1,6 +1,7 @@
 """The model's tokenizer: text to ids, conversations to text, and each token's bytes."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,8 @@ from typing import Any
 
 from ..errors import StartupError, first_line
 from .control_tokens import ControlTokens
+
+logger = logging.getLogger(__name__)
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _PROCESSOR_TEMPLATE = "chat_template.json"  # of multimodal models; AutoTokenizer does not read it
@@ -54,6 +57,11 @@ class Tokenizer:
         if not any((folder / name).is_file() for name in _FILES):
             if chat_template is not None:
                 raise StartupError("--chat-template needs a tokenizer, and the model has none")
+            if any((folder / name).is_file() for name in ("tokenizer_config.json", "tekken.json")):
+                logger.warning(
+                    "A tiktoken.model or a tekken.json is not read; add a tokenizer.json to %s",
+                    folder,
+                )
             return None
         from transformers import AutoTokenizer
 

@@ -1,8 +1,8 @@
 """Gemma 4: `<|tool_call>call:f{a:1,b:<|"|>raw text<|"|>}<tool_call|>`."""
 
 from ....sampling.grammar.gemma_values import QUOTE, spell_value
+from ..arguments.literals import LiteralSyntax, read_literal_arguments
 from ..conversation import argument_members
-from ..literals import LiteralSyntax, read_literal_arguments
 from ..reader import Ending, ParseStep, ReplyReader
 from .base import CallFormat
 

@@ -7,7 +7,7 @@ name, each key and each value.
 from functools import partial
 from typing import ClassVar
 
-from ..raw_values import raw_texts, read_raw_value
+from ..arguments.raw_values import raw_texts, read_raw_value
 from ..reader import Ending, ParseStep, ReplyReader, to_json
 from .base import CallFormat
 

@@ -3,8 +3,8 @@
 The template writes values as JSON, and the model also writes them as Python does.
 """
 
+from ..arguments.literals import LiteralSyntax, read_literal_arguments
 from ..conversation import argument_members
-from ..literals import LiteralSyntax, read_literal_arguments
 from ..reader import Ending, ParseStep, ReplyReader, to_json
 from .base import CallFormat
 

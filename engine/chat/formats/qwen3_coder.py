@@ -7,7 +7,7 @@ string "1" from the number.
 from functools import partial
 from typing import Any
 
-from ..raw_values import raw_texts, read_raw_value
+from ..arguments.raw_values import raw_texts, read_raw_value
 from ..reader import Ending, ParseStep, ReplyReader, to_json
 from .base import CallFormat
 

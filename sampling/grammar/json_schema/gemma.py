@@ -25,7 +25,8 @@ class GemmaConverter(SchemaConverter):
     def __init__(self, document: Document, relax: Callable[[KeywordError], bool]) -> None:
         super().__init__(document, relax)
         self._raw = PatternConverter(self.builder, in_json=False)
-        self.space, self.comma = self.builder.add([]), [quoted(",")]
+        self.space = self.builder.add([])
+        self.comma = [quoted(",")]
         syntax = MemberSyntax(
             name=lambda key: quoted(spell_key(key)),
             key=lambda pattern, *lengths: self._raw.bounded(

@@ -38,7 +38,7 @@ def renderers(byte_model):
 
 
 def parse(expected, text, cut_off=False):
-    """(reasoning, text, calls), which must be the same for the whole text and for its characters."""
+    """(reasoning, text, calls), which must not depend on whether the text is streamed."""
     results = []
     for chunks, held in ([text], float("inf")), (text, 0):
         parser = ReplyParser(expected, held)

@@ -213,6 +213,11 @@ def test_arguments_stream_whole_wherever_they_are_cut(value):
         assert parse([text[: head + end]], HERMES, cut_off=True)[2] == [["f", arguments[:end]]]
 
 
+def test_a_cut_escape_outside_a_string_is_no_start_of_arguments():
+    text = '<tool_call>{"name": "f", "arguments": {"a": "b"\\u00'
+    assert parse([text], HERMES, cut_off=True) == ("", text, [])
+
+
 class Place(pydantic.BaseModel):
     city: str
 

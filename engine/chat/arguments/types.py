@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from .reader import strict_json
+from ..reader import strict_json
 
 ANY = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}

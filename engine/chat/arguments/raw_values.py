@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from .argument_types import argument_types, typed_value
-from .conversation import argument_members
-from .reader import ParseStep, ReplyReader, to_json
+from ..conversation import argument_members
+from ..reader import ParseStep, ReplyReader, to_json
+from .types import argument_types, typed_value
 
 
 def raw_texts(arguments: str) -> dict[str, str]:

@@ -3,8 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-from .argument_types import ANY, argument_types, typed_value
-from .reader import Ending, ParseStep, ReplyReader, strict_json, to_json
+from ..reader import Ending, ParseStep, ReplyReader, strict_json, to_json
+from .types import ANY, argument_types, typed_value
 
 MAX_DEPTH = 100  # the SDKs' JSON parser refuses values that are nested about twice as deep
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}

@@ -1,0 +1,1 @@
+"""Turns arguments that a model did not write as JSON into JSON."""
