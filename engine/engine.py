@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..sampling.grammar.compiler import GrammarCompiler
 from ..sampling.rows import Vocabulary
 from .architecture import Architecture
-from .chat.formats import MARKERS
+from .chat.formats import MARKERS, format_end_ids
 from .config import EngineConfig
 from .core.loop import EngineLoop
 from .core.step import EngineCore
@@ -139,6 +139,8 @@ def _vocabulary(arch: Architecture, tokenizer: Tokenizer | None, end_ids: set[in
     size = arch.vocab_size
     if tokenizer is not None and tokenizer.end_token_id is not None:
         end_ids.add(tokenizer.end_token_id)
+    if tokenizer is not None:
+        end_ids |= format_end_ids(tokenizer)
     usable = size if tokenizer is None else min(size, tokenizer.size)
     ends = frozenset(token for token in end_ids if 0 <= token < usable)
     return Vocabulary(size, usable, ends)
