@@ -54,6 +54,7 @@ class TpuAttention:
     write_kernel: bool = True  # or else XLA's scatter writes the cache
     tuned_blocks: bool = True  # or else JAX's kernel has small ones
     expert_tiling: bool = True  # or else XLA chooses the tiles of the experts' product
+    quantized_kernel: bool = True  # or else XLA multiplies by quantized matrices
 
     def cache_shape(self, pages: int, state: PagedState, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         if needs_own_kernel(state, dtype):

@@ -1,7 +1,7 @@
 """Chooses the attention backend, and runs its kernels' self-tests before they serve."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -22,14 +22,16 @@ from ...errors import StartupError
 from ...kernels.cpu import build
 from ...layers.gated_delta_net import GatedDeltaNetConfig
 from ...state import PagedState
-from . import cpu_self_test
+from . import cpu_self_test, quantized_self_test
 from .fallback import KernelError, describe_failure, report_fallback
 
 logger = logging.getLogger(__name__)
 
 ChooseBackend = Callable[[str, int, Architecture, Numerics, Mesh], AttentionBackend]
+Check = tuple[str, Callable[[], float]]  # its subject, and its error in tolerances
 
-TPU_OPTIONS = "write_kernel", "tuned_blocks", "expert_tiling"  # fields of `TpuAttention`
+# These are fields of `TpuAttention`.
+TPU_OPTIONS = "write_kernel", "tuned_blocks", "expert_tiling", "quantized_kernel"
 BARE_TPU_KERNEL = "the attention kernel alone, in small blocks"
 
 
@@ -138,23 +140,13 @@ def _first_fault(
     # The CPU kernel runs the same code for few tokens as for many.
     batches = (MANY_TOKENS,) if backend.name == "cpu" else (FEW_TOKENS, MANY_TOKENS)
     states = [state for state in arch.states(devices) if isinstance(state, PagedState)]
-    checks: list[tuple[str, Callable[[], float]]] = [
+    checks: list[Check] = [
         ("attention", partial(error_in_tolerances, backend, replace(case, rows=rows)))
         for case in cases_for(states, numerics.dtype, numerics.cache_dtype)
         for rows in batches
     ]
     if backend.name == "gpu":
-        checks += [
-            ("the experts' product", partial(_gpu_experts_error, numerics, *sizes))
-            for sizes in expert_shapes_per_device(arch, devices)
-        ]
-        # A TPU runs the delta rule in plain XLA, and a CPU checks it as part of a layer.
-        served, error = replace(numerics, kernels="gpu"), delta_rule_self_test.error_in_tolerances
-        checks += [
-            ("the delta rule", partial(error, mixer.rule(devices, served), numerics.dtype))
-            for mixer in dict.fromkeys(kind.mixer for kind in arch.layers)
-            if isinstance(mixer, GatedDeltaNetConfig)
-        ]
+        checks += _gpu_checks(arch, numerics, devices)
     if backend.name == "cpu":
         checks += [
             ("a layer", partial(cpu_self_test.layer_error_in_tolerances, arch, kind, numerics))
@@ -162,6 +154,20 @@ def _first_fault(
         ]
         checks.append(("the sampler", cpu_self_test.sampler_error_in_tolerances))
     return next(filter(None, (_run_self_test(*check) for check in checks)), None)
+
+
+def _gpu_checks(arch: Architecture, numerics: Numerics, devices: int) -> Iterator[Check]:
+    """Those of the kernels other than attention."""
+    for sizes in expert_shapes_per_device(arch, devices):
+        yield "the experts' product", partial(_gpu_experts_error, numerics, *sizes)
+    if products := quantized_self_test.quantized_products(arch, devices):
+        measure = partial(quantized_self_test.error_in_tolerances, numerics, products)
+        yield "the quantized product", measure
+    for mixer in dict.fromkeys(kind.mixer for kind in arch.layers):
+        if isinstance(mixer, GatedDeltaNetConfig):
+            rule = mixer.rule(devices, replace(numerics, kernels="gpu"))
+            measure = partial(delta_rule_self_test.error_in_tolerances, rule, numerics.dtype)
+            yield "the delta rule", measure
 
 
 def _gpu_experts_error(numerics: Numerics, inputs: int, outputs: int) -> float:

@@ -16,6 +16,7 @@ from ...distributed.sharding import expert_shapes_per_device
 from ...kernels.tpu import grouped_matmul
 from ...limits import RESERVED_PAGE
 from ...state import PagedState
+from . import quantized_self_test
 
 # Each row is (cached tokens, new tokens). The first is long enough for a long context's blocks.
 LONG_ROWS = ((4200, 1), (16, 1), (61, 230))
@@ -57,6 +58,13 @@ def option_checks(
             "the experts' tiled product",
             "XLA's own tiles",
             lambda: max(grouped_matmul.error_in_tolerances(numerics, *shape) for shape in shapes),
+        )
+    if products := quantized_self_test.quantized_products(arch, devices):
+        yield OptionCheck(
+            "quantized_kernel",
+            "the quantized product",
+            "XLA's product",
+            lambda: quantized_self_test.error_in_tolerances(numerics, products),
         )
 
 

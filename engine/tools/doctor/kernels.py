@@ -1,4 +1,4 @@
-"""Checks this platform's kernels: attention, the native CPU kernels, and the GPU's MoE kernel."""
+"""Checks this platform's kernels: attention, the native CPU kernels, and accelerators' products."""
 
 import functools
 from collections.abc import Iterator
@@ -16,8 +16,10 @@ from ...attention.self_test import (
 )
 from ...config import Numerics
 from ...kernels.cpu import build
+from ...kernels.quantized import WeightFormat
+from ...loader.quantization.methods import with_int8
 from ...models.registry import identify
-from ...runner.backends import cpu_self_test
+from ...runner.backends import cpu_self_test, quantized_self_test
 from ...runner.backends.backend_selector import backend_named
 from .finding import Check, Finding
 from .sharding import MODELS
@@ -43,6 +45,7 @@ def _check_cpu_layers(weight_dtype: str) -> Finding:
     stored_dtype = None if int8 else weight_dtype
     numerics = Numerics("float32", "cpu", int8, kernels="cpu", stored_dtype=stored_dtype)
     models = [identify(config)[1] for config, _ in MODELS.values()]
+    models = list(map(with_int8, models)) if int8 else models
     errors = [
         cpu_self_test.layer_error_in_tolerances(arch, arch.layers[0], numerics) for arch in models
     ]
@@ -60,6 +63,13 @@ def _check_gpu_experts(int8: bool) -> Finding:
     return Finding("error in tolerances", error, 1)
 
 
+def _check_quantized_product(grouped: bool) -> Finding:
+    product = quantized_self_test.Product(WeightFormat("int4", 128, "float16", True), 1024, grouped)
+    numerics = Numerics("bfloat16", jax.default_backend())
+    error = quantized_self_test.error_in_tolerances(numerics, [product])
+    return Finding("error in tolerances", error, 1)
+
+
 def checks() -> Iterator[Check]:
     platform = jax.default_backend()
     for name, case in ATTENTION_CASES.items():
@@ -71,3 +81,9 @@ def checks() -> Iterator[Check]:
     if platform == "gpu":
         for name, int8 in ("bfloat16", False), ("int8", True):
             yield f"experts: {name}", functools.partial(_check_gpu_experts, int8)
+    if platform != "cpu":
+        for name, grouped in ("matrix", False), ("experts", True):
+            yield (
+                f"quantized product: int4 {name}",
+                functools.partial(_check_quantized_product, grouped),
+            )

@@ -67,7 +67,7 @@ def test_an_option_that_fails_only_in_a_served_step_does_not_cost_the_attention_
     with on_a_tpu(model) as llm:
         backend = llm._engine.layout.backend
         (result,) = llm.generate(random_prompts(0, [13]), greedy(2))
-    assert backend == TpuAttention(8, write_kernel=False, tuned_blocks=False, expert_tiling=False)
+    assert backend == TpuAttention(8, **dict.fromkeys(backend_selector.TPU_OPTIONS, False))
     assert "Falling back to the attention kernel alone" in caplog.text
     assert len(result.choices[0].token_ids) == 2
     Reference(model).check_greedy(result)

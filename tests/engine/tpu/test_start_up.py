@@ -13,7 +13,7 @@ from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.distributed.sharding import AXIS
 from tokenloom.engine.kernels.tpu import grouped_matmul, jax_attention
 from tokenloom.engine.loader.checkpoint import Checkpoint
-from tokenloom.engine.runner.backends import backend_selector, tpu_self_test
+from tokenloom.engine.runner.backends import backend_selector, quantized_self_test, tpu_self_test
 from tokenloom.engine.runner.layout import plan_layout
 from tokenloom.engine.tools.doctor.sharding import MODELS
 
@@ -52,8 +52,18 @@ def test_blocks_that_fail_only_the_models_own_check_do_not_cost_the_kernel(
 ):
     monkeypatch.setattr(tpu_self_test, "option_checks", lambda *_: [])
     monkeypatch.setattr(backend_selector, "error_in_tolerances", lambda it, _: 9 * it.tuned_blocks)
-    assert start().backend == TpuAttention(64, False, False, False)
+    assert start().backend == TpuAttention(64, False, False, False, False)
     assert "XLA backend" not in caplog.text
+
+
+def test_a_wrong_quantized_product_gives_way_to_xlas(start, monkeypatch, caplog):
+    monkeypatch.setattr(tpu_self_test, "error_in_tolerances", lambda *_: 0)
+    monkeypatch.setattr(quantized_self_test, "quantized_products", lambda *_: ["one"])
+    monkeypatch.setattr(quantized_self_test, "error_in_tolerances", lambda *_: 2)
+    layout = start()
+    assert layout.backend == TpuAttention(64, quantized_kernel=False)
+    assert not layout.numerics.quantized_kernel
+    assert "the quantized product differs" in caplog.text
 
 
 def test_a_wrong_write_and_a_wrong_product_give_way_to_xlas(start, monkeypatch, caplog):
