@@ -4,6 +4,7 @@ A weight is `(value - zero) * scale`. Each output has a scale, and perhaps a zer
 group of neighbouring inputs. Each platform's kernel repacks this form once, on loading.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -13,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from ...sampling.shapes import Array, Float, Int
+from .tiling import pad_axis
 
 Kind = Literal["int8", "fp8", "int4", "fp4"]
 
@@ -107,3 +109,41 @@ def widen_scales(scales: Array) -> Float[Array, "*shape"]:
     if scales.dtype != jnp.uint8:
         return scales.astype(jnp.float32)
     return lax.bitcast_convert_type(scales.astype(jnp.int32) << 23, jnp.float32)
+
+
+def to_words(array: Array) -> Int[Array, "*rows words"]:
+    """Put neighbours on the last axis into 32-bit words, the first in the lowest bits."""
+    count = 4 // array.dtype.itemsize
+    grouped = pad_axis(array, -1, count).reshape(*array.shape[:-1], -1, count)
+    return lax.bitcast_convert_type(grouped[..., 0] if count == 1 else grouped, jnp.int32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """A matrix for an accelerator's kernel, which decides the layout of the values."""
+
+    values: Array
+    scales: Int[Array, "*experts words padded_outputs"]  # from `to_words`, along the groups
+    zeros: Int[Array, "*experts words padded_outputs"] | None
+    format: WeightFormat = field(metadata={"static": True})
+    outputs: int = field(metadata={"static": True})  # before padding
+    inputs: int = field(metadata={"static": True})
+
+
+def pack_padded(
+    matrix: QuantizedMatrix, multiple: int, arrange: Callable[[Array], Array]
+) -> Packed:
+    """Pad the inputs and the outputs to a multiple. `arrange` lays out the padded values."""
+    form = matrix.format
+    values = pad_axis(pad_axis(matrix.values, -1, multiple * form.bits // 8), -2, multiple)
+    groups = form.groups(values.shape[-1] * 8 // form.bits)
+    scales, zeros = jax.tree.map(
+        lambda x: to_words(pad_axis(pad_axis(x, -1, groups), -2, multiple)).swapaxes(-1, -2),
+        (matrix.scales, matrix.zeros),
+    )
+    return Packed(arrange(values), scales, zeros, form, matrix.outputs, matrix.inputs)
+
+
+def pack_nibbles(nibbles: Int[Array, "*rows values"]) -> Int[Array, "*rows bytes"]:
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4

@@ -1,4 +1,4 @@
-"""Maps variable tile counts onto a fixed grid."""
+"""Pads arrays to whole tiles, and maps variable tile counts onto a fixed grid."""
 
 from typing import NamedTuple
 
@@ -17,6 +17,12 @@ class TileAssignment(NamedTuple):
 
 def next_power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+def pad_axis(x: Array, axis: int, multiple: int) -> Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = 0, -x.shape[axis] % multiple
+    return jnp.pad(x, widths)
 
 
 def exclusive_cumsum(counts: Int[Array, "n"]) -> Int[Array, "n"]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from ....sampling.shapes import Array
+from ..tiling import pad_axis as pad_axis
 from .build import ffi_target
 
 LANES = 16
@@ -33,9 +33,3 @@ def floats(*shape: int) -> ShapeDtypeStruct:
 
 def ints(*shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, jnp.int32)
-
-
-def pad_axis(x: Array, axis: int, multiple: int) -> Array:
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = 0, -x.shape[axis] % multiple
-    return jnp.pad(x, widths)

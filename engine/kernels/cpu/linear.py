@@ -10,8 +10,9 @@ from jax import lax
 
 from ....sampling.shapes import Array, Float, Int
 from ..quantized import VALUE_DTYPES, QuantizedMatrix, WeightFormat, dequantize
+from ..tiling import pad_axis
 from .activation import Activation, activation_options
-from .call import LANES, call, floats, pad_axis
+from .call import LANES, call, floats
 from .routing import mix
 from .rowwise import NormWeights
 

@@ -42,18 +42,12 @@ def ragged_dot(
         columns=max(MIN_DOT_SIZE, math.gcd(tiling.columns, outputs)),
         depth=max(MIN_DOT_SIZE, math.gcd(tiling.depth * 2 // x.dtype.itemsize, inputs)),
     )
-    # A tile holds consecutive rows of one expert. Each expert may end in a partly filled tile.
-    max_tiles = min(rows, rows // tiling.rows + experts)
-    expert, nth, filled = assign_tiles(-(-group_sizes // tiling.rows), max_tiles)
-    rows_left = jnp.where(filled, group_sizes[expert] - nth * tiling.rows, 0)
-    tiles = jnp.stack(
-        [expert, exclusive_cumsum(group_sizes)[expert] + nth * tiling.rows, rows_left]
-    )
+    tiles = row_tiles(group_sizes, rows, tiling.rows)
     return launch(
         grouped_matmul,
         [tiles, x, weight],
         [jax.ShapeDtypeStruct((rows, outputs), jnp.float32)],
-        grid=max_tiles * -(-outputs // tiling.columns),
+        grid=tiles.shape[1] * -(-outputs // tiling.columns),
         warps=tiling.warps,
         stages=tiling.stages,
         interpret=interpret,
@@ -65,9 +59,20 @@ def ragged_dot(
     )[0]
 
 
+def row_tiles(group_sizes: Int[Array, "experts"], rows: int, size: int) -> Int[Array, "3 tiles"]:
+    """Each tile's expert, its first row, and the expert's rows left, which are 0 in padding.
+
+    A tile holds consecutive rows of one expert. Each expert may end in a partly filled tile.
+    """
+    max_tiles = min(rows, (rows - 1) // size + len(group_sizes))
+    expert, nth, filled = assign_tiles(-(-group_sizes // size), max_tiles)
+    rows_left = jnp.where(filled, group_sizes[expert] - nth * size, 0)
+    return jnp.stack([expert, exclusive_cumsum(group_sizes)[expert] + nth * size, rows_left])
+
+
 @triton.jit
 def grouped_matmul(
-    tiles: tl.tensor,  # [3, tiles]: each one's expert, its first row, and the expert's rows left
+    tiles: tl.tensor,  # from `row_tiles`
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
