@@ -24,9 +24,10 @@ from ..kernels.cpu.rowwise import NormWeights
 from ..kernels.matmul import precision_for
 from ..specs import Specs, matrix, small
 from ..state import PagedState
-from .linear import make_linear
+from .linear import dense_weight, make_linear
 from .norm import Norm, make_norm
 from .params import Tensors
+from .quantization.weight_only import QuantizedShard
 from .rotary import apply_rotary
 from .step import StepInputs
 
@@ -94,8 +95,8 @@ class LatentAttentionConfig:
 class HeadMatrices(nnx.Module):
     """One matrix for each head."""
 
-    def __init__(self, weight: Float[Array, "heads outputs inputs"], numerics: Numerics) -> None:
-        self.weight = nnx.Param(weight.astype(numerics.dtype))
+    def __init__(self, weight: Float[Array, "heads outputs inputs"]) -> None:
+        self.weight = nnx.Param(weight)
 
     def __call__(
         self, x: Float[Array, "tokens heads inputs"], num_valid: Array
@@ -108,7 +109,7 @@ class HeadMatrices(nnx.Module):
 class NativeHeadMatrices(nnx.Module):
     """The same on the CPU's kernel for experts. Each token chooses every head."""
 
-    def __init__(self, weight: Float[Array, "heads outputs inputs"], numerics: Numerics) -> None:
+    def __init__(self, weight: Float[Array, "heads outputs inputs"]) -> None:
         self.outputs, self.matrix = weight.shape[1], nnx.data(pack(weight))
 
     def __call__(
@@ -133,11 +134,11 @@ class LatentAttention(nnx.Module):
             return make_norm(tensors, arch, numerics, name, eps=INNER_NORM_EPS)
 
         def by_head(name: str) -> Array:
-            """A quantized matrix is widened, since its scales do not survive a transpose."""
-            weight = tensors[f"{name}.weight"].astype(jnp.float32)
-            if f"{name}.scale" in tensors:
-                weight *= tensors[f"{name}.scale"][:, None]
-            return weight.reshape(self.heads, -1, config.latent_size).astype(numerics.weight_dtype)
+            """A quantized matrix is widened, since scales by output do not survive a transpose."""
+            weight = dense_weight(tensors, name).reshape(self.heads, -1, config.latent_size)
+            if numerics.native and isinstance(tensors[f"{name}.weight"], QuantizedShard):
+                return weight  # the CPU kernels do not round a value times its scale
+            return weight.astype(numerics.weight_dtype)
 
         if config.bias and not has_rank:  # projections that are fused must all have a bias
             outputs = self.heads * (config.nope_size + config.rope_size)
@@ -147,8 +148,8 @@ class LatentAttention(nnx.Module):
         self.query_up = make_linear(tensors, numerics, "query_up") if has_rank else None
         self.latent_norm = norm("latent_norm")
         matrices = NativeHeadMatrices if numerics.native else HeadMatrices
-        self.absorb_keys = matrices(by_head("key_up").swapaxes(1, 2), numerics)
-        self.value_up = matrices(by_head("value_up"), numerics)
+        self.absorb_keys = matrices(by_head("key_up").swapaxes(1, 2))
+        self.value_up = matrices(by_head("value_up"))
         self.out = make_linear(tensors, numerics, "out", split_inputs=True)
 
     def __call__(
@@ -160,7 +161,8 @@ class LatentAttention(nnx.Module):
         norm: Norm | None,
         residual: Array | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], PagedCache]:
-        config, num_valid, dtype = self.config, step.num_valid, self.numerics.dtype
+        config, num_valid = self.config, step.num_valid
+        dtype = "float32" if self.numerics.native else self.numerics.dtype
         projected = self.down(x, num_valid, norm=norm)
         end = projected.shape[1] - config.rope_size
         q, latent, k_rope = jnp.split(projected, [end - config.latent_size, end], axis=1)

@@ -24,7 +24,7 @@ class Experts(nnx.Module):
     def __init__(
         self, tensors: Tensors, numerics: Numerics, count: int, activation: Activation
     ) -> None:
-        self.numerics, self.count, self.activation = numerics, count, activation
+        self.count, self.activation = count, activation
         self.up = ExpertMatrices(tensors, numerics, "expert_gate", "expert_up")
         self.down = ExpertMatrices(tensors, numerics, "expert_down", split_inputs=True)
 
@@ -35,10 +35,10 @@ class Experts(nnx.Module):
         order = jnp.argsort(choices.ids.reshape(-1))
         experts, rows = choices.ids.reshape(-1)[order], x[order // choices.ids.shape[1]]
         sizes = (experts == jnp.arange(self.count)[:, None]).sum(axis=1)
-        if self.numerics.expert_kernel or self.numerics.platform == "tpu":
+        if self.up.has_ragged and self.down.has_ragged:
             inner = activate(self.up.ragged(rows, experts, sizes), self.activation, gated=True)
             rows = self.down.ragged(inner, experts, sizes)
-        else:  # on a CPU or GPU, XLA would expand `ragged_dot` to every row times every expert
+        else:
             rows = self._loop_over_tiles(rows, sizes)
         by_token = rows[jnp.argsort(order)].reshape(*choices.ids.shape, -1)
         return (by_token * choices.weights[..., None]).sum(axis=1)
