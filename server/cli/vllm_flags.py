@@ -82,6 +82,8 @@ VALUES = {
         Reading("awq_marlin auto_awq", "awq", _OWN_KERNELS),
         Reading("gptq_marlin auto_gptq", "gptq", _OWN_KERNELS),
         Reading("gpt_oss_mxfp4", "mxfp4"),
+        Reading("fbgemm_fp8", "fp8"),
+        Reading("moe_wna16", None, _OWN_KERNELS),
         Reading("compressed_tensors", "compressed-tensors"),
     ],
     "--load-format": [

@@ -65,6 +65,8 @@ def refusals(capsys):
         ("--reasoning-parser minimax_m2", {"reasoning_parser": "auto"}),
         ("-q awq_marlin", {"quantization": "awq"}),
         ("-q gptq_marlin", {"quantization": "gptq"}),
+        ("-q fbgemm_fp8", {"quantization": "fp8"}),
+        ("-q moe_wna16", {}),
         ("--kv_cache_dtype fp8_e4m3", {"kv_cache_dtype": "fp8_e4m3"}),
         ("""--allowed-origins '["*", "http://a"]'""", {"allowed_origins": ["*", "http://a"]}),
         (
