@@ -62,9 +62,8 @@ def refuse(variant: str) -> NoReturn:
 
 
 def _name_of(settings: Config) -> str:
-    if "config_groups" in settings.get("quantization_config", ()) or (
-        settings.get("quant_method") == "sparseml"
-    ):
+    nested = "config_groups" in _dict(settings.get("quantization_config"))
+    if nested or settings.get("quant_method") == "sparseml":
         return "compressed-tensors"  # as its first releases wrote it
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return "bitsandbytes"
@@ -95,9 +94,8 @@ def _read_mxfp4(settings: Config, dtype: str) -> Quantization:
 
 
 def _read_awq(settings: Config, dtype: str) -> Quantization:
-    if (
-        version := str(settings.get("version") or settings.get("format") or "gemm").lower()
-    ) != "gemm":
+    version = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    if version != "gemm":
         refuse(f"awq in its {version} layout")
     if settings.get("backend") == "llm-awq":
         refuse("awq in its llm-awq layout")
