@@ -12,8 +12,8 @@ from ....sampling.shapes import Array, Float, Int
 from ...config import Numerics
 from ...distributed.sharding import AXIS, all_gather_columns, all_to_all_rows
 from ...kernels.cpu.activation import Activation
-from ...kernels.cpu.call import pad_axis
 from ...kernels.cpu.linear import linear, lookup, pack, pack_quantized
+from ...kernels.tiling import pad_axis
 from ..norm import Norm, norm_weights
 from ..params import Tensors, concat_tensors
 from ..quantization.weight_only import QuantizedShard, join_outputs

@@ -15,16 +15,17 @@ from jax import lax
 from ....sampling.shapes import Array, Int
 from ...distributed.sharding import AXIS, RULES, all_to_all_rows
 from ...errors import StartupError
-from ...kernels.cpu.call import pad_axis
 from ...kernels.quantized import (
     GROUP_MULTIPLE,
     VALUE_DTYPES,
     QuantizedMatrix,
     WeightFormat,
     dequantize,
+    pack_nibbles,
     widen_fp4,
     widen_scales,
 )
+from ...kernels.tiling import pad_axis
 from ...specs import Spec
 from .method import Part
 
@@ -109,7 +110,7 @@ def _encode(steps: Array, form: WeightFormat) -> Array:
     elif form.kind != "fp8":
         steps = jnp.round(steps) + form.default_zero
     values = steps.astype(VALUE_DTYPES[form.kind])
-    return values if form.bits == 8 else values[..., ::2] | values[..., 1::2] << 4
+    return values if form.bits == 8 else pack_nibbles(values)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,9 +13,11 @@ from jax.sharding import Mesh
 from tokenloom.engine import StartupError
 from tokenloom.engine.config import EngineConfig, Numerics
 from tokenloom.engine.distributed.sharding import AXIS
+from tokenloom.engine.layers.linear import quantized
 from tokenloom.engine.loader.assemble import abstract_weights
 from tokenloom.engine.loader.checkpoint import Checkpoint
 from tokenloom.engine.models.tensors import methods_of, weight_groups
+from tokenloom.engine.runner.backends.quantized_self_test import quantized_products
 
 # One layer with the widths of Qwen3-30B-A3B.
 MIXTURE = {"model_type": "qwen3_moe", "vocab_size": 1024, "num_hidden_layers": 1}
@@ -106,12 +109,31 @@ def test_the_settings_may_stand_in_the_text_config(tmp_path):
 def test_devices_hold_a_layer_at_about_its_stored_size(settings, bytes_a_weight, kernels, tmp_path):
     """Four devices cut each expert's 768 inputs inside groups of 128."""
     weights = 128 * 3 * 2048 * 768 + 2 * 2048 * (32 + 4) * 128
+    if kernels == "tpu":  # its kernel pads a device's 192 inputs to whole tiles, 256
+        weights += 128 * 2048 * 4 * 64
     platform = "cpu" if kernels == "xla" else kernels
     numerics = Numerics("bfloat16", platform, kernels=kernels, quantized_kernel=platform != "cpu")
     mesh = Mesh(np.array(jax.devices()[:4]), (AXIS,))
     (layer,) = abstract_weights(opened(tmp_path, settings).arch, numerics, mesh).layers
     held = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in layer.leaves)
     assert 1 <= held / (weights * bytes_a_weight) < 1.06
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_start_up_tests_the_products_that_the_kernel_gets(devices, tmp_path, monkeypatch):
+    packed = set()
+
+    def pack(matrix):
+        packed.add((matrix.format, matrix.inputs, matrix.values.ndim == 3))
+        return matrix
+
+    kernel = SimpleNamespace(pack=pack)
+    monkeypatch.setattr(quantized, "accelerator_kernel", lambda platform: (kernel, {}))
+    sizes = {"moe_intermediate_size": 2880, "shared_expert_intermediate_size": 11008}
+    arch = opened(tmp_path, AWQ, HYBRID | {"text_config": HYBRID["text_config"] | sizes}).arch
+    mesh = Mesh(np.array(jax.devices()[:devices]), (AXIS,))
+    abstract_weights(arch, Numerics("bfloat16", "gpu", quantized_kernel=True), mesh)
+    assert set(quantized_products(arch, devices)) == packed
 
 
 @pytest.mark.parametrize(

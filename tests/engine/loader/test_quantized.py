@@ -2,7 +2,10 @@
 
 import json
 import shutil
+from contextlib import nullcontext
+from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -14,10 +17,12 @@ from tests.quantized import by_compressed_tensors
 from tests.quantized.cases import CASES, Checkpoints
 from tests.reference import Reference
 from tests.tiny import edit_json
+from tests.tpu_interpreter import interpreted
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.loader.checkpoint import Checkpoint
 from tokenloom.engine.models.tensors import methods_of, specs, weight_groups
+from tokenloom.engine.runner import layout
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +115,29 @@ def test_the_xla_path_matches_transformers(case, devices, checkpoints, one_bucke
     folder = checkpoints[case]
     for result in generate(folder / "quantized", devices, "xla"):
         Reference(folder / "widened").check_greedy(result)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it interprets the kernels")
+@pytest.mark.parametrize("platform", ["cpu", "tpu"], ids=["Triton", "Pallas"])
+def test_the_accelerators_kernels_match_transformers(
+    platform, checkpoints, monkeypatch, one_bucket
+):
+    """Attention stays with XLA, since interpreting it is slow. A CPU interprets Triton."""
+    choose = layout._choose_numerics
+    monkeypatch.setattr(
+        layout,
+        "_choose_numerics",
+        lambda *given: replace(choose(*given), platform=platform, quantized_kernel=True),
+    )
+    folder = checkpoints["int-quantized"]
+    with (
+        interpreted() if platform == "tpu" else nullcontext(),
+        LLM(folder / "quantized", **SMALL, attention_backend="xla") as llm,
+    ):
+        (result,) = llm.generate(random_prompts(0, [9]), greedy(1))
+        jax.block_until_ready(llm._client.core.runner.executor.hidden)
+    Reference(folder / "widened").check_greedy(result)
 
 
 @pytest.mark.parametrize("case", ["several config groups", slow("gptq, desc_act")])
