@@ -25,9 +25,9 @@ def rate(llm: LLM, prompt_tokens: int, new_tokens: int) -> float:
 
 
 if __name__ == "__main__":
-    settings = {"max_num_seqs": 1, "max_num_batched_tokens": PREFILLED, "kv_cache_tokens": 1024}
+    settings = {"max_num_seqs": 1, "max_num_batched_tokens": PREFILLED, "max_model_len": 1024}
     with ExitStack() as stack:
         models = {name: stack.enter_context(LLM(name, **settings)) for name in sys.argv[1:]}
         for title, sizes in {"decode": (1, DECODED), "prefill": (PREFILLED, 1)}.items():
             sides = {name: functools.partial(rate, llm, *sizes) for name, llm in models.items()}
-            alternate(title, sides, rounds=5)
+            alternate(title, sides, rounds=9 if title == "decode" else 3)

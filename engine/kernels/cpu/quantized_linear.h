@@ -91,9 +91,15 @@ class QuantizedProduct : Product {
   static constexpr int kDirectRows = 6, kDirectTiles = 2;  // the most that widen in registers
   static constexpr int kAhead = 512;                       // how far those prefetch, in bytes
 
-  // What a span of each of a work item's panels is scaled and shifted by.
+  // What the spans of a work item's panels are scaled and shifted by. Both are [spans][kStreams].
   struct SpanScales {
-    Floats scales[kStreams], negated_zeros[kStreams];
+    const Floats *scales, *negated_zeros;
+    int64_t zeros_stride;  // 0 if all spans share their zero points
+
+    SpanScales from(int64_t span, int stream) const {
+      return {scales + span * kStreams + stream, negated_zeros + span * zeros_stride + stream,
+              zeros_stride};
+    }
   };
 
   // A tile of rows times some panels, over whole spans. Each pointer is to the first span.
@@ -103,8 +109,8 @@ class QuantizedProduct : Product {
     const char* lines;
     int64_t gap;  // bytes from one panel to the next
     int64_t inputs, span;
-    const SpanScales* scales;
-    int first_stream, streams;
+    SpanScales scales;
+    int streams;
     Floats* totals;  // [rows][kStreams]
   };
 
@@ -146,7 +152,7 @@ class QuantizedProduct : Product {
     const Rows* tiles = &tiles_[block.first_tile];
     const int64_t panel_bytes = padded_ * format_.input_bytes, gap = panels.gap * panel_bytes;
     const char* weights = job_.weight + panels.first * panel_bytes;
-    const SpanScales* scales = widen_scales(panels);
+    const SpanScales scales = widen_scales(panels);
     Floats totals[kBlockTiles][kTileRows * kStreams];
     for (int t = 0; t < block.tiles; ++t) {
       std::fill_n(totals[t], tiles[t].count * kStreams, Floats(0.0f));
@@ -161,7 +167,7 @@ class QuantizedProduct : Product {
     if (block.tiles <= kDirectTiles && tiles[0].count <= kDirectRows) {
       for (int t = 0; t < block.tiles; ++t) {
         format_.accumulate(tiles[t].count, {x(t, 0), row_sums(t, 0), weights, gap, padded_, span_,
-                                            scales, 0, kStreams, totals[t]});
+                                            scales, kStreams, totals[t]});
       }
     } else {
       Floats columns[2][kLongestSpan];
@@ -176,7 +182,7 @@ class QuantizedProduct : Product {
           for (int t = 0; t < block.tiles; ++t) {
             accumulate<Widened, kTileRows>(
                 tiles[t].count, {x(t, span), row_sums(t, span), widened, sizeof columns[0], inputs,
-                                 span_, scales + span, v, 2, totals[t]});
+                                 span_, scales.from(span, v), 2, totals[t] + v});
           }
         }
       }
@@ -184,34 +190,39 @@ class QuantizedProduct : Product {
     for (int t = 0; t < block.tiles; ++t) finish(totals[t], tiles[t], panels);
   }
 
-  // Returns one entry for each span, in this thread's scratch. It prefetches the next item's.
-  INNER_LOOP const SpanScales* widen_scales(Panels panels) const {
-    auto* all = reinterpret_cast<SpanScales*>(thread_scratch(spans_ * 2 * kStreams * kLanes));
+  // The result is in this thread's scratch. It prefetches the next item's scales.
+  INNER_LOOP SpanScales widen_scales(Panels panels) const {
+    auto* scales = reinterpret_cast<Floats*>(thread_scratch(2 * spans_ * kStreams * kLanes));
+    Floats* zeros = scales + spans_ * kStreams;
     const int64_t groups = scales_.size(-2), spans = spans_, spans_in_group = spans_in_group_;
-    const ffi::DataType type = scales_.type;
-    const int64_t bytes = kLanes * (type == ffi::F32 ? 4 : type == ffi::U8 ? 1 : 2);
-    const char *scales = scales_.as<char>(), *zeros = zeros_.as<char>();
-    const Floats shared_zero = -zero_;
-    for (int v = 0; v < kStreams; ++v) {
-      int64_t group = (panels.first + v * panels.gap) * groups;
-      for (int64_t span = 0; span < spans; ++group) {
-        const char* stored = scales + group * bytes;
-        prefetch<2>(stored, groups * bytes);
-        const Floats scale = type == ffi::BF16  ? load_bfloat16(stored)
-                             : type == ffi::F16 ? load_float16(stored)
-                             : type == ffi::F32 ? Floats::load(stored)
-                                                : from_bits((load_int8(stored) & 255) << 23);
-        Floats zero = shared_zero;
-        if (zeros) {
-          prefetch<2>(zeros, (group + groups) * kLanes);
-          zero = zero - to_floats(load_int8(zeros + group * kLanes));
+    // `load` widens one panel's group, which is `bytes` long.
+    auto widen_all = [&](const char* stored, int64_t bytes, Floats* out, auto load) {
+      const int64_t gap = panels.gap * groups * bytes;
+      stored += panels.first * groups * bytes;
+      for (int64_t span = 0, left = spans_in_group; span < spans; ++span) {
+        UNROLLED for (int v = 0; v < kStreams; ++v) {
+          prefetch<1>(stored, v * gap + groups * bytes);
+          load(stored + v * gap).store(out++);
         }
-        for (const int64_t end = std::min(spans, span + spans_in_group); span < end; ++span) {
-          scale.store(&all[span].scales[v]), zero.store(&all[span].negated_zeros[v]);
-        }
+        if (--left == 0) stored += bytes, left = spans_in_group;
       }
+    };
+    auto widen_as = [&](int64_t size, auto load) {
+      widen_all(scales_.as<char>(), size * kLanes, scales, load);
+    };
+    if (scales_.type == ffi::BF16) widen_as(2, [](auto at) { return load_bfloat16(at); });
+    else if (scales_.type == ffi::F16) widen_as(2, [](auto at) { return load_float16(at); });
+    else if (scales_.type == ffi::F32) widen_as(4, [](auto at) { return Floats::load(at); });
+    else widen_as(1, [](auto at) { return from_bits((load_int8(at) & 255) << 23); });
+
+    const Floats shared = -zero_;
+    if (zeros_.data) {
+      widen_all(zeros_.as<char>(), kLanes, zeros,
+                [&](auto at) { return shared - to_floats(load_int8(at)); });
+    } else {
+      for (int v = 0; v < kStreams; ++v) shared.store(zeros + v);
     }
-    return all;
+    return {scales, zeros, zeros_.data ? kStreams : 0};
   }
 
   template <class Stored>
@@ -236,34 +247,40 @@ class QuantizedProduct : Product {
 
   template <class Stored, int Rows, int Width>
   INNER_LOOP static void add_spans(const Pass& pass, int panel) {
-    const int64_t gap = pass.gap, length = pass.span, stream = pass.first_stream + panel;
+    const int64_t length = pass.span;
     const float *x = pass.x, *row_sums = pass.row_sums;
-    const char* line = pass.lines + panel * gap;
-    const SpanScales* span = pass.scales;
-    Floats* totals = pass.totals + stream;
-    for (int64_t left = pass.inputs; left > 0; left -= length, row_sums += Rows, ++span) {
+    const char* lines[Width];
+    UNROLLED for (int v = 0; v < Width; ++v) lines[v] = pass.lines + (panel + v) * pass.gap;
+    SpanScales span = pass.scales.from(0, panel);
+    Floats* totals = pass.totals + panel;
+    for (int64_t left = pass.inputs; left > 0; left -= length, row_sums += Rows) {
       Tile<FloatArithmetic, Rows, Width> tile;
       tile.each([&](Floats& sum, int r, int v) {
-        sum = Floats::load(span->negated_zeros + stream + v) * row_sums[r];
+        sum = Floats::load(span.negated_zeros + v) * row_sums[r];
       });
       for (const float* end = x + std::min(left, length) * Rows; x < end;
            x += (Rows - 1) * kLanes) {
-        ROLLED for (const float* stop = x + kLanes; x < stop; line += Stored::kLineBytes) {
+        ROLLED for (const float* stop = x + kLanes; x < stop;) {
           if constexpr (!std::is_same_v<Stored, Widened>) {
-            UNROLLED for (int v = 0; v < Width; ++v) prefetch<1>(line, v * gap + kAhead);
+            for (int v = 0; v < Width; ++v) prefetch<1>(lines[v], kAhead);
           }
           UNROLLED for (int i = 0; i < Stored::kDepth; ++i) {
+            // GCC would apply an UNROLLED on the loops over `lines` to an outer loop.
+            if constexpr (Stored::kDepth > 1) {
+              for (int v = 0; v < Width; ++v) lines[v] = opaque(lines[v]);
+            }
             const auto column = Stored::reader(i);
-            line = opaque(line);
-            tile.add(x++, kLanes, [&](int v) { return column(line + v * gap); });
+            tile.add(x++, kLanes, [&](int v) { return column(lines[v]); });
           }
+          for (int v = 0; v < Width; ++v) lines[v] += Stored::kLineBytes;
         }
       }
       totals = opaque(totals);
       tile.each([&](Floats sum, int r, int v) {
         Floats* total = totals + r * kStreams + v;
-        fma(sum, Floats::load(span->scales + stream + v), Floats::load(total)).store(total);
+        fma(sum, Floats::load(span.scales + v), Floats::load(total)).store(total);
       });
+      span = span.from(1, 0);
     }
   }
 
