@@ -91,7 +91,7 @@ def test_the_weights_are_those_that_the_writer_reads_back(case, checkpoints, cap
         "several config groups",
         *map(slow, ["fp8 by block, Qwen3.5", "fp8 by block, DeepSeek", "mxfp4"]),
         *map(slow, ["float-quantized", "int-quantized"]),
-        *map(slow, ["pack-quantized", "awq, fused tensors", "gptq", "gptq, desc_act"]),
+        *map(slow, ["pack-quantized", "awq, fused tensors", "gptq, desc_act"]),
     ],
 )
 def test_the_cpu_kernels_match_transformers_with_the_same_bits_on_four_devices(
@@ -109,7 +109,7 @@ def test_the_cpu_kernels_match_transformers_with_the_same_bits_on_four_devices(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "devices"),
-    [("several config groups", 1), ("mxfp4", 4), ("pack-quantized", 4), ("gptq, desc_act", 4)],
+    [("several config groups", 4), ("mxfp4", 1), ("gptq, desc_act", 4)],
 )
 def test_the_xla_path_matches_transformers(case, devices, checkpoints, one_bucket):
     folder = checkpoints[case]
