@@ -155,6 +155,10 @@ def test_convert_keeps_every_part_in_a_format_that_older_releases_refuse(
         assert as_bytes[0] == as_bytes[1]
     with pytest.raises(StartupError, match="already quantised"):
         opened(tmp_path / "out", quantization="int8")
+    for methods, named in ([{"kind": "int3"}], "methods cannot be used"), ([], "has shape"):
+        edit_json(tmp_path / "out/tokenloom.json", methods=methods)
+        with pytest.raises(StartupError, match=named):
+            opened(tmp_path / "out").stored_dtype()
 
 
 def test_the_stored_tensors_correct_a_config_that_is_wrong(checkpoints, tmp_path, one_bucket):
@@ -210,6 +214,21 @@ def test_compressed_tensors_may_have_an_activation_order(checkpoints, tmp_path):
     model = edited(folder, tmp_path, rename, **settings, config_groups=groups, ignore=["lm_head"])
     assert all(method.reordered for _, method in opened(model).arch.layers[0].methods)
     assert_same_tensors(model, folder / "widened")
+
+
+def test_fp8_experts_may_be_stacked_as_transformers_holds_them(checkpoints, tmp_path):
+    def stack(tensors):
+        experts = "model.layers.1.mlp.experts"
+        for stacked, singles in ("gate_up", ["gate", "up"]), ("down", ["down"]):
+            for suffix in "", "_scale_inv":
+                names = [
+                    f"{experts}.{e}.{s}_proj.weight{suffix}" for e in range(6) for s in singles
+                ]
+                joined = torch.cat([tensors.pop(name) for name in names])
+                tensors[f"{experts}.{stacked}_proj{suffix}"] = joined.unflatten(0, (6, -1))
+
+    folder = checkpoints["fp8 by block"]
+    assert_same_tensors(edited(folder, tmp_path, stack), folder / "widened")
 
 
 def test_a_tied_config_with_a_quantized_head_is_untied(checkpoints, tmp_path):

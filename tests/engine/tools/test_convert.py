@@ -242,7 +242,7 @@ def test_a_full_disk_gives_one_line_and_no_checkpoint(space, replacing, converte
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
-        (lambda out: edit_json(out / "tokenloom.json", format=2), "format 2.*upgrade"),
+        (lambda out: edit_json(out / "tokenloom.json", format=3), "format 3.*upgrade"),
         (lambda out: edit_json(out / "tokenloom.json", quantization="int8"), "float32.*int8"),
         (lambda out: edit_json(out / "config.json", intermediate_size=8), "gate.weight.*shape"),
         (lambda out: shutil.rmtree(out / "weights/layer_1"), "layer_1"),
