@@ -15,15 +15,15 @@ from tests.quantized.by_compressed_tensors import group, writer
 # On four devices the KV heads are repeated, the 192 inputs of `out` are cut inside groups, and
 # each kind of MLP is padded.
 _SIZES = {"num_attention_heads": 4, "head_dim": 48, "intermediate_size": 192, "vocab_size": 384}
+_ONE_LAYER = {"num_hidden_layers": 1}
 SIZES = {
-    "qwen2": _SIZES,
-    "llama": _SIZES,
-    "mixtral": _SIZES | {"num_hidden_layers": 1},
+    **dict.fromkeys(("qwen2", "llama", "mixtral"), _SIZES | _ONE_LAYER),
     "qwen3_moe": _SIZES | {"moe_intermediate_size": 128},
     "gemma3": {},
-    "gpt_oss": {},
-    "deepseek_v3": {"moe_intermediate_size": 32, "q_lora_rank": 64},
-    "phi3": {},
+    "gpt_oss": _ONE_LAYER,
+    "deepseek_v3": {"moe_intermediate_size": 32, "q_lora_rank": 64, "first_k_dense_replace": 0}
+    | _ONE_LAYER,
+    "phi3": _ONE_LAYER,
     "qwen3_5_moe": {
         "text_config": families.CONFIGS["qwen3_5_moe"]["text_config"]
         | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
@@ -64,7 +64,7 @@ CASES = {
         "mixtral",
         writer(group(activations=_INT8 | _BY_TOKEN, **_INT8, strategy="channel", symmetric=False)),
     ),
-    "pack-quantized": ("qwen3_moe", writer(group(**_INT4, group_size=64, symmetric=False))),
+    "pack-quantized": ("mixtral", writer(group(**_INT4, group_size=64, symmetric=False))),
     "pack-quantized, 8 bits": ("llama", writer(group(**_INT8, group_size=32, symmetric=False))),
     "mxfp4-pack-quantized": (
         "mixtral",

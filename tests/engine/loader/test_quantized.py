@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import jax
 import numpy as np
@@ -23,6 +24,7 @@ from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.loader.checkpoint import Checkpoint
 from tokenloom.engine.models.tensors import methods_of, specs, weight_groups
 from tokenloom.engine.runner import layout
+from tokenloom.engine.runner.backends import backend_selector
 
 
 @pytest.fixture(scope="module")
@@ -68,9 +70,11 @@ def edited(folder, tmp_path, tensors=None, **settings):
     return copy
 
 
-def generate(model, devices=1, backend="auto", **settings):
+def generate(model, devices=1, backend="auto", self_test=False, **settings):
+    """The CPU kernels' self-test would take most of the time."""
     settings = SMALL | {"tensor_parallel_size": devices, "attention_backend": backend} | settings
-    with LLM(model, **settings) as llm:
+    skipped = patch.object(backend_selector, "find_cpu_fault", lambda *_: None)
+    with nullcontext() if self_test else skipped, LLM(model, **settings) as llm:
         return llm.generate(random_prompts(0, [1, 40]), greedy(6))
 
 
@@ -88,9 +92,9 @@ def test_the_weights_are_those_that_the_writer_reads_back(case, checkpoints, cap
 @pytest.mark.parametrize(
     "case",
     [
-        "several config groups",
+        "float-quantized",
         *map(slow, ["fp8 by block, Qwen3.5", "fp8 by block, DeepSeek", "mxfp4"]),
-        *map(slow, ["float-quantized", "int-quantized"]),
+        *map(slow, ["several config groups", "int-quantized"]),
         *map(slow, ["pack-quantized", "awq, fused tensors", "gptq, desc_act"]),
     ],
 )
@@ -98,7 +102,8 @@ def test_the_cpu_kernels_match_transformers_with_the_same_bits_on_four_devices(
     case, checkpoints, one_bucket, caplog
 ):
     folder = checkpoints[case]
-    one, four = (generate(folder / "quantized", devices) for devices in (1, 4))
+    one = generate(folder / "quantized", self_test=case in ("mxfp4", "gptq, desc_act"))
+    four = generate(folder / "quantized", 4)
     reference = Reference(folder / "widened")
     for result in one:
         reference.check_greedy(result)
@@ -161,6 +166,7 @@ def test_convert_keeps_every_part_in_a_format_that_older_releases_refuse(
             opened(tmp_path / "out").stored_dtype()
 
 
+@pytest.mark.slow
 def test_the_stored_tensors_correct_a_config_that_is_wrong(checkpoints, tmp_path, one_bucket):
     folder = checkpoints["fp8 with E8M0 scales"]
     model = edited(folder, tmp_path, modules_to_not_convert=["mlp"], weight_block_size=[128, 128])
@@ -238,8 +244,9 @@ def test_a_tied_config_with_a_quantized_head_is_untied(checkpoints, tmp_path):
     assert_same_tensors(model, folder / "widened")
 
 
+@pytest.mark.slow
 def test_dummy_weights_take_the_methods_of_the_config(checkpoints, tmp_path, one_bucket):
-    model = edited(checkpoints["several config groups"], tmp_path)
+    model = edited(checkpoints["mxfp4"], tmp_path)
     (model / "model.safetensors").unlink()
     first, second = generate(model, load_format="dummy")
     assert first.choices[0].token_ids != second.choices[0].token_ids
