@@ -11,9 +11,11 @@ import sys
 
 import jax
 
-from tests.real_shapes import FAMILIES, layers_for_few_tokens, settings_for, widened
-from tests.thunks import check_that_nothing_waits
+from tests.real_shapes import FAMILIES, settings_for, widened
+from tests.thunks import check_that_nothing_waits, compile_and_find_waits
 from tokenloom.engine.config import EngineConfig
+from tokenloom.engine.runner.precompile import Tracer
+from tokenloom.engine.runner.programs import Programs
 from tokenloom.engine.tools.plan.offline import compile_step, layout_for
 from tokenloom.engine.tools.plan.targets import Target
 
@@ -27,36 +29,47 @@ def sizes_of(operations, program):
     return [max(math.prod(map(int, re.findall(r"\d+", s))) for s in each) for each in shapes]
 
 
+def check_layers(layout, programs, platform):
+    """`programs` are the compiled groups of layers of one step."""
+    memory, devices = [program.memory_analysis() for program in programs], layout.mesh.size
+    assert sum(each.alias_size_in_bytes for each in memory) >= layout.cache_bytes_per_device
+    buffers = {math.prod(each.shape) // devices for each in jax.tree.leaves(layout.buffers)}
+    for program in programs:
+        assert not buffers & set(sizes_of("copy", program))
+        assert not sizes_of(MOVES, program)
+    source = "".join(program.as_text() for program in programs)
+    assert re.search(r"custom-call\(.*paged_attention", source)
+    assert platform != "tpu" or re.search(r"custom-call\(.*kv_cache_write", source)
+
+
+def check_family(name, target):
+    """Compiles a GPU's forward pass for the fewest tokens and the most. Samplers do not differ."""
+    settings = settings_for(name)
+    del settings["slice"]
+    layout = layout_for(EngineConfig(**settings, load_format="dummy"), Target.named(target))
+    tracer, buckets = Tracer(layout, Programs(layout)), layout.limits.token_buckets
+    for tokens in buckets[0], buckets[-1]:
+        prepare_inputs, *layers, _ = tracer.forward(tokens)
+        built = {each: compile_and_find_waits(each) for each in {prepare_inputs, *layers}}
+        assert not [kind for _, kinds in built.values() for kind in kinds]
+        check_layers(layout, [built[each][0] for each in layers], "gpu")
+        for each in set(layers) if tokens == buckets[0] else ():
+            assert not widened(each.lower().as_text())
+
+
 def check_two_layers(name, target=None):
     settings = settings_for(name)
     target, _ = Target.named(target or settings["slice"]), settings.pop("slice")
-    if name not in FAMILIES:
-        architecture = json.loads(settings["architecture"])
-        cut = {"num_hidden_layers": 2, "sliding_window_pattern": 2, "full_attention_interval": 2}
-        settings["architecture"] = json.dumps(architecture | cut)
+    cut = {"num_hidden_layers": 2, "sliding_window_pattern": 2, "full_attention_interval": 2}
+    settings["architecture"] = json.dumps(json.loads(settings["architecture"]) | cut)
     layout = layout_for(EngineConfig(**settings, load_format="dummy"), target)
     step, devices = compile_step(layout), layout.mesh.size
     assert devices == len(target.devices())
 
-    # These also add up something small: a norm across all heads, an embedding, or a second MLP.
-    if not name.startswith(("olmo", "gemma4")):
-        reductions = sum(len(sizes_of("all-reduce", program)) for program in step.layers)
-        assert reductions == 2 * len(layout.arch.layers) * (devices > 1)
+    check_layers(layout, step.layers, target.platform)
+    assert sum(len(sizes_of("all-reduce", program)) for program in step.layers) == 4 * (devices > 1)
     memory = [program.memory_analysis() for program in step.layers]
-    assert sum(each.alias_size_in_bytes for each in memory) >= layout.cache_bytes_per_device
-    buffers = {math.prod(each.shape) // devices for each in jax.tree.leaves(layout.buffers)}
-    for program in step.layers:
-        assert not buffers & set(sizes_of("copy", program))
-        assert not sizes_of(MOVES, program)
-    if name not in FAMILIES:  # whose caches are small
-        assert max(each.temp_size_in_bytes for each in memory) < layout.cache_bytes_per_device / 4
-    source = "".join(program.as_text() for program in step.layers)
-    assert re.search(r"custom-call\(.*paged_attention", source)
-    assert target.platform != "tpu" or re.search(r"custom-call\(.*kv_cache_write", source)
-    for program in set(layers_for_few_tokens(layout)):
-        assert "quantization_config" not in settings["architecture"] or not widened(
-            program.lower().as_text()
-        )
+    assert max(each.temp_size_in_bytes for each in memory) < layout.cache_bytes_per_device / 4
     assert not sizes_of(MOVES, step.prepare_inputs)
     if target.platform == "gpu":
         check_that_nothing_waits(layout)
@@ -73,5 +86,5 @@ def check_two_layers(name, target=None):
 
 if __name__ == "__main__":
     for config in FAMILIES if sys.argv[2:] == ["families"] else sys.argv[2:]:
-        check_two_layers(config, sys.argv[1])
-        print(f"{config} compiles for {sys.argv[1]}")
+        (check_family if config in FAMILIES else check_two_layers)(config, sys.argv[1])
+        print(f"{config} compiles for {sys.argv[1]}", flush=True)

@@ -45,10 +45,14 @@ def callbacks(lowered):
 
 
 def waits(traced):
-    """Compile a program, and return the kinds of its thunks that wait, in any of its branches."""
+    return compile_and_find_waits(traced)[1]
+
+
+def compile_and_find_waits(traced):
+    """Compile a program, and return it with the kinds of its thunks that wait, in any branch."""
     lowered = traced.lower()
     with tempfile.TemporaryDirectory() as folder:
-        lowered.compile({"xla_dump_to": folder})
+        compiled = lowered.compile({"xla_dump_to": folder})
         # If XLA made command buffers, it dumps the thunks again, under a longer name.
         dump = max(Path(folder).glob("*thunk_sequence*.txt"), key=lambda path: len(path.name))
         thunks = re.findall(r"(?m)^( *)\d+: (k\w+)", dump.read_text())
@@ -58,7 +62,7 @@ def waits(traced):
         outermost = outermost if indent else kind
         if outermost != "kCommandBuffer" and not ENQUEUED.fullmatch(kind):
             found.append(kind)
-    return found
+    return compiled, found
 
 
 def check_that_nothing_waits(layout):
