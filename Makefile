@@ -50,7 +50,7 @@ $(CLIENTS)/installed: tests/clients/requirements.txt tests/clients/package.json
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror engine/kernels/cpu/*.h engine/kernels/cpu/*.cc
+	$(BIN)/clang-format --dry-run --Werror engine/kernels/cpu/csrc/*
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
 

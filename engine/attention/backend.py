@@ -6,7 +6,7 @@ import jax
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
-from ..state import PagedState
+from ..architecture.state import PagedState
 
 
 class AttentionMetadata(NamedTuple):

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from ...sampling.shapes import Array, Float, Int
+from ..architecture.state import PagedState
 from ..errors import StartupError
-from ..state import PagedState
 from .backend import AttentionBackend, AttentionMetadata
 
 

@@ -1,4 +1,4 @@
-"""The attention backend that calls the native CPU kernels in kernels/cpu/attention.h."""
+"""The attention backend that calls the native CPU kernels in kernels/cpu/csrc/attention.h."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float
+from ..architecture.state import PagedState
 from ..kernels.cpu import attention as kernels
 from ..kernels.cpu.call import LANES
-from ..state import PagedState
 from .backend import AttentionMetadata
 from .storage import bits_dtype
 

@@ -20,8 +20,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
+from ..architecture.state import PagedState
 from ..kernels.tiling import MIN_DOT_SIZE, next_power_of_2
-from ..state import PagedState
 from .backend import AttentionMetadata
 from .gpu_split_kv import LaunchBounds, plan_splits
 from .storage import FP8, bits_dtype, pad_columns, scatter, to_stored

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..architecture.state import PagedState
 from ..limits import RESERVED_PAGE
-from ..state import PagedState
 from .backend import AttentionMetadata
 from .cache import PagedCache, page_shapes, plan_attention
 from .storage import FP8, FP8_MAX

@@ -6,7 +6,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float
-from ..state import PagedState
+from ..architecture.state import PagedState
 from .backend import AttentionMetadata
 
 FP8 = jnp.dtype("float8_e4m3fn")  # it has NaN, but no infinity

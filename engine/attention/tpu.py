@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Bool, Float
+from ..architecture.state import PagedState
 from ..kernels.masking import window_start
 from ..kernels.tpu import jax_attention
 from ..kernels.tpu.attention import (
@@ -24,7 +25,6 @@ from ..kernels.tpu.attention import (
 from ..kernels.tpu.cache_write import Runs, find_runs, write_runs
 from ..kernels.tpu.jax_attention import Rows
 from ..kernels.tpu.tile_write import TileRuns, find_tile_runs, write_tiles
-from ..state import PagedState
 from .backend import AttentionMetadata
 from .storage import FP8, pad_columns, scatter, to_stored
 

@@ -16,10 +16,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ...sampling.shapes import Array, Float, Int
+from ..architecture.state import PagedState
 from ..kernels.masking import is_visible, sink_weight, soft_cap, window_start
 from ..kernels.tiling import assign_tiles
 from ..limits import RESERVED_PAGE
-from ..state import PagedState
 from .backend import AttentionMetadata
 from .storage import bits_dtype, from_stored, to_stored
 

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from ...sampling.shapes import Array, Float, Int
+from ..architecture.state import PagedState
 from ..kernels.masking import is_visible, sink_weight, soft_cap, window_start
 from ..limits import RESERVED_PAGE
-from ..state import PagedState
 from .storage import from_stored
 from .xla import Plan, XlaAttention
 

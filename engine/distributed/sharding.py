@@ -18,8 +18,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ...sampling.shapes import Array
 from ..architecture import Architecture, MixerConfig
+from ..architecture.specs import Spec
 from ..errors import StartupError, first_line
-from ..specs import Spec
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from flax import nnx
 
 from ...sampling.shapes import Array, Float
 from ..architecture import Architecture, RotaryConfig
+from ..architecture.specs import Specs, matrix, small
+from ..architecture.state import PagedState
 from ..attention.cache import PagedCache
 from ..config import Numerics
 from ..distributed.sharding import heads_per_device
 from ..kernels.cpu.heads import gate_heads
-from ..specs import Specs, matrix, small
-from ..state import PagedState
 from .linear import make_linear
 from .norm import Norm
 from .params import Tensors, optional_param

@@ -6,9 +6,9 @@ from jax import lax
 
 from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture
+from ..architecture.specs import Specs, matrix, small
 from ..config import Numerics
 from ..distributed.sharding import AXIS, all_reduce_sum
-from ..specs import Specs, matrix, small
 from .linear import Linear, NativeLinear, make_linear
 from .norm import make_norm
 from .params import Tensors

@@ -11,6 +11,8 @@ from jax import lax
 
 from ...sampling.shapes import Array, Float
 from ..architecture import Architecture
+from ..architecture.specs import Specs, matrix, small
+from ..architecture.state import RecurrentState
 from ..attention.cache import RecurrentCache
 from ..attention.delta_rule.backend import DeltaRule, DeltaShape, DeltaWeights
 from ..attention.delta_rule.gpu import GpuDeltaRule
@@ -18,8 +20,6 @@ from ..attention.delta_rule.xla import XlaDeltaRule
 from ..config import Numerics
 from ..distributed.sharding import AXIS, heads_per_device
 from ..kernels.cpu.delta_rule import NativeDeltaRule
-from ..specs import Specs, matrix, small
-from ..state import RecurrentState
 from .linear import make_linear
 from .norm import Norm
 from .params import Tensors, concat_tensors

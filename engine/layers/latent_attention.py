@@ -15,6 +15,8 @@ from jax import lax
 
 from ...sampling.shapes import Array, Float
 from ..architecture import Architecture, RotaryConfig
+from ..architecture.specs import Specs, matrix, small
+from ..architecture.state import PagedState
 from ..attention.cache import PagedCache
 from ..config import Numerics
 from ..distributed.sharding import AXIS
@@ -22,8 +24,6 @@ from ..kernels.cpu.heads import split_heads
 from ..kernels.cpu.linear import linear, pack
 from ..kernels.cpu.rowwise import NormWeights
 from ..kernels.matmul import precision_for
-from ..specs import Specs, matrix, small
-from ..state import PagedState
 from .linear import dense_weight, make_linear
 from .norm import Norm, make_norm
 from .params import Tensors

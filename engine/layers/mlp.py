@@ -7,8 +7,8 @@ from flax import nnx
 
 from ...sampling.shapes import Array, Float
 from ..architecture import Architecture
+from ..architecture.specs import Specs, matrix
 from ..config import Numerics
-from ..specs import Specs, matrix
 from .linear import make_linear
 from .norm import Norm
 from .params import Tensors

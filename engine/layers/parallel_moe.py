@@ -7,8 +7,8 @@ from flax import nnx
 
 from ...sampling.shapes import Array, Float
 from ..architecture import Architecture
+from ..architecture.specs import Specs, small
 from ..config import Numerics
-from ..specs import Specs, small
 from .linear.xla import add_residual
 from .mlp import DenseConfig
 from .moe import MoeConfig

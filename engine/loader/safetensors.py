@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from ..architecture import Architecture
+from ..architecture.specs import Spec
 from ..errors import StartupError
 from ..layers.quantization.weight_only import WeightOnly
 from ..models.family import Family
 from ..models.tensors import WeightGroup, specs, weight_groups, with_methods
-from ..specs import Spec
 from .locate import Location, locate
 from .quantization.config import Quantization
 from .quantization.layouts import MatrixFinder, StoredMatrix, stored_names

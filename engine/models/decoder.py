@@ -6,6 +6,7 @@ from flax import nnx
 
 from ...sampling.shapes import Array, Float, Int
 from ..architecture import Architecture, LayerKind
+from ..architecture.specs import Specs, matrix, small
 from ..attention.cache import PagedCache, RecurrentCache
 from ..config import Numerics
 from ..distributed.sharding import all_to_all_rows
@@ -16,7 +17,6 @@ from ..layers.norm import Norm, make_norm
 from ..layers.params import Tensors, optional_param
 from ..layers.scaling import scale_and_add
 from ..layers.step import StepInputs
-from ..specs import Specs, matrix, small
 
 Hidden = Float[Array, "tokens hidden"]
 Cache = TypeVar("Cache", bound=PagedCache | RecurrentCache)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ..architecture import Architecture, LayerKind, Methods
+from ..architecture.specs import Spec, Specs
 from ..layers.quantization.method import Method, Part
-from ..specs import Spec, Specs
 from .decoder import embed_and_head_specs, layer_specs
 
 

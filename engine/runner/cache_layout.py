@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..architecture.state import LayerState, PagedState
 from ..limits import Table
-from ..state import LayerState, PagedState
 
 # A table with fewer layers than the pool has buffers wastes the rest of each of its pages.
 MAX_WASTE = 0.15

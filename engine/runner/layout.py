@@ -9,6 +9,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from ..architecture import Architecture
+from ..architecture.state import LayerState, PagedState
 from ..attention.backend import AttentionBackend
 from ..attention.cache import page_shapes
 from ..config import EngineConfig, Numerics
@@ -16,7 +17,6 @@ from ..distributed.sharding import SHARDED
 from ..limits import Limits
 from ..loader.assemble import Weights, abstract_weights
 from ..loader.checkpoint import Checkpoint
-from ..state import LayerState, PagedState
 from .backends.backend_selector import ChooseBackend, backend_or_xla, choose_backend
 from .cache_layout import CacheLayout, arrange_cache
 from .cache_size import CacheCosts

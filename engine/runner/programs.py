@@ -18,6 +18,7 @@ from ...sampling.ops.sampler import XLA_KERNELS, Sampled, advance, choose
 from ...sampling.ops.state import SamplerState, count_tokens, write_slot
 from ...sampling.shapes import Array, Float, Int
 from ..architecture import LayerKind
+from ..architecture.state import PagedState
 from ..attention.backend import AttentionMetadata
 from ..attention.cache import PagedCache, RecurrentCache, RecurrentMetadata, plan_attention
 from ..distributed.sharding import REPLICATED, SHARDED, all_gather_rows, shard_rows
@@ -25,7 +26,6 @@ from ..kernels.cpu.sampler import SAMPLER_KERNELS
 from ..layers.rotary import CosSin, rotary_cos_sin
 from ..layers.step import StepInputs
 from ..models.decoder import EmbedAndHead, Hidden
-from ..state import PagedState
 from .cache_layout import Plan
 from .input_batch import FROM_DEVICE, HELD, InputBatch, fields
 from .layer_groups import LayerGroup, Wiring, group_layers, one_group

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from ..architecture import LayerKind
+from ..architecture.state import LayerState, PagedState
 from ..models.tensors import count_stored_bytes
 from ..runner.layout import ModelLayout, count_bytes, shard_shapes
-from ..state import LayerState, PagedState
 
 
 class Peak(NamedTuple):

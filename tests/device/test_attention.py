@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from tokenloom.engine.architecture.state import PagedState
 from tokenloom.engine.attention import self_test
 from tokenloom.engine.attention.backend import AttentionMetadata
 from tokenloom.engine.attention.gpu import GpuAttention
@@ -21,7 +22,6 @@ from tokenloom.engine.attention.self_test import (
 from tokenloom.engine.attention.xla import XlaAttention
 from tokenloom.engine.attention.xla_cpu import CpuAttention
 from tokenloom.engine.runner.backends.backend_selector import backend_named
-from tokenloom.engine.state import PagedState
 
 PLATFORM = jax.default_backend()
 ROWS = ((0, 1), (15, 1), (300, 1), (0, 37), (128, 1), (61, 70))

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tests.device.test_attention import PLATFORM, needs_triton, ragged_batch
+from tokenloom.engine.architecture.state import PagedState
 from tokenloom.engine.attention import gpu
-from tokenloom.engine.state import PagedState
 
 pytestmark = [pytest.mark.slow, needs_triton]
 

@@ -13,8 +13,8 @@ where beta = sigmoid(b), and decay = exp(-exp(log_rate) * softplus(a + time_bias
 from typing import NamedTuple, Protocol
 
 from ....sampling.shapes import Array, Float
+from ...architecture.state import RecurrentState, StateArray
 from ...kernels.cpu.call import LANES
-from ...state import RecurrentState, StateArray
 from ..cache import RecurrentCache
 
 

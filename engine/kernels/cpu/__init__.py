@@ -1,1 +1,1 @@
-"""The native CPU kernels. Each header has a Python file of the same name, with its JAX calls."""
+"""The native CPU kernels. Each file here has the JAX calls of its namesake in csrc/."""

@@ -26,7 +26,7 @@ from ...errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).parent / "csrc"
 FLAGS = (
     *("-std=c++17", "-O3", "-DNDEBUG", "-fno-math-errno", "-Wfatal-errors"),
     *("-shared", "-fPIC", "-pthread", "-fvisibility=hidden"),

@@ -165,7 +165,7 @@ def _load_cached(pointers: tl.tensor, dtype: tl.constexpr, has_fp8: tl.constexpr
     if loaded.dtype == tl.uint8:
         if has_fp8:
             loaded = loaded.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-        else:  # as `Float8Cache` in kernels/cpu/kv_cache.h does
+        else:  # as `Float8Cache` in kernels/cpu/csrc/kv_cache.h does
             half = (loaded.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
             loaded = (half | ((half + 0x80) & 0x4000)).to(tl.float16, bitcast=True) * 256
     return loaded.to(dtype)

@@ -19,7 +19,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from ....sampling.shapes import Array, Float, Int
-from ...state import PagedState
+from ...architecture.state import PagedState
 from ..masking import is_visible, sink_weight, soft_cap, window_start
 from ..tiling import assign_tiles
 from . import LANES

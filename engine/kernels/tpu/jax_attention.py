@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
 from ....sampling.shapes import Array, Bool, Float, Int
-from ...state import PagedState
+from ...architecture.state import PagedState
 from . import LANES
 from .attention_blocks import fit_to_window, small_blocks, tuned_blocks
 

@@ -8,11 +8,11 @@ from flax import nnx
 
 from ....sampling.shapes import Array, Float
 from ...architecture import Architecture
+from ...architecture.specs import Specs, matrix, small
 from ...config import Numerics
 from ...distributed.sharding import all_reduce_sum
 from ...kernels.cpu.activation import ClampedSwiglu
 from ...kernels.cpu.routing import add_gated
-from ...specs import Specs, matrix, small
 from ..linear.xla import add_residual
 from ..mlp import DenseConfig, Mlp
 from ..norm import Norm

@@ -9,10 +9,10 @@ from flax import nnx
 from jax import lax
 
 from ....sampling.shapes import Array, Float, Int
+from ...architecture.specs import Specs, small
 from ...kernels.cpu.linear import linear, pack
 from ...kernels.cpu.routing import route
 from ...kernels.matmul import dot
-from ...specs import Specs, small
 from ..params import Tensors, concat_tensors, optional_param
 
 

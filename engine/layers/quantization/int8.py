@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from ....sampling.shapes import Array, Float, Int
-from ...specs import Spec
+from ...architecture.specs import Spec
 from .method import Part
 
 _TINY = 1e-30

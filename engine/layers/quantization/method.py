@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 from ....sampling.shapes import Array
-from ...specs import Spec
+from ...architecture.specs import Spec
 
 
 class Part(NamedTuple):

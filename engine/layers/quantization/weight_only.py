@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from ....sampling.shapes import Array, Int
+from ...architecture.specs import Spec
 from ...distributed.sharding import AXIS, RULES, all_to_all_rows
 from ...errors import StartupError
 from ...kernels.quantized import (
@@ -26,7 +27,6 @@ from ...kernels.quantized import (
     widen_scales,
 )
 from ...kernels.tiling import pad_axis
-from ...specs import Spec
 from .method import Part
 
 SMALLEST_ALIGNMENT = 32

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ...architecture import Architecture
+from ...architecture.specs import Spec
 from ...errors import StartupError
 from ...kernels.quantized import WeightFormat
 from ...layers.quantization.int8 import Int8
@@ -11,7 +12,6 @@ from ...layers.quantization.method import Method, is_embedding
 from ...layers.quantization.weight_only import WeightOnly
 from ...models.family import Family
 from ...models.tensors import WeightGroup, methods_of, specs, weight_groups, with_methods
-from ...specs import Spec
 from ..manifest import MANIFEST, Manifest
 from .config import Module, Quantization
 

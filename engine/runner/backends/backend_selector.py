@@ -9,6 +9,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from ...architecture import Architecture
+from ...architecture.state import PagedState
 from ...attention.backend import AttentionBackend
 from ...attention.cpu import NativeAttention
 from ...attention.delta_rule import self_test as delta_rule_self_test
@@ -21,7 +22,6 @@ from ...distributed.sharding import expert_shapes_per_device
 from ...errors import StartupError
 from ...kernels.cpu import build
 from ...layers.gated_delta_net import GatedDeltaNetConfig
-from ...state import PagedState
 from . import cpu_self_test, quantized_self_test
 from .fallback import KernelError, describe_failure, report_fallback
 

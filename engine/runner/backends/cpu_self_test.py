@@ -17,6 +17,7 @@ from ....sampling.bitmask import ALL_ONES, grammar_word_count
 from ....sampling.ops.sampler import XLA_KERNELS, choose
 from ....sampling.shapes import Array
 from ...architecture import Architecture, LayerKind
+from ...architecture.state import LayerState, PagedState
 from ...attention.cache import RecurrentCache, RecurrentMetadata
 from ...config import Numerics
 from ...distributed.sharding import AXIS, REPLICATED
@@ -27,7 +28,6 @@ from ...layers.step import StepInputs
 from ...loader.assemble import apply_methods
 from ...models.decoder import EmbedAndHead, Layer
 from ...models.tensors import specs
-from ...state import LayerState, PagedState
 
 ROWS = 32
 LIVE_ROWS = (*range(1, 13), 29)  # unpadded row counts: every tile height, then several tiles

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...architecture import Architecture
+from ...architecture.state import PagedState
 from ...attention.self_test import Case, cases_for, error_in_tolerances, make_metadata
 from ...attention.tpu import TpuAttention, needs_own_kernel
 from ...config import Numerics
 from ...distributed.sharding import expert_shapes_per_device
 from ...kernels.tpu import grouped_matmul
 from ...limits import RESERVED_PAGE
-from ...state import PagedState
 from . import quantized_self_test
 
 # Each row is (cached tokens, new tokens). The first is long enough for a long context's blocks.

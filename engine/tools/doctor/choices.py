@@ -11,10 +11,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
+from ...architecture.state import PagedState
 from ...attention.backend import AttentionMetadata
 from ...distributed.sharding import AXIS, REPLICATED, all_reduce_sum, ring_order
 from ...kernels.tpu import grouped_matmul
-from ...state import PagedState
 from ..bench.ceilings import median_seconds
 from .finding import FAILED, describe_error
 

@@ -13,12 +13,12 @@ triton = pytest.importorskip("triton")
 import triton.language as tl
 
 from tests.device.test_attention import REAL_SIZES, ragged_batch
+from tokenloom.engine.architecture.state import PagedState
 from tokenloom.engine.attention.gpu import GpuAttention
 from tokenloom.engine.attention.self_test import draw_sinks
 from tokenloom.engine.kernels.gpu import launch
 from tokenloom.engine.kernels.gpu.grouped_matmul import ragged_dot
 from tokenloom.engine.runner.backends.fallback import describe_failure
-from tokenloom.engine.state import PagedState
 
 A10, H100 = 86, 90
 SHARED_MEMORY = {A10: 99 * 1024, H100: 227 * 1024}  # what one thread block may take

@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
+from tokenloom.engine.architecture.state import PagedState, RecurrentState
 from tokenloom.engine.limits import Table, pages_by_pool
 from tokenloom.engine.runner.cache_layout import arrange_cache
 from tokenloom.engine.runner.cache_size import CacheCosts, size_cache
-from tokenloom.engine.state import PagedState, RecurrentState
 
 RECURRENT = RecurrentState(())
 

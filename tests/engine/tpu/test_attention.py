@@ -9,10 +9,10 @@ import pytest
 
 from tests.device.test_attention import check_rounding_to_fp8
 from tests.tpu_interpreter import PageCopies
+from tokenloom.engine.architecture.state import PagedState
 from tokenloom.engine.attention.backend import AttentionMetadata
 from tokenloom.engine.attention.self_test import Case, plain_attention, run_case, tolerance
 from tokenloom.engine.attention.tpu import TpuAttention
-from tokenloom.engine.state import PagedState
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("interpreter")]
 
