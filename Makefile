@@ -50,7 +50,7 @@ $(CLIENTS)/installed: tests/clients/requirements.txt tests/clients/package.json
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror engine/kernels/cpu/csrc/*
+	$(BIN)/clang-format --dry-run --Werror $$(find engine/kernels/cpu/csrc -name '*.h' -o -name '*.cc')
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
 

@@ -78,7 +78,7 @@ def _library_name(command: list[str]) -> str:
     that share a cache folder never load each other's library by mistake.
     """
     macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", "-"]).splitlines())
-    files = sorted(file for file in SOURCES.iterdir() if file.suffix in (".h", ".cc"))
+    files = sorted(file for file in SOURCES.rglob("*") if file.suffix in (".h", ".cc"))
     inputs = command, macros, jaxlib.version.__version__, [file.read_bytes() for file in files]
     return _digest(repr(inputs).encode())
 

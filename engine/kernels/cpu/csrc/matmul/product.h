@@ -8,10 +8,10 @@
 
 #include <vector>
 
-#include "activation.h"
-#include "ffi.h"
-#include "rowwise.h"
-#include "tile.h"
+#include "../activation.h"
+#include "../ffi.h"
+#include "../rowwise.h"
+#include "../tile.h"
 
 namespace tokenloom {
 

@@ -13,7 +13,7 @@
 
 #include <cmath>
 
-#include "tile.h"
+#include "../tile.h"
 
 namespace tokenloom {
 
