@@ -43,8 +43,8 @@ def size_cache(
 ) -> CacheSize:
     """Fill `budget`, or give the pages the room of `tokens` in every layer. It may be exceeded.
 
-    A `promised` context comes before the number of requests. No pool gets more than `slots`
-    requests of the `longest` context can use.
+    A `promised` context, or as much of it as fits, comes before the number of requests, and so does
+    one whole window. No pool gets more than `slots` requests of the `longest` context can use.
     """
     tables, page_size, paged = costs.tables, costs.page_size, len(costs.page_bytes)
     units = [*costs.page_bytes, *[costs.entry_bytes] * bool(costs.entry_bytes)]
@@ -65,8 +65,12 @@ def size_cache(
         floors[:paged] = ceilings[:paged] = _fill(
             asked, units[:paged], weights[:paged], floors[:paged], [asked] * paged
         )
-    elif promised and _bytes(needs(context, MIN_ENTRIES), units) + sum(units) <= budget:
-        floors = needs(context, MIN_ENTRIES)
+    else:
+        first = max([1, *(table.window + chunk + page_size for table in tables if table.window)])
+        lengths = range(2, (context if promised else min(context, first)) + 1)
+        room = budget - sum(units)
+        length = 1 + bisect_right(lengths, room, key=lambda n: _bytes(needs(n, MIN_ENTRIES), units))
+        floors = needs(length, MIN_ENTRIES)
     counts = _fill(budget - sum(units), units, weights, floors, ceilings)
 
     def overflows(length: int) -> bool:

@@ -182,6 +182,12 @@ def warn_of_reduced_limits(config: EngineConfig, arch: Architecture, limits: Lim
         logger.warning(
             "--max-num-batched-tokens lets only %d requests run at once", limits.max_num_seqs
         )
+    if 0 < limits.state_entries < limits.max_num_seqs:
+        logger.warning(
+            "The cache has recurrent state for only %d requests at once; for more, lower "
+            "--max-model-len or --kv-cache-tokens, or use --kv-cache-dtype fp8",
+            limits.state_entries,
+        )
     if limits.max_model_len < _max_model_len(config, arch):
         logger.warning(
             "The cache limits the context to %d tokens; raise --kv-cache-tokens for more",

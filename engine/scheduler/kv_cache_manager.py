@@ -63,9 +63,15 @@ class KVCacheManager:
         if any(need > pool.available for pool, need in needs.items()):
             return False
         if self.states:
-            prompt_end = (len(sequence.request.prompt) - TEMPLATE_TAIL) // size
-            wanted = {min(in_pages, prompt_end) * size, prompt_end * size}
-            sequence.state = self.states.allocate(hashes[hit - 1] if hit else None, sorted(wanted))
+            request = sequence.request
+            prompt_end = (len(request.prompt) - TEMPLATE_TAIL) // size
+            places = {min(in_pages, prompt_end): True} | {prompt_end: request.params.n > 1}
+            wanted = {
+                page * size: shared
+                for page, shared in places.items()
+                if page > hit and self.prefix_caching
+            }
+            sequence.state = self.states.allocate(hashes[hit - 1] if hit else None, wanted)
             if sequence.state is None:
                 return False
         for (_, pool), pages in zip(self._tables, found, strict=True):
@@ -123,7 +129,7 @@ class KVCacheManager:
         for (_, pool), pages in zip(self._tables, sequence.pages, strict=True):
             pool.release([page for page in pages if page != RESERVED_PAGE])
         if self.states and sequence.state:
-            self.states.pool.release([sequence.state.own])
+            self.states.free(sequence.state)
         sequence.pages, sequence.state = [], None
         sequence.num_computed_tokens = sequence.num_cached_pages = 0
 

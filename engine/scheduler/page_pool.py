@@ -60,7 +60,9 @@ class PagePool:
         return pages
 
     def cache(self, page: int, key: Hashable) -> None:
-        """Offers a full page for reuse. If another page has the same hash, that one stays."""
+        """Offers a full page for reuse. Another with that key stays, but only if it is held."""
+        if self._page_by_key.get(key) in self._evictable:  # it would be evicted sooner than this
+            self.uncache([key])
         if key not in self._page_by_key:
             self._page_by_key[key], self._key_by_page[page] = page, key
 

@@ -94,6 +94,8 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
         "max_num_batched_tokens": limits.max_num_batched_tokens,
         "block_size": limits.page_size,
     }
+    if limits.state_entries:
+        plan.settings["recurrent_states"] = limits.state_entries
     context = min(CEILING_CONTEXT, limits.max_model_len)
     for rows in sorted({1, min(limits.max_num_seqs, limits.requests_at(context))}):
         rate = int(rows * target.chip.bandwidth / decode_bytes(layout, rows, context))

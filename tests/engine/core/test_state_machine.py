@@ -214,6 +214,7 @@ class Engine(RuleBasedStateMachine):
                 assert sum(map(bool, pages)) <= table.most_pages(24, 7, PAGE)
         if states := cache.states:
             held[states.pool].update([*(g.state.own for g in running), *states._step_entries])
+            held[states.pool].update(list(states._pinned))
         for pool in cache.all_pools:
             owners = held[pool]
             assert sorted([*pool._free, *pool._evictable, *owners]) == [*range(1, pool.size + 1)]
@@ -224,7 +225,7 @@ class Engine(RuleBasedStateMachine):
 
     def teardown(self):
         """Every request ends once, as it would alone, within a bounded number of steps."""
-        for _ in range(3 * 3 * self.limits.max_model_len * len(self.requests)):
+        for _ in range(3 * self.limits.max_model_len * sum(r.params.n for r in self.requests)):
             if self.core.busy:
                 self.masks_come()
                 self.step()
@@ -302,3 +303,11 @@ def test_a_next_turn_starts_from_the_reply_or_else_from_the_prompt(recurrent):
 def test_a_long_reply_leaves_one_snapshot_of_its_own(recurrent):
     cached_tokens_of(recurrent, [0] * 6, wanted=18)
     assert len(recurrent.scheduler.kv_cache.states.pool._key_by_page) == 2
+
+
+def test_shared_snapshots_outlast_more_requests_than_there_are_entries(monkeypatch):
+    crowded = replace(FULL, pool_sizes=(200,), state_entries=4, max_num_seqs=8)
+    monkeypatch.setattr(Engine, "limits", replace(crowded, max_num_batched_tokens=64))
+    prompts = [[0] * 8 + [1 + n % 6, 1 + n // 6] * 4 for n in range(30)]
+    assert cached_tokens_of(Engine(), *prompts, wanted=7)[1] == [0, 0] + [8] * 28
+    assert cached_tokens_of(Engine(), [0] * 15, wanted=8, n=12)[1] == [0] + [10] * 11

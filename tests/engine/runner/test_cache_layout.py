@@ -70,6 +70,12 @@ def test_a_context_that_was_asked_for_comes_before_the_number_of_requests():
     assert usual.context < promised.context == 4096
     assert usual.entries > promised.entries >= 2
     assert promised.bytes <= 600_000
+    too_long = sized(HYBRID, 600_000, promised=True, context=9000, longest=9000)
+    assert too_long.context == (600_000 - 3 * 50_000 - 400) // 100
+
+
+def test_a_small_cache_holds_a_whole_window_before_it_serves_long_contexts():
+    assert sized(TWO_SHAPES, 140_000).context > 300
 
 
 def test_memory_that_one_pool_cannot_use_goes_to_another():

@@ -9,6 +9,7 @@ import pytest
 
 from tests.engine.helpers import run_in_process
 from tokenloom.engine.models.registry import identify
+from tokenloom.engine.models.tensors import specs
 from tokenloom.engine.tools.bench.ceilings import Ceilings
 from tokenloom.engine.tools.doctor import report, speed, workload
 from tokenloom.engine.tools.plan.targets import Target
@@ -43,8 +44,9 @@ def test_a_model_has_the_shape_of_the_one_that_it_is_named_after(name):
     named = shipped["model"].removeprefix("meta-llama/").removesuffix("-Instruct")
     ours = identify(json.loads(workload._workload(named, 1024).config.architecture))[1]
     theirs = identify(json.loads(shipped["architecture"]))[1]
-    for field in "vocab_size", "hidden_size", "intermediate_size", "heads", "kv_heads", "head_size":
-        assert getattr(ours, field) == getattr(theirs, field)
+    for kind in None, theirs.layers[0]:
+        assert specs(ours, kind and ours.layers[0]) == specs(theirs, kind)
+    assert ours.states(1) == theirs.states(1)
     assert (len(ours.layers), ours.tied_embeddings) == (len(theirs.layers), False)
 
 

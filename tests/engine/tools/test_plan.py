@@ -147,8 +147,8 @@ def test_a_shipped_config_fits_its_slice_by_the_estimate(name, estimate):
     assert devices == int(name.split("-")[1]) // (2 if name.startswith("v5p") else 1)
     width = 1 if config.get("quantization") else 2
     weights = width * BILLIONS[config["model"]] * 1e9
-    if "gpt-oss" in name:  # 114.7 billion are experts in 4.25 bits, padded to whole groups of 32
-        weights += 114.7e9 * (4.25 / 8 * 736 / 720 - 2)
+    if "gpt-oss" in name:  # 114.7 billion are experts in 4.25 bits, in shards padded to a TPU's 128
+        weights += 114.7e9 * (4.25 / 8 * 768 / 720 - 2)
     assert memory["weights"] * devices == pytest.approx(weights, rel=0.03)
     assert 0.1 * memory["total"] < memory["headroom"] < 0.2 * memory["total"]
 

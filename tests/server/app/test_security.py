@@ -111,12 +111,13 @@ def test_a_salt_keeps_prefixes_apart(server, path):
 
 
 def test_no_salt_or_prefix_can_pass_for_another():
-    root, tokens = root_hash(None), [1, 2]
+    root, tokens = root_hash(None, False), [1, 2]
     first = page_hash(root, tokens)
     assert first == hashlib.sha256(root + struct.pack("=2i", *tokens)).digest()
     # Python's own hash is equal for -1 and -2, and a sum or an XOR for any order.
     others = [page_hash(root, page) for page in ([2, 1], [1, -1], [1, -2], [1, 2, 0])]
-    others += [page_hash(first, tokens), page_hash(root_hash("a"), tokens), root_hash(first.hex())]
+    others += [page_hash(first, tokens), page_hash(root_hash("a", False), tokens)]
+    others += [root_hash(first.hex(), False), root_hash(None, True)]
     assert len({first, *others}) == 1 + len(others)
 
 
