@@ -249,6 +249,18 @@ INLINE Floats load_float16_field(const void* from, int left, int right, int16_t 
   return load_float16(fields);
 }
 
+// Zen 3 multiplies by a denormal at full speed, where other processors may take a hundred cycles.
+// There, `read_denormals` says whether this thread takes them as they are, or as zeros.
+#if defined(__znver3__) && !defined(__AVX512BW__)
+constexpr bool kFastDenormals = true;
+INLINE void read_denormals(bool on) {
+  _MM_SET_DENORMALS_ZERO_MODE(on ? _MM_DENORMALS_ZERO_OFF : _MM_DENORMALS_ZERO_ON);
+}
+#else
+constexpr bool kFastDenormals = false;
+INLINE void read_denormals(bool) {}
+#endif
+
 // Sign-extends bytes 0 and 2 of each lane to two int16, or bytes 1 and 3 if `odd`.
 INLINE Ints widen_bytes(Ints a, bool odd) {
   EACH_REGISTER(Ints, (IntRegister)((odd ? (ShortRegister)a[p] : (ShortRegister)a[p] << 8) >> 8));

@@ -94,3 +94,13 @@ def test_inputs_that_a_mesh_pads_with_zeros_change_no_bit(name):
         linear(x, 3, pack(type(wide)(values, scales, zeros, form)), 20),
         linear(np.pad(x, ((0, 0), (0, 200))), 3, pack(wide), 20),
     )
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "int8-zeros", "int4-groups", "mxfp4"])
+def test_very_small_and_very_large_activations_round_as_ordinary_ones_do(name):
+    """The kernel rescales them by powers of two, which must neither overflow nor underflow."""
+    form, outputs, inputs = CASES[name]
+    x, packed = normal(0, 256, inputs), pack(random_matrix(form, outputs, inputs)[0])
+    ordinary = np.asarray(linear(x, 3, packed, outputs))[:3]
+    for factor in np.float32([2**-36, 2**36]):
+        np.testing.assert_array_equal(linear(x * factor, 3, packed, outputs)[:3], ordinary * factor)

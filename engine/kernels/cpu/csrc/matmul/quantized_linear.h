@@ -6,10 +6,12 @@
 //
 // A panel is a run of lines, and a line holds `kDepth` neighbouring inputs of its 16 outputs.
 // Scales and zero points are [experts][panels][groups][16]. A format has:
-//   reader   makes a function that gives one input's values from a line, each over `factor`
-//   factor   a power of two, which the activations carry in place of the weights
+//   reader         makes a function that gives one input's values from a line, times 2^exponent
+//   exponent       which the activations make up for, as that is exact and costs no work per weight
+//   kSumExponent   the sums are kept times 2 to this power, so that the activations stay in range
 #pragma once
 
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -19,27 +21,39 @@ namespace tokenloom {
 
 // Each lane of a line is a word of unsigned fields. A field is masked where it lies, which saves a
 // shift. The top one is shifted, which needs no mask.
+//
+// As a float, an integer below 2^24 is itself times 2^-149. Where denormals are fast, that saves
+// the conversion too. The sums round alike, for activations from about 2^-60 to 2^43.
 template <int Bits>
 struct UnsignedFields {
   static constexpr int kDepth = 32 / Bits, kLineBytes = 64;
+  static constexpr int kSumExponent = kFastDenormals ? -64 : 0;
 
+  static constexpr bool is_shifted(int input) {
+    return kFastDenormals ? Bits * input >= 24 : input == kDepth - 1;
+  }
   static INLINE auto reader(int input) {
     static constexpr int32_t kNibbles[] = {0xf, 0xf0, 0xf00, 0xf000, 0xf0000, 0xf00000, 0xf000000};
     static constexpr int32_t kBytes[] = {0xff, 0xff00, 0xff0000};
-    const bool top = input == kDepth - 1;
-    const int32_t mask = top ? 0 : opaque(Bits == 4 ? &kNibbles[0] : &kBytes[0])[input];
+    const bool top = input == kDepth - 1, shifted = is_shifted(input);
+    const int32_t mask =
+        top ? 0 : opaque(Bits == 4 ? &kNibbles[0] : &kBytes[0])[shifted ? 0 : input];
     return [=](const char* line) {
-      return to_floats(top ? shift_in_zeros(Ints::load(line), 32 - Bits) : Ints::load(line) & mask);
+      const Ints words = shift_in_zeros(Ints::load(line), shifted ? Bits * input : 0);
+      const Ints field = top ? words : words & mask;
+      return kFastDenormals ? from_bits(field) : to_floats(field);
     };
   }
-  static float factor(int input) { return input == kDepth - 1 ? 1 : 1.0f / (1 << Bits * input); }
+  static int exponent(int input) {
+    return (is_shifted(input) ? 0 : Bits * input) - (kFastDenormals ? 149 : 0);
+  }
 };
 
 // Each lane of a line is 16 bits of small floats. With zeros put before its exponent and after its
 // mantissa, one of them is a float16 that is too small by a power of two, even if it is denormal.
 template <int Bits, int ExponentBits>
 struct SmallFloats {
-  static constexpr int kDepth = 16 / Bits, kLineBytes = 32;
+  static constexpr int kDepth = 16 / Bits, kLineBytes = 32, kSumExponent = 0;
 
   static INLINE auto reader(int input) {
     constexpr int kGap = 5 - ExponentBits;
@@ -47,7 +61,7 @@ struct SmallFloats {
     const int left = 16 - Bits * (input + 1);
     return [=](const char* line) { return load_float16_field(line, left, kGap, kMask); };
   }
-  static float factor(int) { return 1 << (16 - (1 << (ExponentBits - 1))); }
+  static int exponent(int) { return (1 << (ExponentBits - 1)) - 16; }
 };
 
 // Values of any format, which have been widened already.
@@ -119,14 +133,17 @@ class QuantizedProduct : Product {
     void (*accumulate)(int rows, const Pass&);
     void (*widen)(const char* lines, int64_t inputs, int64_t ahead, Floats* columns);
     int64_t input_bytes;  // of a panel
-    float factors[kLanes];
+    float sum_factor, factors[kLanes];
   };
 
   template <class Stored>
   static Format describe() {
     Format format{accumulate<Stored, kDirectRows>, widen<Stored>,
-                  Stored::kLineBytes / Stored::kDepth};
-    for (int i = 0; i < kLanes; ++i) format.factors[i] = Stored::factor(i % Stored::kDepth);
+                  Stored::kLineBytes / Stored::kDepth, std::ldexp(1.0f, Stored::kSumExponent)};
+    UNROLLED for (int i = 0; i < kLanes; ++i) {
+      format.factors[i] =
+          std::ldexp(1.0f, Stored::kSumExponent - Stored::exponent(i % Stored::kDepth));
+    }
     return format;
   }
 
@@ -141,7 +158,7 @@ class QuantizedProduct : Product {
           total = total + Floats::load(row + i);
           (Floats::load(row + i) * factors).store(packed_vector(packed, tile.count, r, i));
         }
-        sums[span * tile.count + r] = sum(total);
+        sums[span * tile.count + r] = sum(total) * format_.sum_factor;
       }
     }
   }
@@ -164,6 +181,7 @@ class QuantizedProduct : Product {
     auto row_sums = [&](int t, int64_t span) {
       return &row_sums_[tiles[t].first * spans_ + span * tiles[t].count];
     };
+    read_denormals(true);
     if (block.tiles <= kDirectTiles && tiles[0].count <= kDirectRows) {
       for (int t = 0; t < block.tiles; ++t) {
         format_.accumulate(tiles[t].count, {x(t, 0), row_sums(t, 0), weights, gap, padded_, span_,
@@ -187,7 +205,12 @@ class QuantizedProduct : Product {
         }
       }
     }
-    for (int t = 0; t < block.tiles; ++t) finish(totals[t], tiles[t], panels);
+    read_denormals(false);
+    const float inverse = 1 / format_.sum_factor;
+    for (int t = 0; t < block.tiles; ++t) {
+      for (int i = 0; i < tiles[t].count * kStreams; ++i) totals[t][i] = totals[t][i] * inverse;
+      finish(totals[t], tiles[t], panels);
+    }
   }
 
   // The result is in this thread's scratch. It prefetches the next item's scales.
