@@ -150,27 +150,37 @@ def quantized_matmul(
     for index in range(steps):
         step = split * steps + index
         stored = tl.load(values + step * words + tl.arange(0, words)[None, :])
-        weights = tl.reshape(_widen(stored, kind, bits), (tile_columns, depth))
+        weights = _widen(stored, kind, bits, tile_columns, depth)
         group = (step * depth + tl.arange(0, depth // span)[None, :] * span) // group_size
         scale = _load_field(scales, expert, group, columns, groups, outputs, scale_bits)
         scale = _widen_scales(scale, scale_dtype)
         if kind == "int4" or kind == "int8":
             zero = 16.0 if kind == "int4" else 384.0
             if zeros is not None:
-                stored_zero = _load_field(zeros, expert, group, columns, groups, outputs, 8)
+                stored_zero = _load_field(
+                    zeros, expert, group, columns, groups, outputs, tl.constexpr(8)
+                )
                 zero += stored_zero.to(tl.int8).to(tl.float32)
             elif kind == "int4":
                 zero += 8.0
-            weights = weights * _repeat(scale, span) + _repeat(-zero * scale, span)
+            offset = _repeat(-zero * scale, tile_columns, depth, span)
+            weights = weights * _repeat(scale, tile_columns, depth, span) + offset
         else:
-            weights *= _repeat(scale * (256.0 if kind == "fp8" else 16384.0), span)
+            scale *= 256.0 if kind == "fp8" else 16384.0
+            weights *= _repeat(scale, tile_columns, depth, span)
         a = tl.load(x + rows * inputs + step * depth + tl.arange(0, depth)[:, None])
         total = tl.dot(weights.to(a.dtype), a, total, "ieee")
     tl.store(out + (rows * splits + split) * outputs + columns, total)
 
 
 @triton.jit
-def _widen(words: tl.tensor, kind: tl.constexpr, bits: tl.constexpr) -> tl.tensor:
+def _widen(
+    words: tl.tensor,
+    kind: tl.constexpr,
+    bits: tl.constexpr,
+    columns: tl.constexpr,
+    depth: tl.constexpr,
+) -> tl.tensor:
     """Undo `pack`, and give float32: an int4 plus 16, an int8 plus 384, or a float scaled down.
 
     An integer is put in the mantissa of a float32, since a conversion has an eighth of the speed of
@@ -188,15 +198,17 @@ def _widen(words: tl.tensor, kind: tl.constexpr, bits: tl.constexpr) -> tl.tenso
         both = tops & ~0x7FFF7FFF | magnitudes
         halves = tl.join(both.to(tl.int16), (both >> 16).to(tl.int16))
         wide = halves.to(tl.float16, bitcast=True).to(tl.float32)
-    by_thread = tl.reshape(wide, (words.shape[0], words.shape[1] // (2 * bits), 4, 8, 2))
-    return tl.permute(by_thread, (0, 1, 3, 2, 4))
+    by_thread = tl.reshape(wide, (columns, depth // 64, 4, 8, 2))
+    return tl.reshape(tl.permute(by_thread, (0, 1, 3, 2, 4)), (columns, depth))
 
 
 @triton.jit
-def _repeat(by_span: tl.tensor, span: tl.constexpr) -> tl.tensor:
-    if by_span.shape[1] > 1:
-        each = tl.broadcast_to(by_span[:, :, None], (by_span.shape[0], by_span.shape[1], span))
-        by_span = tl.reshape(each, (by_span.shape[0], by_span.shape[1] * span))
+def _repeat(
+    by_span: tl.tensor, columns: tl.constexpr, depth: tl.constexpr, span: tl.constexpr
+) -> tl.tensor:
+    if span < depth:
+        each = tl.broadcast_to(by_span[:, :, None], (columns, depth // span, span))
+        by_span = tl.reshape(each, (columns, depth))
     return by_span
 
 
