@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import StartupError, first_line
 from .control_tokens import ControlTokens
+from .tekken import is_convertible, tekken_options
 
 logger = logging.getLogger(__name__)
 
@@ -54,20 +55,21 @@ class Tokenizer:
     def load(
         cls, folder: Path, chat_template: str | None, markers: Markers | None = None
     ) -> "Tokenizer | None":
-        if not any((folder / name).is_file() for name in _FILES):
+        converts = not any((folder / name).is_file() for name in _FILES)
+        if converts and not is_convertible(folder):
             if chat_template is not None:
                 raise StartupError("--chat-template needs a tokenizer, and the model has none")
             if any((folder / name).is_file() for name in ("tokenizer_config.json", "tekken.json")):
                 logger.warning(
-                    "A tiktoken.model or a tekken.json is not read; add a tokenizer.json to %s",
+                    "A tiktoken.model is not read, nor a tekken.json with no special_tokens or "
+                    "under an older transformers; add a tokenizer.json to %s",
                     folder,
                 )
             return None
         from transformers import AutoTokenizer
 
         try:
-            # Where mistral-common is installed it would be preferred, and it has no chat template.
-            options = {"mistral_format": False} if (folder / "tekken.json").is_file() else {}
+            options = tekken_options(folder, converts)
             backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
             tokenizer = cls(backend, markers)
         except Exception as error:  # transformers and tokenizers raise every kind
