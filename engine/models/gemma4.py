@@ -39,7 +39,7 @@ _NAMES = GEMMA_NAMES | {
     "router": LAYER + "router.proj",
     "router_norm": Stored(LAYER + "router.scale", BARE),
     "expert_scales": Stored(LAYER + "router.per_expert_scale", BARE),
-    **expert_names(LAYER + "experts"),
+    **expert_names(LAYER + "experts", LAYER + "moe.experts"),  # the second in some quantized ones
 }
 _ROPE = {
     "sliding_attention": {"rope_theta": 1e4},

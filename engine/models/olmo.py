@@ -23,6 +23,10 @@ def describe_olmo2(config: Config) -> Architecture:
 def describe_olmo3(config: Config) -> Architecture:
     # In transformers, `rope_scaling` and `rope_theta` apply to the full layers alone.
     given = config.get("rope_parameters") or {}
+    if given and not given.keys() & {"full_attention", "sliding_attention"}:
+        # Early releases of transformers 5 saved one set, whose base is that of every layer.
+        theta = given.get("rope_theta", config["rope_theta"])
+        given = {"full_attention": given, "sliding_attention": {"rope_theta": theta}}
     by_type = given | {
         "full_attention": (given.get("full_attention") or {}) | (config.get("rope_scaling") or {}),
         "sliding_attention": {"rope_theta": _OLMO3_THETA} | (given.get("sliding_attention") or {}),

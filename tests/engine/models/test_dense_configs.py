@@ -93,6 +93,9 @@ SPARSE = {
         "mistral", *SMALL, head_dim=16, layer_types=[FULL, SLIDING] * 4
     ),
     "a Mistral inside mistral3": inside("mistral3", sized("mistral", *SMALL, sliding_window=None)),
+    "mistral3, untied only inside": inside(
+        "mistral3", sized("mistral", *SMALL, sliding_window=None, tie_word_embeddings=False)
+    ),
     "glm4v, tied inside": inside("glm4v", GLM4V | {"tie_word_embeddings": True}),
     "glm46v": inside("glm46v", GLM4V),
     "LongRoPE's first name": sized("phi3", 200_064, 3072, 8192, 2, 24, **PHI4_MINI)
@@ -184,6 +187,30 @@ def test_the_keys_of_a_layer_that_shares_kv_may_be_stored(family_model, tmp_path
     assert "no use for" not in caplog.text
 
 
+def test_gemma4s_experts_may_be_stored_under_moe(family_model, tmp_path, caplog):
+    def one_by_one(tensors):
+        stacked = [name for name in tensors if ".experts." in name]
+        assert stacked
+        for name in stacked:
+            layer, module = name.split(".experts.")
+            parts = module.removesuffix("_proj").split("_")
+            for index, expert in enumerate(tensors.pop(name)):
+                for part, matrix in zip(parts, np.split(expert, len(parts)), strict=True):
+                    tensors[f"{layer}.moe.experts.{index}.{part}_proj.weight"] = matrix
+        return tensors
+
+    model = family_model("gemma4")
+    np.testing.assert_equal(read_all(rewritten(model, tmp_path, one_by_one)), read_all(model))
+    assert "no use for" not in caplog.text
+
+
+def test_olmo3s_flat_rope_parameters_scale_the_full_layers_alone():
+    config, theta = sized("olmo3", *SMALL), {"rope_theta": 777.0}
+    flat = {"rope_parameters": OLMO3["rope_scaling"] | theta}
+    by_type = {"rope_parameters": {FULL: flat["rope_parameters"], SLIDING: theta}}
+    assert identify(config | flat)[1] == identify(config | by_type)[1]
+
+
 LONGROPE = families.CONFIGS["phi3"]["rope_parameters"]
 
 
@@ -215,7 +242,7 @@ LONGROPE = families.CONFIGS["phi3"]["rope_parameters"]
         ("mistral3", {"text_config": sized("mistral", *SMALL, layer_types=[FULL])}, "layer_types"),
         ("glm4v", {"text_config": {"model_type": "glm4v_moe_text"}}, "glm4v_moe_text"),
         ("olmo2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("olmo3", {"rope_parameters": YARN}, "rope_parameters"),
+        ("olmo3", {"rope_parameters": YARN | {FULL: {}}}, "rope_parameters"),
         (
             "olmo3",
             {"head_dim": 96, "rope_scaling": FACTORS | {"rope_type": "longrope"}},
