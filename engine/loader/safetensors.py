@@ -27,6 +27,9 @@ _NOT_APPLIED = (
     r"[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point)(_ub)?$|\.input_global_scale$"
 )
 
+Parts = dict[str, np.ndarray]
+Unpacked = dict[tuple[str, WeightOnly], Parts]  # by stored name and method
+
 
 class SafetensorsReader:
     """A `Reader` that checks every name, shape and dtype up front, before it loads a tensor.
@@ -63,38 +66,49 @@ class SafetensorsReader:
             )
 
     def __call__(self, group: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
+        fused: Unpacked = {}
         for name, spec in specs(self.arch, group.kind).items():
             location = self._locate(group, name)
             if (method := self._methods.get((group.layer, name))) is None:
                 yield name, self._load(location).reshape(spec.shape)
             elif spec.is_large:
-                parts = self._load_quantized(location, method)
+                parts = self._load_quantized(location, method, fused)
                 for part, declared in method.parts(spec).items():
                     tensor = parts.pop(part).reshape(declared.spec.shape)
                     yield name.removesuffix("weight") + part, tensor
             else:  # such as a router, which is always held in float32
-                yield name, method.widen(self._load_quantized(location, method)).reshape(spec.shape)
+                parts = self._load_quantized(location, method, fused)
+                yield name, method.widen(parts).reshape(spec.shape)
 
     def matrix_dtypes(self) -> set[str]:
         """Those of the matrices that are not quantized."""
         return set(self._dtypes)
 
     def _load(self, location: Location) -> np.ndarray:
-        def load(stored_name: str) -> np.ndarray:
+        def view(stored_name: str) -> Parts:
             tensor = self._stored[stored_name].mapped().reshape(location.shape)
             tensor = tensor.swapaxes(-1, -2) if location.transposed else tensor
-            return np.array(tensor[location.part], order="C")
+            return {"weight": tensor[location.part]}
 
-        return _stack(list(map(load, location.names)))
+        return _stack(map(view, location.names), len(location.names))["weight"]
 
-    def _load_quantized(self, location: Location, method: WeightOnly) -> dict[str, np.ndarray]:
-        def load(matrix: StoredMatrix | None) -> dict[str, np.ndarray]:
+    def _load_quantized(self, location: Location, method: WeightOnly, fused: Unpacked) -> Parts:
+        """`fused` keeps the last matrix read if it is fused, for the modules that follow in it."""
+        is_fused = any(isinstance(index, np.ndarray) for index in location.part)
+
+        def load(matrix: StoredMatrix | None) -> Parts:
             assert matrix is not None
-            parts = matrix.read(method).items()
-            return {name: x if name == "order" else x[location.part] for name, x in parts}
+            if (parts := fused.get((matrix.name, method))) is None:
+                fused.clear()
+                parts = matrix.read(method)
+            if is_fused:
+                fused[matrix.name, method] = parts
+            return {name: x if name == "order" else x[location.part] for name, x in parts.items()}
 
-        experts = list(map(load, self._find_quantized(location)))
-        return {part: _stack([each[part] for each in experts]) for part in experts[0]}
+        experts = self._find_quantized(location)
+        if len(experts) == 1:  # it is already a copy of the file's
+            return {name: np.ascontiguousarray(x) for name, x in load(experts[0]).items()}
+        return _stack(map(load, experts), len(experts))
 
     def _canonical_name(self, name: str) -> str:
         for prefix, canonical in self._family.renames.items():
@@ -176,5 +190,12 @@ class SafetensorsReader:
         return True
 
 
-def _stack(experts: list[np.ndarray]) -> np.ndarray:
-    return np.stack(experts) if len(experts) > 1 else np.ascontiguousarray(experts[0])
+def _stack(experts: Iterator[Parts], count: int) -> Parts:
+    """Copy each expert into place as it is read, so that they are never all held twice."""
+    stacked: Parts = {}
+    for index, parts in enumerate(experts):
+        for name, tensor in parts.items():
+            if index == 0:
+                stacked[name] = np.empty((count, *tensor.shape), tensor.dtype)
+            stacked[name][index] = tensor
+    return stacked

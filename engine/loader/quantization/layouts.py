@@ -171,15 +171,12 @@ class MatrixFinder:
         form, scales = self._grid("int4", self._beside("scales"), True)
         zeros = self._get(self._beside("qzeros"), ("int32",), (form.groups(inputs), outputs // 8))
 
-        def by_output(nibbles: np.ndarray) -> np.ndarray:
-            return nibbles.T[np.arange(outputs).reshape(-1, 8)[:, _AWQ_ORDER].reshape(-1)]
-
         def values() -> np.ndarray:
-            nibbles = _nibbles(words.read().view(np.uint8).reshape(inputs, -1))
-            return by_output(nibbles[::2] | nibbles[1::2] << 4)
+            return _awq_values(words.mapped().view(np.uint32).reshape(inputs, -1))
 
         def zero_points() -> np.ndarray:
-            return by_output(_unpack_zeros(zeros.read().reshape(-1, outputs // 8), 4))
+            nibbles = _unpack_zeros(zeros.read().reshape(-1, outputs // 8), 4)
+            return nibbles.T[np.arange(outputs).reshape(-1, 8)[:, _AWQ_ORDER].reshape(-1)]
 
         return StoredMatrix(self.name, form, values, scales, zero_points)
 
@@ -273,6 +270,18 @@ def _values(words: np.ndarray, bits: int, inputs: int) -> np.ndarray:
     """Words of unsigned values as our bytes: int4 is unsigned too, and int8 is signed."""
     packed = np.ascontiguousarray(words).view(np.uint8)[..., : inputs * bits // 8]
     return packed if bits == 4 else (packed ^ 0x80).view(np.int8)
+
+
+def _awq_values(words: np.ndarray) -> np.ndarray:
+    """Words [I, O/8] as our bytes [O, I/2]. Whole words are transposed, as bytes would be slow."""
+    even, odd = (np.ascontiguousarray(words[start::2].T) for start in (0, 1))
+    low = np.uint32(0x0F0F0F0F)
+    # Each byte pairs two inputs of one output: the words' low nibbles, and then their high ones.
+    pairs = even & low | (odd & low) << 4, even >> 4 & low | odd & ~low
+    packed = np.empty((len(even), 8, even.shape[1]), np.uint8)
+    for output, nibble in enumerate(_AWQ_ORDER):
+        packed[:, output] = pairs[nibble % 2].view(np.uint8)[:, nibble // 2 :: 4]
+    return packed.reshape(-1, even.shape[1])
 
 
 def _unpack_zeros(words: np.ndarray, bits: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import patch
@@ -22,6 +23,8 @@ from tests.tpu_interpreter import interpreted
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.loader.checkpoint import Checkpoint
+from tokenloom.engine.loader.quantization.layouts import StoredMatrix
+from tokenloom.engine.loader.safetensors import _stack
 from tokenloom.engine.models.tensors import methods_of, specs, weight_groups
 from tokenloom.engine.runner import layout
 from tokenloom.engine.runner.backends import backend_selector
@@ -276,3 +279,22 @@ def unquantize_one_expert(tensors):
 def test_tensors_that_make_no_matrix_are_refused_by_name(damage, message, checkpoints, tmp_path):
     with pytest.raises(StartupError, match=message):
         opened(edited(checkpoints["fp8 by block"], tmp_path, damage)).reader()
+
+
+def test_a_fused_tensor_is_unpacked_once(checkpoints):
+    with patch.object(StoredMatrix, "read", autospec=True, side_effect=StoredMatrix.read) as read:
+        tensors_of(checkpoints["awq, fused tensors"] / "quantized")
+    names = [call.args[0].name for call in read.call_args_list]
+    assert any("qkv_proj" in name for name in names)
+    assert len(names) == len(set(names))
+
+
+def test_experts_are_not_held_twice_as_they_are_stacked():
+    tracemalloc.start()
+    try:
+        stacked = _stack(({"weight": np.full(2**18, i, np.uint8)} for i in range(32)), 32)["weight"]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (stacked == np.arange(32)[:, None]).all()
+    assert peak < 1.5 * stacked.nbytes
