@@ -14,8 +14,8 @@ _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 class LiteralSyntax(NamedTuple):
     quotes: tuple[str, ...]  # each opens and closes a string; a longer one comes before its start
-    has_escapes: bool  # a backslash in a string starts one
     assigners: str  # any of these stands between an argument's key and its value
+    raw_quote: str = ""  # the one of `quotes` within which a backslash starts no escape
 
 
 def read_literal_arguments(
@@ -110,7 +110,7 @@ class _Literals:
                     reader.position = len(reader.chars)
                     break
             reader.position += 1
-            is_escape = char == "\\" and self._syntax.has_escapes
+            is_escape = char == "\\" and quote != self._syntax.raw_quote
             if (piece := (yield from self._escape()) if is_escape else char) is None:
                 break
             pieces.append(piece)

@@ -6,7 +6,8 @@ from ..conversation import argument_members
 from ..reader import Ending, ParseStep, ReplyReader
 from .base import CallFormat
 
-_SYNTAX = LiteralSyntax((QUOTE,), has_escapes=False, assigners=":=")
+# The template writes only its own quote, but the model also writes plain ones.
+_SYNTAX = LiteralSyntax((QUOTE, '"', "'"), assigners=":=", raw_quote=QUOTE)
 
 
 class Gemma4(CallFormat):

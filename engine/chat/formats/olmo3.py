@@ -8,7 +8,7 @@ from ..conversation import argument_members
 from ..reader import Ending, ParseStep, ReplyReader, to_json
 from .base import CallFormat
 
-_SYNTAX = LiteralSyntax(('"""', "'''", '"', "'"), has_escapes=True, assigners="=")
+_SYNTAX = LiteralSyntax(('"""', "'''", '"', "'"), assigners="=")
 
 
 class Olmo3(CallFormat):

@@ -271,6 +271,20 @@ def test_olmo_may_write_a_value_as_python_or_as_json(value, spell):
     assert json.loads(arguments) == json.loads(json.dumps({"a": value}))
 
 
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ('{city:"Paris, FR",n:2}', {"city": "Paris, FR", "n": 2}),
+        ("""{"city":'Paris','n':["a\\n\\""]}""", {"city": "Paris", "n": ['a\n"']}),
+        ("""{city:<|"|>"it's"\\n<|"|>}""", {"city": '"it\'s"\\n'}),
+    ],
+)
+def test_gemma_may_write_plain_quotes_and_only_those_have_escapes(written, arguments):
+    text = f"<|tool_call>call:f{written}<tool_call|>"
+    for chunks in text, [text]:
+        assert parse(chunks, GEMMA, max_held_chars=0) == ("", "", [["f", json.dumps(arguments)]])
+
+
 def test_the_schema_corrects_a_quoted_number_or_a_bare_string():
     text = '<|tool_call>call:f{count:<|"|>2<|"|>,text:12,either:<|"|>3<|"|>,maybe:None}'
     ((_, arguments),) = parse(text, GEMMA, schema=Typed.model_json_schema())[2]
