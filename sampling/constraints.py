@@ -28,6 +28,9 @@ class ReplyStructure(NamedTuple):
     calls_prefix: str | tuple[str, ...] = ""  # a reply that starts with such a text holds calls
     think_tags: tuple[str, str] = (THINK_START, THINK_END)  # what opens and closes reasoning
     text_headers: tuple[str, ...] = ()  # one of these stands before the text, as in Harmony
+    # Each starts a call, and ends reasoning that is still open. Without `calls`, the constraint
+    # itself must be calls, or a sequence that ends with optional ones.
+    call_heads: tuple[str, ...] = ()
 
 
 class GrammarSource(NamedTuple):

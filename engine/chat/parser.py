@@ -43,6 +43,7 @@ class ReplyParser:
             expected.names, expected.schemas, max_held_chars, expected.enforced
         )
         self.is_reasoning = expected.thinking == "open"
+        self._is_thought_unclosed = False  # a call ended it, so its end tag may still come
         self.is_in_header = expected.channels and not expected.prefilled
         self._coroutine = self._read_messages() if expected.channels else self._read_reply()
 
@@ -107,9 +108,13 @@ class ReplyParser:
         self, form: CallFormat | None, skip_end: Callable[[], ParseStep[bool]] | None
     ) -> ParseStep[None]:
         """Reads text and the calls within it, until the reply ends or `skip_end` finds its end."""
-        reader, at_start = self._reader, True
+        reader, reasoning, at_start = self._reader, self._expected.reasoning, True
         while (yield from reader.peek()) and not (skip_end and (yield from skip_end())):
             start = reader.position
+            if self._is_thought_unclosed and (yield from reader.skip(reasoning.tags[1])):
+                self._is_thought_unclosed = False
+                yield from reader.skip_space()
+                continue
             if form and (form.opener or at_start):
                 yield from reader.skip_space()
                 opened = yield from self._skip_opener(form)
@@ -147,8 +152,8 @@ class ReplyParser:
 
     def _read_reasoning(self) -> ParseStep[bool]:
         """Returns whether the reply has any."""
-        reader, expected, form = self._reader, self._expected, self._expected.calls
-        (start_tag, end_tag), start = expected.reasoning.tags, reader.position
+        reader, expected = self._reader, self._expected
+        start_tag, start = expected.reasoning.tags[0], reader.position
         if expected.thinking == "optional":
             yield from reader.skip_space()
             self.is_reasoning = yield from reader.skip(start_tag)
@@ -156,8 +161,12 @@ class ReplyParser:
                 reader.position = start
         if not self.is_reasoning:
             return False
-        is_free = not (expected.enforced or expected.constrained)
-        opener = form.opener if form and form.ends_reasoning and is_free else ""
+        yield from self._read_thought()
+        return True
+
+    def _read_thought(self) -> ParseStep[None]:
+        """Reads from just after the start tag, up to a call or past the end tag."""
+        reader, end_tag = self._reader, self._expected.reasoning.tags[1]
         yield from reader.skip_space()
         while self.is_reasoning and (yield from reader.peek()):
             start = reader.position
@@ -166,12 +175,27 @@ class ReplyParser:
                 self.is_reasoning = False
                 if (yield from reader.skip("\n")):
                     yield from reader.skip("\n")
-            elif opener and (yield from reader.comes_next(opener)):
-                self.is_reasoning = False
+            elif (yield from self._call_comes_next()):
+                self.is_reasoning, self._is_thought_unclosed = False, True
             else:
                 reader.position = start
                 yield from reader.copy("reasoning", past_space=True)
-        return True
+
+    def _call_comes_next(self) -> ParseStep[bool]:
+        """A thought may mention the opener, so only a call to one of the tools ends it."""
+        reader, expected, form = self._reader, self._expected, self._expected.calls
+        if not (form and form.ends_reasoning and (yield from reader.comes_next(form.opener))):
+            return False
+        if expected.enforced or expected.constrained:  # the grammar knows only these spellings
+            for head in form.heads(expected.names):
+                if (yield from reader.comes_next(head)):
+                    return True
+            return False
+        start = reader.position
+        yield from reader.skip_one_of(form.opener)
+        name = yield from form.read_head(reader)
+        reader.position = start
+        return name is not None
 
     def _read_calls(self, form: CallFormat, has_opener: bool) -> ParseStep[bool]:
         """Reads all the calls that follow one opener. Returns False if there are none."""

@@ -118,6 +118,8 @@ class Renderer:
                 tool_constraint = {"structural_tag": {"format": form.reply_grammar(use)}}
                 if isinstance(form, Harmony):  # its grammar has the headers
                     structure = structure._replace(text_headers=())
+            if form.ends_reasoning and (own or use.enforced) and not expected.channels:
+                structure = structure._replace(call_heads=form.heads(expected.names))
         expected = replace(expected, constrained=bool(own))
         return ChatPrompt(text, expected, structure, tool_constraint)
 

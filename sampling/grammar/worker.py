@@ -18,6 +18,7 @@ from .structural_tags import rewrite_tags, without_best_effort_schemas
 MAX_COMPILED_BYTES = 128 * 2**20
 _LARK_RULE = re.compile(r"(?m)^[ \t]*([?!]?[\w.]+[ \t]*:|%\w+)")
 _EBNF_RULE = re.compile(r"(?m)^[ \t]*[\w.-]+(\[.*\])?\s*::=")
+_AFTER_THOUGHT = {"type": "regex", "pattern": "\\n{0,2}"}
 
 
 class Compiler:
@@ -79,7 +80,10 @@ class Jobs:
         if structure.thinking == "open" or (
             structure.thinking == "optional" and text.startswith(think_start)
         ):
-            text = re.sub(r"^\n{1,2}", "", text.partition(think_end)[2])
+            thought, _, text = text.partition(think_end)
+            if any(head in thought for head in structure.call_heads):
+                return
+            text = re.sub(r"^\n{1,2}", "", text)
         if structure.calls and text.startswith(structure.calls_prefix):
             return
         text = text.removeprefix(next(filter(text.startswith, structure.text_headers), ""))
@@ -110,22 +114,44 @@ def _with_structure(source: GrammarSource, structure: ReplyStructure) -> Grammar
     if structure.text_headers:
         headers = [{"type": "const_string", "value": each} for each in structure.text_headers]
         body = {"type": "sequence", "elements": [{"type": "or", "elements": headers}, body]}
+    calls = None
     if structure.calls:
         try:
-            calls, unenforced = rewrite_tags({"format": json.loads(structure.calls)})
+            rewritten, unenforced = rewrite_tags({"format": json.loads(structure.calls)})
         except GrammarError as error:
             raise ToolGrammarError(str(error)) from None
-        body = {"type": "or", "elements": [calls["format"], body]}
+        calls = rewritten["format"]
+        body = {"type": "or", "elements": [calls, body]}
         source = source._replace(unenforced=source.unenforced + unenforced)
-    if structure.thinking != "no":
+    if structure.thinking != "no" and structure.call_heads:
+        body = _after_thought_that_calls_may_end(body, calls or _calls_in(body), structure)
+    elif structure.thinking != "no":
         begin, end = structure.think_tags
         begin = "" if structure.thinking == "open" else begin
         thought = {"type": "tag", "begin": begin, "content": {"type": "any_text"}, "end": end}
-        lead = {"type": "sequence", "elements": [thought, {"type": "regex", "pattern": "\\n{0,2}"}]}
+        lead = {"type": "sequence", "elements": [thought, _AFTER_THOUGHT]}
         lead = {"type": "optional", "content": lead} if begin else lead
         body = {"type": "sequence", "elements": [lead, body]}
     tags = {"type": "structural_tag", "format": body}
     return source._replace(text=json.dumps(tags), is_tags=True)
+
+
+def _calls_in(body: dict[str, Any]) -> dict[str, Any]:
+    last = body["elements"][-1]
+    return last["content"] if last["type"] == "optional" else body
+
+
+def _after_thought_that_calls_may_end(
+    body: dict[str, Any], calls: dict[str, Any], structure: ReplyStructure
+) -> dict[str, Any]:
+    """The thought cannot hold a call's head, so once that is written only `calls` can go on."""
+    begin, end = ({"type": "const_string", "value": tag} for tag in structure.think_tags)
+    thought = {"type": "any_text", "excludes": [end["value"], *structure.call_heads]}
+    closed = {"type": "sequence", "elements": [end, _AFTER_THOUGHT, body]}
+    rest = [thought, {"type": "or", "elements": [closed, calls]}]
+    if structure.thinking == "open":
+        return {"type": "sequence", "elements": rest}
+    return {"type": "or", "elements": [{"type": "sequence", "elements": [begin, *rest]}, body]}
 
 
 def to_source(kind: str, constraint: Any) -> GrammarSource:

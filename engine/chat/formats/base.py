@@ -1,6 +1,7 @@
 """What a tool-call format declares, and how formats with JSON arguments are written and read."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from ....sampling.errors import invalid
@@ -106,6 +107,10 @@ class CallFormat:
             return None
         return reader.whole_call(name, arguments)
 
+    def read_head(self, reader: ReplyReader) -> ParseStep[str | None]:
+        """Moves past a call's tool name, and returns it. `ends_reasoning` needs this."""
+        raise NotImplementedError
+
     def write(self, calls: list[tuple[str, str]]) -> str:
         """Spells out calls, each given as a name and JSON arguments."""
         written = (
@@ -129,6 +134,10 @@ class CallFormat:
     def prefixes(self, use: ToolUse) -> tuple[str, ...]:
         """Every text of `calls_grammar` starts with one of these."""
         return (self.prefix,)
+
+    def heads(self, names: Iterable[str]) -> tuple[str, ...]:
+        """How `calls_grammar` starts a call to each of these tools."""
+        return tuple(self.opener + self.start + self._head(name) for name in sorted(names))
 
     def calls_grammar(self, use: ToolUse) -> dict[str, Any]:
         """The grammar of one or more calls, in xgrammar's format for structural tags."""

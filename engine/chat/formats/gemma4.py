@@ -28,10 +28,13 @@ class Gemma4(CallFormat):
     def spell_arguments(self, arguments: str) -> str:
         return spell_value(argument_members(arguments))
 
-    def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
+    def read_head(self, reader: ReplyReader) -> ParseStep[str | None]:
         """Some checkpoints leave out the word `call`, or put the arguments in parentheses."""
         if not (yield from reader.skip_one_of("call:", ":")):
             return None
-        if (name := (yield from reader.read_name("{", "("))) is None:
+        return (yield from reader.read_name("{", "("))
+
+    def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
+        if (name := (yield from self.read_head(reader))) is None:
             return None
         return (yield from read_literal_arguments(reader, name, _SYNTAX))

@@ -20,7 +20,7 @@ class Glm47(CallFormat):
     end_tokens = ("<|observation|>",)
     opener, head, tail = "<tool_call>", "NAME", "</tool_call>"
     separator, commas, closer = opener, "", tail
-    arguments_style = "glm_xml"
+    arguments_style, ends_reasoning = "glm_xml", True
     gap: ClassVar[str] = ""
 
     def matches(self, template: str) -> bool:
@@ -32,8 +32,11 @@ class Glm47(CallFormat):
             for key, text in raw_texts(arguments).items()
         )
 
+    def read_head(self, reader: ReplyReader) -> ParseStep[str | None]:
+        return (yield from reader.read_name("\n", " ", "<"))
+
     def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
-        if not first or (name := (yield from reader.read_name("\n", " ", "<"))) is None:
+        if not first or (name := (yield from self.read_head(reader))) is None:
             return None
         schema, separator = reader.schemas.get(name) or {}, ""
         skip_end = partial(self._skip_end_of_value, reader)

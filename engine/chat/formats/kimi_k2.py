@@ -27,11 +27,14 @@ class KimiK2(CallFormat):
     def spell_head(self, name: str, index: int) -> str:
         return f"{super().spell_head(name, index)}{index}{_ARGUMENTS}"
 
-    def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
+    def read_head(self, reader: ReplyReader) -> ParseStep[str | None]:
         if not (yield from reader.skip_one_of(_CALL)):
             return None
         yield from reader.skip("functions.")
-        if (name := (yield from reader.read_name(":"))) is None:
+        return (yield from reader.read_name(":"))
+
+    def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
+        if (name := (yield from self.read_head(reader))) is None:
             return None
         reader.position += 1
         while (yield from reader.peek()).isdigit():

@@ -20,6 +20,7 @@ class Qwen3Coder(CallFormat):
     opener, head, tail = "<tool_call>", "\n<function=NAME>\n", "</function>\n</tool_call>"
     separator, commas, closer = "\n<tool_call>", "", "</tool_call>"
     implied_opener, arguments_style = "<function=", "qwen_xml"
+    ends_reasoning = True
 
     def matches(self, template: str) -> bool:
         return all(tag in template for tag in ("<tool_call>", "<function=", "<parameter="))
@@ -28,10 +29,13 @@ class Qwen3Coder(CallFormat):
         texts = raw_texts(arguments).items()
         return "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts)
 
-    def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
+    def read_head(self, reader: ReplyReader) -> ParseStep[str | None]:
         if not (yield from reader.skip("<function=")):
             return None
-        if (name := (yield from reader.read_name(">"))) is None:
+        return (yield from reader.read_name(">"))
+
+    def read_call(self, reader: ReplyReader, first: bool) -> ParseStep[Ending]:
+        if (name := (yield from self.read_head(reader))) is None:
             return None
         reader.position += 1
         schema = reader.schemas.get(name) or {}

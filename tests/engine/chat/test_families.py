@@ -271,11 +271,28 @@ def test_other_ways_to_mark_reasoning(byte_model, template, reply, parsed):
     assert parse(expected, reply)[:2] == parsed
 
 
-def test_gemma_may_call_without_closing_its_thought(renderers):
-    conversation = Conversation([USER, *calling(1)], LOOSE, effort="high")
-    expected = renderers("gemma4_v5").render(conversation)[1]
-    thought, text, (arguments,) = parse(expected, "Hm.\n" + FAMILIES["gemma4"].call)
-    assert (thought, text, json.loads(arguments)) == ("Hm.", "", ARGUMENTS)
+@pytest.mark.parametrize("name", ["gemma4_v5", "qwen3_5_think", "glm4moe", "glm4_7", "kimi"])
+def test_a_call_ends_an_open_thought_and_a_mention_of_its_opener_does_not(renderers, name):
+    renderer, family = renderers(name), FAMILIES[name]
+    free = renderer.render(Conversation([USER], LOOSE, effort="high"))[1]
+    start, end = family.thought.split("Hm.")
+    said = f"Use {free.calls.opener} now."
+    reply, closed = f"{start}{said}\n{family.call}", start + said + end + family.call
+    parsed = parse(free, closed)
+    assert (*parsed[:2], json.loads(*parsed[2])) == (said, "", ARGUMENTS)
+    assert parse(free, reply) == parse(free, reply + end) == parsed
+    tools = TOOL, replace(TOOL, name="m\u00e9t\u00e9o")
+    for mode, own in ("auto", None), ("required", None), ("auto", {"json": {"type": "array"}}):
+        conversation = Conversation([USER], ToolUse(tools, mode), effort="high")
+        expected, grammar, validate = prepared(renderer, conversation, own)
+        for text in reply, closed, reply.replace("weather", tools[1].name):
+            assert accepts(grammar, text)
+            assert parse(expected, text) == parsed
+            broken = text.replace("75001", "750011")
+            assert not accepts(grammar, broken)
+            assert not accepts(grammar, broken + end + family.call)
+        if own:
+            validate(reply)
 
 
 def test_r1s_distills_keep_the_generic_format(byte_model):
