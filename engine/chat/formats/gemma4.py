@@ -23,7 +23,9 @@ class Gemma4(CallFormat):
 
     def adapt_prompt(self, prompt: str) -> str:
         """Early templates close the model's turn between its text and its calls."""
-        return prompt.replace(f"<turn|>\n{self.opener}", self.opener)
+        for start in self.opener, "<|channel>":  # the calls' reasoning stands before them
+            prompt = prompt.replace(f"<turn|>\n{start}", start)
+        return prompt
 
     def spell_arguments(self, arguments: str) -> str:
         return spell_value(argument_members(arguments))

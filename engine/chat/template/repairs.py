@@ -29,6 +29,7 @@ class Draft:
     calls_are_optional: bool = False  # no grammar starts a call, so the model must be told how
     has_prefill: bool = False  # the last message is to be continued
     opaque: bool = False  # the template sees placeholders, and not the texts
+    reasoning_needs_calls: bool = False  # the template drops that of a turn with only text
 
 
 Repair = Callable[[Draft], Draft]
@@ -179,7 +180,9 @@ def text_apart_from_calls(draft: Draft) -> Draft:
     split: list[Message] = []
     for message in draft.messages:
         if message.text and message.calls:
-            split += [replace(message, calls=()), Message("assistant", calls=message.calls)]
+            moved = message.reasoning if draft.reasoning_needs_calls else ""
+            split.append(replace(message, calls=(), reasoning="" if moved else message.reasoning))
+            split.append(Message("assistant", reasoning=moved, calls=message.calls))
         else:
             split.append(message)
     return replace(draft, messages=split)

@@ -50,10 +50,15 @@ class ChatTemplate:
         self.call_format = suggested if suggested and self._writes_calls_in(suggested) else None
         self.thinking_switch = self._find_thinking_switch()
         self.lead = self._find_lead()
+        speaking = Message("assistant", "b", reasoning=_PROBE.upper())
+        self._reasoning_needs_calls = speaking.reasoning not in self._probe(
+            [_USER, speaking, _CALLING, _RESULT], [_TOOL]
+        )
 
     def render(self, draft: Draft, given: Sequence[Repair], variables: dict[str, Any]) -> str:
         """Returns a prompt that holds every text. The `given` repairs are always made."""
         tracer = Tracer(self._think_tags)
+        draft = replace(draft, reasoning_needs_calls=self._reasoning_needs_calls)
         real, marked = Variants(draft), Variants(tracer.marked(draft))
         prompts: dict[int, str | None] = {}  # by the identity of the marked draft
         faults: list[str] = []

@@ -125,6 +125,11 @@ def test_earlier_rounds_are_shown_as_the_model_wrote_them(renderers, name, famil
     messages = [USER, *calling(1, "first"), Message("assistant", "Sunny."), USER]
     prompt, _ = renderer.render(Conversation(messages + calling(2, "second", "Hm."), LOOSE))
     assert "Looks it up." in prompt
+    alone, _ = renderer.render(Conversation(messages + calling(2, "", "Hm."), LOOSE))
+    assert prompt.count("Hm.") == alone.count("Hm.")  # some templates show no reasoning at all
+    if family.parser in ("gemma4", "kimi_k2", "openai"):
+        assert prompt.count("Hm.") == 1
+        assert "<turn|>" not in prompt[prompt.index("second") : prompt.index("result2")]
     reached = 0
     for text in "first", family.result + "result1", "Sunny.", "second":
         reached = prompt.index(text, reached)
