@@ -300,9 +300,12 @@ def test_a_call_ends_an_open_thought_and_a_mention_of_its_opener_does_not(render
             validate(reply)
 
 
-def test_r1s_distills_keep_the_generic_format(byte_model):
-    tokenizer = Tokenizer.load(byte_model, template_of("deepseek_r1_distill"), MARKERS)
-    assert "generic" in Renderer(tokenizer, "auto", "auto").describe()
+@pytest.mark.parametrize(
+    ("name", "parser"), [("deepseek_r1_distill", "generic"), ("deepseekv3_v2", "deepseek_v3")]
+)
+def test_of_r1s_distills_only_0528_has_a_format_of_its_own(byte_model, name, parser):
+    tokenizer = Tokenizer.load(byte_model, template_of(name), MARKERS)
+    assert parser in Renderer(tokenizer, "auto", "auto").describe()
 
 
 @pytest.mark.parametrize("name", ["gemma4", "glm4moe", "glm4_7", "olmo3_instruct"])
