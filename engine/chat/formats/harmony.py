@@ -51,19 +51,30 @@ class Harmony(CallFormat):
         return sequence(preamble, either(self.calls_grammar(use), final))
 
     def adapt_turns(self, turns: list[TemplateTurn]) -> list[TemplateTurn]:
-        """The template refuses a call's preamble beside reasoning, and drops it after an answer."""
+        """The template refuses a call's preamble beside reasoning, and drops it after an answer.
+
+        Nor does it write one on `commentary`, so each preamble brings its own header.
+        """
         answers = (i for i, t in enumerate(turns) if t["role"] == "assistant" and not _calls(t))
         last_answer, adapted = max(answers, default=-1), []
         for index, turn in enumerate(turns):
             if _calls(turn) and (preamble := turn["content"]):
+                preamble = PREAMBLE_HEADER + preamble
                 if index < last_answer:
                     adapted.append({"role": "assistant", "content": preamble})
                     turn = turn | {"content": ""}
                 elif key := next((key for key in _REASONING_KEYS if key in turn), None):
-                    both = turn[key] + BOUNDARY + PREAMBLE_HEADER + preamble
-                    turn = turn | {"content": "", key: both}
+                    turn = turn | {"content": "", key: turn[key] + BOUNDARY + preamble}
+                else:
+                    turn = turn | {"content": preamble}
             adapted.append(turn)
         return adapted
+
+    def adapt_prompt(self, prompt: str) -> str:
+        """Drops the template's header where a preamble has its own."""
+        for header in channels.ANALYSIS_HEADER, channels.FINAL_HEADERS[0]:
+            prompt = prompt.replace(header + PREAMBLE_HEADER, PREAMBLE_HEADER)
+        return prompt
 
     def adapt_tool(self, tool: Tool) -> Tool:
         """The template fails on the default of an `enum` or a `oneOf` unless that is a string."""

@@ -219,6 +219,14 @@ def test_gpt_oss_is_shown_the_reasoning_and_preamble_of_the_turn_in_progress(ren
     assert "type weather = " in prompt  # in spite of a default that is no string
 
 
+def test_every_preamble_of_gpt_oss_is_shown_on_commentary(renderers):
+    messages = [USER, *calling(1, "First.", "old"), Message("assistant", "Sunny."), USER]
+    prompt, _ = renderers("gptoss").render(Conversation(messages + calling(2, "Second."), LOOSE))
+    for text in "First.", "Second.":
+        assert f"{NEXT}{PREAMBLE}{text}{NEXT} to=functions.weather" in prompt
+    assert f"{FINAL}Sunny." in prompt
+
+
 def test_a_prefilled_harmony_reply_goes_on_in_its_message(renderers):
     turns, call = [USER, Message("assistant", "So")], NEXT + FAMILIES["gptoss"].call
     for mode, reply, text in ("auto", " then" + call, " then"), ("required", call, ""):
