@@ -31,8 +31,14 @@ class ReplyFormat:
     lead: str = ""  # the template's own newline, with which the model starts its turn
 
     @property
+    def thinks_anywhere(self) -> bool:
+        """A constrained text is returned whole, whatever tokens it holds."""
+        return self.reasoning.anywhere and not self.constrained
+
+    @property
     def needs_markers(self) -> bool:
-        return self.calls is not None or self.thinking != "no" or self.channels
+        may_think = self.thinking != "no" or self.thinks_anywhere
+        return self.calls is not None or may_think or self.channels
 
 
 class ReplyParser:
@@ -115,6 +121,8 @@ class ReplyParser:
                 self._is_thought_unclosed = False
                 yield from reader.skip_space()
                 continue
+            if self._expected.thinks_anywhere and (yield from self._read_later_thought()):
+                continue
             if form and (form.opener or at_start):
                 yield from reader.skip_space()
                 opened = yield from self._skip_opener(form)
@@ -163,6 +171,19 @@ class ReplyParser:
             return False
         yield from self._read_thought()
         return True
+
+    def _read_later_thought(self) -> ParseStep[bool]:
+        """Reads a thought within the text, or a start tag that is cut after its marker."""
+        reader, reasoning = self._reader, self._expected.reasoning
+        if not (yield from reader.comes_next(reasoning.markers[0])):
+            return False
+        if (yield from reader.skip(reasoning.tags[0])):
+            self.is_reasoning = True
+            yield from self._read_thought()
+            return True
+        if is_cut := reader.cut_within(reasoning.tags[0]):
+            reader.position = len(reader.chars)
+        return is_cut
 
     def _read_thought(self) -> ParseStep[None]:
         """Reads from just after the start tag, up to a call or past the end tag."""

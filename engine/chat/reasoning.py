@@ -15,6 +15,7 @@ class ReasoningFormat:
     signs: tuple[str, ...]  # a chat template that holds one of these uses the format
     markers: tuple[str, ...] = ()  # the parser must see these even if they are special
     answer_tags: ThinkTags | None = None  # around the text after a thought, which is trimmed
+    anywhere: bool = False  # a thought may follow text, or come although thinking is off
 
     def matches(self, template: str) -> bool:
         return any(sign in template for sign in self.signs)
@@ -44,6 +45,7 @@ REASONING_FORMATS = (
         ("<|channel>thought", "<channel|>"),
         signs=("<|channel>",),
         markers=("<|channel>", "<channel|>"),
+        anywhere=True,
     ),
     ReasoningFormat(("granite",), _THINK, ("".join(_RESPONSE),), _RESPONSE, answer_tags=_RESPONSE),
     THINK,

@@ -284,6 +284,17 @@ def test_other_ways_to_mark_reasoning(byte_model, template, reply, parsed):
     assert parse(expected, reply)[:2] == parsed
 
 
+@pytest.mark.parametrize("use", [LOOSE, ToolUse(())], ids=["tools", "no-tools"])
+@pytest.mark.parametrize("effort", ["none", "high"])
+def test_gemma_may_think_anywhere_and_though_thinking_is_off(renderers, use, effort):
+    expected = renderers("gemma4_v5").render(Conversation([USER], use, effort=effort))[1]
+    assert expected.needs_markers
+    assert parse(expected, "<|channel>thought\n<channel|>Hi") == ("", "Hi", [])
+    assert parse(expected, "A <|channel>thought\nHm.\n<channel|>B") == ("Hm.", "A B", [])
+    for text, cut in ("", "<|channel>"), ("A", "<|channel>thou"):
+        assert parse(expected, text + cut, cut_off=True) == ("", text, [])
+
+
 @pytest.mark.parametrize("name", ["gemma4_v5", "qwen3_5_think", "glm4moe", "glm4_7", "kimi"])
 def test_a_call_ends_an_open_thought_and_a_mention_of_its_opener_does_not(renderers, name):
     renderer, family = renderers(name), FAMILIES[name]
