@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 QUOTE = '<|"|>'
-BARE_KEY = r"[^\s:,(){}\[\]<]+"
+BARE_KEY = r"""[^\s:,(){}\[\]<"'][^\s:,(){}\[\]<]*"""  # a plain quote would open a string
 
 
 def spell_key(key: str) -> str:
