@@ -1,19 +1,16 @@
 """What transformers must be told to read Mistral's Tekken tokenizers as Mistral does."""
 
 import json
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 _MODEL_TYPES = "mistral", "mistral3", "ministral"  # of ours, those that transformers will correct
 _SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
-# transformers 5.0 raises a TypeError on `fix_mistral_regex`, and converts without the file's regex.
-_FIRST_TESTED = 5, 27
 
 
 def is_convertible(folder: Path) -> bool:
     """The first files list no special tokens, which only mistral-common then knows."""
-    return bool(_read(folder / "tekken.json").get("special_tokens")) and _is_recent()
+    return bool(_read(folder / "tekken.json").get("special_tokens"))
 
 
 def tekken_options(folder: Path, converts: bool) -> dict[str, Any]:
@@ -25,12 +22,7 @@ def tekken_options(folder: Path, converts: bool) -> dict[str, Any]:
         stated = _read(folder / "tokenizer_config.json")
         absent = {key: value for key, value in _SPECIAL_TOKENS.items() if key not in stated}
         return options | absent | {"fix_mistral_regex": False}
-    corrects = _has_tekken_vocabulary(folder) and _is_recent()
-    return options | ({"fix_mistral_regex": True} if corrects else {})
-
-
-def _is_recent() -> bool:
-    return tuple(map(int, version("transformers").split(".")[:2])) >= _FIRST_TESTED
+    return options | ({"fix_mistral_regex": True} if _has_tekken_vocabulary(folder) else {})
 
 
 def _has_tekken_vocabulary(folder: Path) -> bool:

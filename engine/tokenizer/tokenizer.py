@@ -61,8 +61,8 @@ class Tokenizer:
                 raise StartupError("--chat-template needs a tokenizer, and the model has none")
             if any((folder / name).is_file() for name in ("tokenizer_config.json", "tekken.json")):
                 logger.warning(
-                    "A tiktoken.model is not read, nor a tekken.json with no special_tokens or "
-                    "under an older transformers; add a tokenizer.json to %s",
+                    "A tiktoken.model is not read, nor a tekken.json with no special_tokens; "
+                    "add a tokenizer.json to %s",
                     folder,
                 )
             return None

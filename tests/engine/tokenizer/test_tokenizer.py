@@ -37,7 +37,7 @@ def test_only_mistrals_tekken_gets_its_regex_corrected(model_type, first_byte, p
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "mistral3"])
-def test_a_lone_tekken_json_is_converted(model_type, tmp_path, monkeypatch):
+def test_a_lone_tekken_json_is_converted(model_type, tmp_path):
     pieces = [*(bytes([byte]) for byte in range(256)), b"hi"]
     specials = ["<unk>", "<s>", "</s>", "[INST]"]
     tekken = {
@@ -52,5 +52,3 @@ def test_a_lone_tekken_json_is_converted(model_type, tmp_path, monkeypatch):
     assert tokenizer.encode(tokenizer.render([{"role": "user", "content": "hi"}])) == [1, 3, 266]
     assert (tokenizer.end_token_id, tokenizer.piece(266)) == (2, b"hi")
     assert 3 in tokenizer.special_ids
-    monkeypatch.setattr("tokenloom.engine.tokenizer.tekken.version", lambda _: "5.0.0")
-    assert Tokenizer.load(tmp_path, None) is None
