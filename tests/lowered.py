@@ -39,7 +39,8 @@ def lower_for_tpu(name):
         assert all("output_operand_aliases" in line for line in writes)  # in place
         donated = re.findall(r"tf\.aliasing_output|jax\.buffer_donor", source)
         assert len(donated) == len(jax.tree.leaves(program.out_info[1]))  # all of its cache
-        assert program not in few or not widened(source)
+        # `--quantization int8` leaves it to the compiler to fuse the widening into the product.
+        assert program not in few or layout.numerics.int8 or not widened(source)
     for programs in step.layers, few:
         source = "".join(map(lowered.get, set(programs)))
         kernels = set(re.findall(r'kernel_name = "(\w+)"', source))

@@ -152,10 +152,10 @@ def test_the_cache_is_sized_again_for_the_xla_backend(past_the_self_test, monkey
         architecture = json.dumps(MODELS["dense"][0] | {"head_dim": 48})  # the kernels pad it to 64
         settings = {"max_model_len": 2**15, "max_num_seqs": 16, "attention_backend": backend}
         with LLM("tiny", architecture=architecture, load_format="dummy", **SMALL | settings) as llm:
-            return layout_of(llm).limits.pool_sizes
+            return layout_of(llm).limits.pool_sizes[0]
 
     def compile_ahead(layout, *others, real=startup.compile_ahead):
-        planned.append(layout.limits.pool_sizes)
+        planned.append(layout.limits.pool_sizes[0])
         real(layout, *others)
 
     planned = []
@@ -187,7 +187,7 @@ def test_an_error_outside_the_kernels_is_raised(
 
 
 def test_the_doctor_reports_kernels_that_cannot_be_imported(monkeypatch):
-    for name in "launch", "grouped_matmul":
+    for name in "launch", "grouped_matmul", "quantized_matmul":
         make_unimportable(monkeypatch, f"kernels.gpu.{name}")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     for module in report.sampler, report.sharding:
