@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests import tiny
@@ -21,6 +22,7 @@ def pytest_configure(config):
     # Set before JAX is imported, and inherited by the servers that tests start.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    torch.set_num_threads(1)  # its idle threads spin, on the core of the other worker
     import jax
 
     from tokenloom.engine.distributed.devices import has_tpu, keep_libtpu_offline

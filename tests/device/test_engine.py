@@ -20,8 +20,8 @@ def test_the_doctor_finds_nothing_wrong():
     lines = []
     failed = report.examine(lines.append)
     assert not failed, "\n".join(lines)
-    kernels = {"cpu": 5 if build.find_compiler() else 0, "gpu": 2, "tpu": 0}
-    assert sum(line.startswith("ok") for line in lines) == 7 + kernels[jax.default_backend()]
+    kernels = {"cpu": 5 if build.find_compiler() else 0, "gpu": 4, "tpu": 2}
+    assert sum(line.startswith("ok") for line in lines) == 9 + kernels[jax.default_backend()]
     assert f"jax {jax.__version__}" in lines[1]
 
 

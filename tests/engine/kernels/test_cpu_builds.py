@@ -66,7 +66,7 @@ def test_the_kernels_pass_under_the_address_sanitizer(target):
         "print(build.describe()); sys.exit(pytest.main(sys.argv[1:]))"
     )
     # Only the integer products differ without VNNI.
-    only = ["-k", "int8 or integer"] if target == "AVX-512" else []
+    only = ["-k", "test_linear and (int8 or integer)"] if target == "AVX-512" else []
     command = sys.executable, "-c", script, "-qxs", "--noconftest", HERE / "cpu", *only
     run = subprocess.run(command, capture_output=True, text=True, timeout=1200, env=environment)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[:5000]

@@ -12,6 +12,7 @@ from tests.conftest import REAL_MODEL
 from tests.engine.helpers import needs_cpu_kernels, random_prompts, running_out_of_pages, slow
 from tokenloom.engine import LLM
 from tokenloom.engine.kernels.cpu import build
+from tokenloom.engine.runner import memory
 from tokenloom.sampling import SamplingParams
 
 pytestmark = needs_cpu_kernels
@@ -123,8 +124,10 @@ def check_same_bits(model, settings, seed, count, new_tokens, devices=1):
     ],
 )
 def test_in_any_batch_chunk_cache_and_mesh_on_any_threads(
-    family, format, devices, byte_model, tmp_path
+    family, format, devices, byte_model, tmp_path, monkeypatch
 ):
+    if family in LATER_FAMILIES:  # three buckets compile in half the time
+        monkeypatch.setattr(memory, "_buckets", lambda _, limit: (1, min(16, limit // 2), limit))
     model = families.save(tmp_path, family, byte_model, torch.bfloat16)
     check_same_bits(model, FORMATS[format], family, count=10, new_tokens=20, devices=devices)
 

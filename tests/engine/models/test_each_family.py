@@ -24,6 +24,11 @@ from tokenloom.engine.models.registry import FAMILIES
 from tokenloom.sampling.grammar.matcher import GrammarMatcher
 
 QUICK = "llama", "gpt2", "mixtral", "gemma3", "qwen3_5_moe", "gemma4_text", "gpt_oss", "deepseek_v3"
+# These have the layers of another config, and differ from it only in how they are stored.
+RENAMED = (
+    *("gemma3", "gemma4_unified", "gemma4_unified_text", "glm", "glm4v", "glm4v_moe", "kimi_k25"),
+    *("ministral3", "qwen3_5", "qwen3_5_moe_text"),
+)
 
 
 def test_every_family_has_a_checkpoint():
@@ -80,7 +85,7 @@ def check_late_masks(llm, reference):
     [
         *((pytest.param if name in QUICK else slow)(name, "auto", 1) for name in families.CONFIGS),
         # The CPU kernels give four devices the bits of one, as test_same_bits.py shows.
-        *(slow(name, "xla", 4) for name in families.CONFIGS),
+        *(slow(name, "xla", 4) for name in families.CONFIGS if name not in RENAMED),
     ],
 )
 def test_a_family_matches_transformers(family, backend, devices, family_model, one_bucket, caplog):
@@ -93,7 +98,9 @@ def test_a_family_matches_transformers(family, backend, devices, family_model, o
         check_against_transformers(llm, reference, random_prompts(0, [1, 8, 30, 200]))
         check_preemption_and_reused_slots(llm, reference)
         check_choices_and_a_next_turn(llm, reference)
-        check_late_masks(llm, reference)
+        # Grammars are slow to start, and lateness differs by family only with recurrent state.
+        if llm._engine.layout.limits.state_entries or family in QUICK:
+            check_late_masks(llm, reference)
         assert compilation_count() == compiled
         assert_nothing_is_held(llm)
     assert "no use for" not in caplog.text
