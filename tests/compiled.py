@@ -29,14 +29,15 @@ def sizes_of(operations, program):
     return [max(math.prod(map(int, re.findall(r"\d+", s))) for s in each) for each in shapes]
 
 
-def check_layers(layout, programs, platform):
+def check_layers(layout, programs, platform, gathered=0):
     """`programs` are the compiled groups of layers of one step."""
     memory, devices = [program.memory_analysis() for program in programs], layout.mesh.size
     assert sum(each.alias_size_in_bytes for each in memory) >= layout.cache_bytes_per_device
     buffers = {math.prod(each.shape) // devices for each in jax.tree.leaves(layout.buffers)}
     for program in programs:
         assert not buffers & set(sizes_of("copy", program))
-        assert not sizes_of(MOVES, program)
+        # OLMo norms queries and keys across all heads, so it gathers those, and nothing larger.
+        assert max(sizes_of(MOVES, program), default=0) <= gathered
     source = "".join(program.as_text() for program in programs)
     assert re.search(r"custom-call\(.*paged_attention", source)
     assert platform != "tpu" or re.search(r"custom-call\(.*kv_cache_write", source)
@@ -52,7 +53,8 @@ def check_family(name, target):
         prepare_inputs, *layers, _ = tracer.forward(tokens)
         built = {each: compile_and_find_waits(each) for each in {prepare_inputs, *layers}}
         assert not [kind for _, kinds in built.values() for kind in kinds]
-        check_layers(layout, [built[each][0] for each in layers], "gpu")
+        gathered = tokens * 2 * layout.arch.hidden_size * name.startswith("olmo")
+        check_layers(layout, [built[each][0] for each in layers], "gpu", gathered)
         for each in set(layers) if tokens == buckets[0] else ():
             assert not widened(each.lower().as_text())
 
