@@ -137,10 +137,10 @@ def _report(layout: ModelLayout) -> None:
 
 def _vocabulary(arch: Architecture, tokenizer: Tokenizer | None, end_ids: set[int]) -> Vocabulary:
     size = arch.vocab_size
-    if tokenizer is not None and tokenizer.end_token_id is not None:
-        end_ids.add(tokenizer.end_token_id)
     if tokenizer is not None:
         end_ids |= format_end_ids(tokenizer)
+        if tokenizer.end_token_id is not None:
+            end_ids.add(tokenizer.end_token_id)
     usable = size if tokenizer is None else min(size, tokenizer.size)
     ends = frozenset(token for token in end_ids if 0 <= token < usable)
     return Vocabulary(size, usable, ends)

@@ -183,6 +183,5 @@ class LatentAttention(nnx.Module):
         if not self.numerics.native:
             return apply_rotary(x, step.cos_sin)
         flat, all_queries = x.reshape(len(x), -1), (x.shape[1], 0, x.shape[2])
-        return split_heads(flat, step.num_valid, all_queries, [NormWeights()] * 3, step.cos_sin, 1)[
-            0
-        ]
+        no_norms = [NormWeights()] * 3
+        return split_heads(flat, step.num_valid, all_queries, no_norms, step.cos_sin, 1)[0]

@@ -12,6 +12,7 @@ from ..config import (
     EngineConfig,
 )
 from ..errors import StartupError
+from ..kernels.tiling import round_up
 from ..limits import Limits
 from ..models.tensors import count_weights
 from .cache_size import CacheCosts, size_cache
@@ -102,7 +103,7 @@ def choose_page_size(config: EngineConfig, arch: Architecture, platform: str) ->
     slots, context = _batch_limits(config, platform)[1], _max_model_len(config, arch)
     for size in [config.block_size] if config.block_size else TPU_PAGE_SIZES:
         # Each row of the page table is padded to a multiple of 128 entries.
-        if slots * _round_up(-(-context // size), 128) <= TPU_PAGE_TABLE_ENTRIES:
+        if slots * round_up(-(-context // size), 128) <= TPU_PAGE_TABLE_ENTRIES:
             return size
     raise DoesNotFitError(
         "the page table overflows a TPU's scalar memory; lower --max-num-seqs (1,024 at most) or "
@@ -172,8 +173,8 @@ def choose_limits(
         rotary_switch=switch if switch and switch < context else None,
         token_buckets=_buckets((1, 4, 16, 64) if native else first_buckets, max_num_batched_tokens),
         # Row buckets round up to the device count, since sampling is sharded by row.
-        row_buckets=tuple(sorted({_round_up(rows, devices) for rows in row_buckets})),
-        prompt_logprobs_rows=_round_up(min(64 if on_cpu else 256, max_num_batched_tokens), devices),
+        row_buckets=tuple(sorted({round_up(rows, devices) for rows in row_buckets})),
+        prompt_logprobs_rows=round_up(min(64 if on_cpu else 256, max_num_batched_tokens), devices),
     )
 
 
@@ -193,10 +194,6 @@ def warn_of_reduced_limits(config: EngineConfig, arch: Architecture, limits: Lim
             "The cache limits the context to %d tokens; raise --kv-cache-tokens for more",
             limits.max_model_len,
         )
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def _buckets(first: tuple[int, ...], limit: int) -> tuple[int, ...]:

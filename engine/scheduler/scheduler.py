@@ -67,7 +67,8 @@ class Scheduler:
             if length >= sequence.max_length:
                 continue
             if sequence.mask_was_late:
-                step.resumed += [] if sequence.waits_for_mask else [sequence]
+                if not sequence.waits_for_mask:
+                    step.resumed.append(sequence)
             elif length - start == 1 and length % page_size > 1:
                 # Fast path: a decode in mid-page has nothing to allocate, free or cache.
                 sequence.num_computed_tokens, budget = length, budget - 1

@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 from ....sampling.shapes import Array, Float, Int
 from ...architecture.state import PagedState
 from ..masking import is_visible, sink_weight, soft_cap, window_start
-from ..tiling import assign_tiles
+from ..tiling import assign_tiles, round_up
 from . import LANES
 
 SUBLANES = 16  # of bfloat16 in a vector register; a slice of lines starts at a multiple of this
@@ -44,12 +44,12 @@ class HeadColumns(NamedTuple):
 
     @classmethod
     def of(cls, state: PagedState) -> "HeadColumns":
-        key_width = _round_up(state.head_size, LANES)
+        key_width = round_up(state.head_size, LANES)
         if state.latent_size:
             start = 0
         else:
             start = state.head_size if 2 * state.head_size <= LANES else key_width
-        values = slice(start // LANES * LANES, _round_up(start + state.value_size, LANES))
+        values = slice(start // LANES * LANES, round_up(start + state.value_size, LANES))
         return cls(key_width, start, values, max(key_width, values.stop))
 
     @property
@@ -87,7 +87,7 @@ def block_pages(state: PagedState, tokens_in_block: int, cache: Any) -> int:
     key_bytes = max(width * cache.dtype.itemsize, 4 * width // state.kv_heads)
     keys = min(MAX_KEYS, MAX_SCORES // lines, MAX_KEYS_BYTES // key_bytes) // LANES * LANES
     if state.window:
-        keys = min(keys, _round_up(state.window + tokens_in_block + page_size - 2, LANES))
+        keys = min(keys, round_up(state.window + tokens_in_block + page_size - 2, LANES))
     return pl.cdiv(max(keys, LANES), page_size)
 
 
@@ -195,7 +195,7 @@ def _kernel(
 
     # A decode needs only the few whole registers that hold its token's lines.
     all_lines = queries.shape[1]
-    few_lines = _round_up(group + SUBLANES - math.gcd(group, SUBLANES), SUBLANES)
+    few_lines = round_up(group + SUBLANES - math.gcd(group, SUBLANES), SUBLANES)
     if few_lines >= all_lines:
         attend(0, all_lines)
     else:
@@ -274,7 +274,3 @@ def _dot(a: Array, b: Array, contracted: int) -> Array:
 
 def _iota(shape: tuple[int, int], axis: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, shape, axis)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return pl.cdiv(size, multiple) * multiple

@@ -24,8 +24,9 @@ from tokenloom.engine.models.registry import FAMILIES
 from tokenloom.sampling.grammar.matcher import GrammarMatcher
 
 QUICK = "llama", "gpt2", "mixtral", "gemma3", "qwen3_5_moe", "gemma4_text", "gpt_oss", "deepseek_v3"
-# These have the layers of another config, and differ from it only in how they are stored.
-RENAMED = (
+# These run on one device only. Each has the kinds of layer of a config that runs on four, under
+# other names or with other options.
+VARIANTS = (
     *("gemma3", "gemma4_unified", "gemma4_unified_text", "glm", "glm4v", "glm4v_moe", "kimi_k25"),
     *("ministral3", "qwen3_5", "qwen3_5_moe_text"),
 )
@@ -85,7 +86,7 @@ def check_late_masks(llm, reference):
     [
         *((pytest.param if name in QUICK else slow)(name, "auto", 1) for name in families.CONFIGS),
         # The CPU kernels give four devices the bits of one, as test_same_bits.py shows.
-        *(slow(name, "xla", 4) for name in families.CONFIGS if name not in RENAMED),
+        *(slow(name, "xla", 4) for name in families.CONFIGS if name not in VARIANTS),
     ],
 )
 def test_a_family_matches_transformers(family, backend, devices, family_model, one_bucket, caplog):
