@@ -1,5 +1,6 @@
 """The engine's settings. Each one's default, range and help are declared here and nowhere else."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -30,6 +31,26 @@ def _check_override(name: str, value: Any) -> Any:
     if not isinstance(value, str | Mapping):
         raise refuse(name, "a dict or its JSON", value)
     return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    """`--speculative-config`, once it is checked and its defaults are filled in."""
+
+    method: str  # ngram, draft_model, mtp or eagle3
+    num_speculative_tokens: int  # the most drafts that one row has in one step
+    model: str | None = None  # the draft model or the EAGLE-3 head
+    revision: str | None = None
+    quantization: str | None = None  # of the draft model
+    prompt_lookup_min: int = 1
+    prompt_lookup_max: int = 4
+    adaptive: bool = True  # if not, every row verifies all the drafts that it can have
+
+
+def _check_speculation(name: str, value: Any) -> SpeculativeConfig:
+    if isinstance(value, SpeculativeConfig):
+        return value
+    return SpeculativeConfig(**(json.loads(value) if isinstance(value, str) else value))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +150,14 @@ class EngineConfig:
         BOOLEAN,
         "reuse the pages of prompts that start alike (on unless turned off)",
         group="capacity",
+    )
+
+    speculative_config: SpeculativeConfig | None = setting(
+        None,
+        Checked(str, _check_speculation),
+        """draft tokens and verify several in a step, such as '{"method": "ngram"}'""",
+        group="model",
+        metavar="JSON",
     )
 
     tensor_parallel_size: int | None = setting(

@@ -45,6 +45,7 @@ class OutputToken:
     piece: bytes = b""  # the token's own bytes; empty if it is hidden
     offset: int = 0  # where those start in the choice's text, in characters
     logprob: TokenLogprob | None = None
+    drafted: bool = False  # it was a draft, which the sampler then drew
 
 
 class PrefillOutput(NamedTuple):

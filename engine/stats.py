@@ -37,6 +37,9 @@ class EngineStats:
     preemptions: int = 0
     prefix_queries: int = 0  # in tokens, as are the hits
     prefix_hits: int = 0
+    drafts: int = 0  # how often a row had any draft tokens verified
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     logprob_failures: int = 0
     compilations: int = 0
     finished: dict[str, int] = field(

@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafters, and the choice of how many drafts each step verifies."""
