@@ -1,7 +1,8 @@
 """Takes out of a mask the tokens that repeat an item or a key, or leave no way but to repeat one.
 
 Few tokens can do either: those that go on spelling an earlier item, and those that end a value.
-Only they are tried, on the grammar's own matcher, which is rolled back after each.
+Only they are tried, on the grammar's own matcher, which is rolled back after each, even
+if the time runs out.
 """
 
 import re
@@ -59,6 +60,14 @@ class TokenIndex:
         return self._order[first : bisect_left(self._sorted, prefix + b"\xff\xff", first)]
 
 
+class GuardState(NamedTuple):
+    """The caches are a part of the state, since they hold only for the current item or string."""
+
+    scanner: Scanner
+    viable: dict[object, bool]
+    cleared: set[int]
+
+
 class DistinctGuard:
     """It belongs to one sequence. `index` is called only once a guarded container opens."""
 
@@ -96,6 +105,13 @@ class DistinctGuard:
         if not (mask.any() or self._matcher.is_completed()):
             raise GrammarError("no distinct item or key is left to write").for_request()
 
+    def save(self) -> GuardState:
+        return GuardState(self._scanner, self._viable.copy(), self._cleared.copy())
+
+    def restore(self, state: GuardState) -> None:
+        """Go back to an earlier state, which may be used only once."""
+        self._scanner, self._viable, self._cleared = state
+
     def _step(self, state: Scanner, text: bytes, offset: int) -> Scanner | None:
         """Scan one byte of `text`. The matcher stands at the start of that text."""
         opens = text[offset] in b"[{" and not state.in_string
@@ -122,11 +138,13 @@ class DistinctGuard:
                 continue
             after = self._step(state, longer[-1:], 0)
             if self._matcher.accept_string(longer[-1:]):
-                if after is not None and self._is_viable(after):
-                    self._ban_repeats(after, longer, permitted, index)
-                else:
-                    permitted[tokens] = 0
-                self._matcher.rollback()
+                try:
+                    if after is not None and self._is_viable(after):
+                        self._ban_repeats(after, longer, permitted, index)
+                    else:
+                        permitted[tokens] = 0
+                finally:
+                    self._matcher.rollback()
 
     def _ban_endings(self, permitted: np.ndarray, index: TokenIndex) -> None:
         """Try the tokens that end a value, since a comma is a dead end once every value is used."""
@@ -148,9 +166,10 @@ class DistinctGuard:
             state = state and self._step(state, text, offset)
         if state is None or not self._matcher.accept_string(text):
             return False
-        viable = self._is_viable(state)
-        self._matcher.rollback()
-        return viable
+        try:
+            return self._is_viable(state)
+        finally:
+            self._matcher.rollback()
 
     def _is_viable(self, state: Scanner) -> bool:
         """Whether the grammar can go on from `state`, where the matcher is, to something new."""
