@@ -23,6 +23,10 @@ class AttentionMetadata(NamedTuple):
     context_lengths: Int[Array, "rows"]  # counting this step's tokens; 0 in padding
     slots: Int[Array, "rows"]
     page_table: Int[Array, "slots pages"]
+    # This many rows after the decodes have a few tokens each, such as a token and its drafts. It
+    # chooses kernels, so any count gives the same result but for rounding. Without speculation it
+    # is None, and those kernels are not compiled.
+    draft_count: Int[Array, ""] | None = None
 
 
 class AttentionBackend(Protocol):
@@ -69,6 +73,7 @@ class AttentionBackend(Protocol):
         of c, each score becomes `c * tanh(score / c)`. Sinks are float32, and are not capped.
 
         Whatever lies in the cache beyond a row's context, NaN included, has no effect. Nor do the
-        pages that lie wholly before the window of the row's first query.
+        pages that lie wholly before the window of the row's first query. Nor does a token, even
+        one that is not finite, on the earlier tokens of its row.
         """
         ...

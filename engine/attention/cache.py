@@ -70,6 +70,14 @@ class RecurrentMetadata(NamedTuple):
     query_starts: Int[Array, "rows+1"]  # as in `AttentionMetadata`
     read_entries: Int[Array, "rows"]  # 0 means a state of zeros, as at a sequence's start
     write_entries: Int[Array, "tokens"]  # where the state after each token goes; 0 is nowhere
+    draft_count: Int[Array, ""] | None = None  # as in `AttentionMetadata`
+
+    @property
+    def first_prefill(self) -> Int[Array, ""]:
+        """The rows before this one go through the recurrence a token at a time."""
+        if self.draft_count is None:
+            return self.decode_count
+        return self.decode_count + self.draft_count
 
 
 class RecurrentCache(NamedTuple):

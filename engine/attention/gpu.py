@@ -5,6 +5,9 @@ of few tokens uses only the narrow launch. Long contexts are split over thread b
 gpu_split_kv.py), and a last launch merges their partial results. The kernels are imported when
 they are first traced, so that a cache can be sized where Triton is not installed.
 
+With speculation the narrow tile is taller, so that a token and its drafts read their keys once,
+and the narrow launch takes every row that fits in one such tile.
+
 The cache is [pages, page size, 2 x KV heads, size], where each head's key is followed by its value.
 A latent cache has the keys alone.
 """
@@ -80,6 +83,7 @@ class GpuAttention:
     narrow: Tiling = NARROW
     wide: Tiling = WIDE
     few_tokens: int = 64  # a step of up to this many tokens uses only the narrow launch
+    draft_rows: int = 32  # the query rows of a narrow tile, with speculation
 
     def cache_shape(self, pages: int, state: PagedState, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         slabs = state.kv_heads * (1 if state.latent_size else 2)
@@ -88,8 +92,10 @@ class GpuAttention:
 
     def plan(self, batch: AttentionMetadata, state: PagedState, dtype: str) -> Plan:
         launches, row = self._launches(batch, state, dtype), jnp.arange(len(batch.slots))
-        real, decodes = row < batch.row_count, row < batch.decode_count
-        selected = [real] if len(launches) == 1 else [decodes, real & ~decodes]
+        real, short = row < batch.row_count, row < batch.decode_count
+        if batch.draft_count is not None:
+            short = real & (jnp.diff(batch.query_starts) <= launches[0].bounds.span)
+        selected = [real] if len(launches) == 1 else [short, real & ~short]
         planned = [
             plan_splits(batch, rows, launch.bounds, launch.tiling.keys, state.window)
             for rows, launch in zip(selected, launches, strict=True)
@@ -163,13 +169,14 @@ class GpuAttention:
         self, batch: AttentionMetadata, state: PagedState, dtype: DTypeLike
     ) -> list[Launch]:
         tokens, rows = len(batch.positions), len(batch.slots)
-        group = self._tile_heads(state, dtype)
+        group, drafts = self._tile_heads(state, dtype), batch.draft_count is not None
+        narrow = self.narrow._replace(rows=self.draft_rows) if drafts else self.narrow
 
         def sized(tiling: Tiling, prefills: bool, first_partial: int) -> Launch:
             tiling = _shrunk(tiling, state, dtype)
             if tiling.rows < group == _shrunk(self.wide, state, dtype).rows:
                 tiling = tiling._replace(warps=self.wide.warps)  # one token fills a wide tile
-            span = max(1, tiling.rows // group) if prefills else 1
+            span = max(1, tiling.rows // group) if prefills or drafts else 1
             # Each row may end in a partly filled tile.
             tiles = rows + tokens // span if prefills else rows
             spare_items = max(1, tiling.blocks * group // state.heads)
@@ -178,8 +185,8 @@ class GpuAttention:
             )
 
         if tokens <= self.few_tokens:
-            return [sized(self.narrow, prefills=True, first_partial=0)]
-        decodes = sized(self.narrow, prefills=False, first_partial=0)
+            return [sized(narrow, prefills=True, first_partial=0)]
+        decodes = sized(narrow, prefills=False, first_partial=0)
         return [
             decodes,
             sized(self.wide, prefills=True, first_partial=decodes.bounds.end_partial(tokens)),

@@ -18,6 +18,9 @@ from .storage import FP8, FP8_MAX
 # There are two batches because the GPU backend launches small and large steps differently.
 FEW_TOKENS = ((0, 1), (16, 1), (1100, 1), (0, 37), (250, 1))
 MANY_TOKENS = (*FEW_TOKENS, (61, 230))
+# With speculation, leading rows of up to this many tokens count as rows with drafts.
+DRAFT_TOKENS = 9
+DRAFT_ROWS = ((1020, 5), (63, 2), (300, DRAFT_TOKENS))
 # This window is shorter than the long contexts above, yet long enough for the GPU backend to split.
 SHORT_WINDOW = 200
 
@@ -36,6 +39,7 @@ class Case:
     latent_size: int | None = None
     shared: bool = False  # another layer writes the pages
     fp8: bool = False
+    drafts: bool = False  # speculation is on
 
     @property
     def state(self) -> PagedState:
@@ -76,6 +80,18 @@ def cases_for(states: Iterable[PagedState], dtype: str, cache_dtype: str) -> lis
         )
         shared[case] = shared.get(case, False) or state.shared_from is not None
     return [replace(case, shared=is_shared) for case, is_shared in shared.items()]
+
+
+def with_drafts(case: Case) -> Case:
+    """Turn speculation on, and add rows with drafts after the decodes."""
+    decodes = count_leading([new for _, new in case.rows], 1)
+    rows = *case.rows[:decodes], *DRAFT_ROWS, *case.rows[decodes:]
+    return replace(case, rows=rows, drafts=True)
+
+
+def count_leading(sizes: Sequence[int], most: int) -> int:
+    """How many rows at the start have from 1 to `most` tokens."""
+    return next((row for row, size in enumerate(sizes) if not 1 <= size <= most), len(sizes))
 
 
 def tolerance(case: Case) -> float:
@@ -168,7 +184,7 @@ def run_case(backend: Any, case: Case) -> np.ndarray:
         return np.pad(flat, ((0, len(batch.positions) - len(flat)), (0, 0), (0, 0)))
 
     def step(spans: Sequence[range]) -> tuple[AttentionMetadata, list[np.ndarray]]:
-        batch = make_metadata(spans, table, page_size)
+        batch = make_metadata(spans, table, page_size, case.drafts)
         rows = [
             [x[s.start : s.stop] for x in row[1:]] for row, s in zip(inputs, spans, strict=True)
         ]
@@ -189,7 +205,9 @@ def run_case(backend: Any, case: Case) -> np.ndarray:
     return np.asarray(out, np.float32)[: sum(map(len, spans))]
 
 
-def make_metadata(spans: Sequence[range], table: np.ndarray, page_size: int) -> AttentionMetadata:
+def make_metadata(
+    spans: Sequence[range], table: np.ndarray, page_size: int, drafts: bool = False
+) -> AttentionMetadata:
     """Row i holds the positions `spans[i]`. Slots run in reverse, so that they differ from rows."""
     sizes = [len(span) for span in spans]
     slots, spare = np.arange(len(spans))[::-1], 32 - sum(sizes) % 32
@@ -198,12 +216,14 @@ def make_metadata(spans: Sequence[range], table: np.ndarray, page_size: int) -> 
         "positions": np.pad(positions, (0, spare)),
         "write_pages": np.pad(table[slots.repeat(sizes), positions // page_size], (0, spare)),
         "row_count": len(spans),
-        "decode_count": next((row for row, size in enumerate(sizes) if size != 1), len(spans)),
+        "decode_count": count_leading(sizes, 1),
         "query_starts": np.cumsum([0, *sizes, 0, 0]),
         "context_lengths": np.pad([span.stop for span in spans], (0, 2)),
         "slots": np.pad(slots, (0, 2)),
         "page_table": table,
     }
+    if drafts:
+        fields["draft_count"] = count_leading(sizes, DRAFT_TOKENS) - fields["decode_count"]
     return AttentionMetadata(
         **{name: jnp.asarray(field, jnp.int32) for name, field in fields.items()}
     )

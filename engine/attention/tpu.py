@@ -28,6 +28,10 @@ from ..kernels.tpu.tile_write import TileRuns, find_tile_runs, write_tiles
 from .backend import AttentionMetadata
 from .storage import FP8, pad_columns, scatter, to_stored
 
+# With speculation, our kernel has a path for rows of up to this many tokens. JAX's kernel needs
+# none, since it attends a whole block of queries for a decode too.
+DRAFT_TOKENS = 8
+
 
 class Plan(NamedTuple):
     """It serves either kernel, since it is made without the cache's dtype."""
@@ -118,7 +122,9 @@ class TpuAttention:
         state: PagedState,
     ) -> Float[Array, "tokens heads value_size"]:
         if needs_own_kernel(state, cache.dtype):
-            out = paged_attention(cache, queries, sinks, plan.segments, plan.rows.pages, state)
+            short = (1,) if plan.batch.draft_count is None else (1, DRAFT_TOKENS)
+            segments, pages = plan.segments, plan.rows.pages
+            out = paged_attention(cache, queries, sinks, segments, pages, state, short)
         else:
             nonfinite = plan.nonfinite
             if nonfinite is None:  # another layer wrote this step's tokens, so read them back

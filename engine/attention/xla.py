@@ -1,8 +1,9 @@
 """Paged attention in plain XLA, blockwise with an online softmax. It runs on every platform.
 
-Queries are cut into tiles: one decode token, or consecutive tokens of one prefill chunk. Decode
-tiles run in groups. The loops over groups and over blocks of keys have dynamic trip counts, so the
-work follows the real context lengths and not the size of the pool or of the page table.
+Queries are cut into tiles: one decode token, a few tokens of a row with drafts, or many of a
+prefill chunk. The first two kinds run in groups. The loops over groups and over blocks of keys have
+dynamic trip counts, so the work follows the real context lengths and not the size of the pool or of
+the page table.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from jax.typing import DTypeLike
 from ...sampling.shapes import Array, Float, Int
 from ..architecture.state import PagedState
 from ..kernels.masking import is_visible, sink_weight, soft_cap, window_start
-from ..kernels.tiling import assign_tiles
+from ..kernels.tiling import assign_tiles, round_up
 from ..limits import RESERVED_PAGE
 from .backend import AttentionMetadata
 from .storage import bits_dtype, from_stored, to_stored
@@ -36,6 +37,7 @@ class Tiles(NamedTuple):
 class Plan(NamedTuple):
     batch: AttentionMetadata
     decode: Tiles
+    drafts: Tiles | None
     prefill: Tiles
 
 
@@ -46,6 +48,8 @@ class XlaAttention:
     # An accelerator wants few, large operations.
     decode_rows: int = 64
     decode_keys: int = 512
+    draft_tiles: int = 16  # in a group
+    draft_queries: int = 8
     prefill_queries: int = 512
     prefill_keys: int = 1024
 
@@ -54,7 +58,12 @@ class XlaAttention:
         return jax.ShapeDtypeStruct((pages, *self._page_shape(state)), bits_dtype(dtype))
 
     def plan(self, batch: AttentionMetadata, state: PagedState, dtype: str) -> Plan:
-        return Plan(batch, self._decode_tiles(batch), self._prefill_tiles(batch))
+        first, drafts = batch.decode_count, None
+        if batch.draft_count is not None:
+            end = first + batch.draft_count
+            drafts, first = _cut_rows(batch, first, end, self.draft_queries, self.draft_tiles), end
+        prefill = _cut_rows(batch, first, batch.row_count, self.prefill_queries, group=1)
+        return Plan(batch, self._decode_tiles(batch), drafts, prefill)
 
     def write(
         self,
@@ -79,6 +88,8 @@ class XlaAttention:
         if len(queries) > 1:  # a lone token is always a decode
             table, block = plan.batch.page_table, self.prefill_keys
             attend = partial(self._attend_group, cache, table, block, state, sinks)
+            if plan.drafts is not None:
+                out = self._attend_tiles(out, queries, plan.drafts, attend)
             out = self._attend_tiles(out, queries, plan.prefill, attend)
         return out.astype(queries.dtype)
 
@@ -120,23 +131,6 @@ class XlaAttention:
             slots=batch.slots[rows],
             tokens=jnp.where(real, rows, token_count)[..., None],
             positions=jnp.where(real, batch.positions[rows], -1)[..., None],
-        )
-
-    def _prefill_tiles(self, batch: AttentionMetadata) -> Tiles:
-        token_count, row_limit = batch.positions.shape[0], batch.slots.shape[0]
-        size = min(self.prefill_queries, token_count)
-        rows = jnp.arange(row_limit)
-        is_prefill = (rows >= batch.decode_count) & (rows < batch.row_count)
-        tiles_in_row = jnp.where(is_prefill, -(-jnp.diff(batch.query_starts) // size), 0)
-        row, nth, _ = assign_tiles(tiles_in_row, token_count // size + min(row_limit, token_count))
-        first = batch.query_starts[row] + nth * size
-        tokens = first[:, None] + jnp.arange(size)
-        real = tokens < batch.query_starts[row + 1][:, None]
-        return Tiles(
-            groups=tiles_in_row.sum(),
-            slots=batch.slots[row][:, None],
-            tokens=jnp.where(real, tokens, token_count)[:, None],
-            positions=jnp.where(real, batch.positions[tokens], -1)[:, None],
         )
 
     def _attend_tiles(
@@ -211,3 +205,21 @@ class XlaAttention:
             sinks = jnp.tile(sinks.reshape(kv_heads, -1, 1), (1, query_count, 1))
         out = (acc / (row_sum + sink_weight(sinks, row_max))).reshape(*grouped.shape[:-1], -1)
         return out.swapaxes(1, 2).reshape(tiles, query_count, heads, -1)
+
+
+def _cut_rows(batch: AttentionMetadata, begin: Array, end: Array, size: int, group: int) -> Tiles:
+    """Cut the rows from `begin` to `end` into tiles of `size` queries, in groups of `group`."""
+    token_count, rows = len(batch.positions), jnp.arange(len(batch.slots))
+    size, group = min(size, token_count), min(group, -(-token_count // 2))
+    selected = (rows >= begin) & (rows < end)
+    tiles_in_row = jnp.where(selected, -(-jnp.diff(batch.query_starts) // size), 0)
+    most_tiles = token_count // size + min(len(rows), token_count)
+    row, nth, filled = assign_tiles(tiles_in_row, round_up(most_tiles, group))
+    tokens = (batch.query_starts[row] + nth * size)[:, None] + jnp.arange(size)
+    real = filled[:, None] & (tokens < batch.query_starts[row + 1][:, None])
+    return Tiles(
+        groups=-(-tiles_in_row.sum() // group),
+        slots=batch.slots[row].reshape(-1, group),
+        tokens=jnp.where(real, tokens, token_count).reshape(-1, group, size),
+        positions=jnp.where(real, batch.positions[tokens], -1).reshape(-1, group, size),
+    )

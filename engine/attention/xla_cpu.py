@@ -36,6 +36,7 @@ class CpuAttention(XlaAttention):
     decode_keys: int = 64
     # Key blocks in one loop iteration: enough for several cores, and few enough for their caches.
     decode_blocks: int = 16
+    draft_tiles: int = 1  # a padding tile would cost as much as a real one
     prefill_queries: int = 128
     prefill_keys: int = 256
 

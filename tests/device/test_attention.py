@@ -18,6 +18,7 @@ from tokenloom.engine.attention.self_test import (
     plain_attention,
     run_case,
     tolerance,
+    with_drafts,
 )
 from tokenloom.engine.attention.xla import XlaAttention
 from tokenloom.engine.attention.xla_cpu import CpuAttention
@@ -77,6 +78,52 @@ def test_the_gpu_kernel_is_plain_attention_on_a_step_of_many_tokens():
     assert error_in_tolerances(backend_named("gpu", 16, PLATFORM), case) <= 1
 
 
+def check_rows_with_drafts(backend, monkeypatch, **options):
+    """Two rows end in drafts that are not finite, which must spoil only their own results."""
+    case = with_drafts(Case(8, 2, 16, "float32", 150, rows=((70, 1), (3, 20)), **options))
+    expected, inputs = plain_attention(case), self_test.draw_inputs(case)
+    assert case.rows[1:3] == ((1020, 5), (63, 2))
+    queries, keys, values = inputs[1]
+    queries[3], keys[1023], values[1023], values[1024] = np.nan, np.nan, np.inf, np.nan
+    inputs[2][2][64] = -np.inf
+    expected[[4, 5, 7]] = np.nan
+    monkeypatch.setattr(self_test, "draw_inputs", lambda case: inputs)
+    np.testing.assert_allclose(run_case(backend, case), expected, atol=tolerance(case))
+
+
+@pytest.mark.parametrize("name", ["xla", "auto"])
+def test_rows_with_drafts_are_plain_attention_whatever_follows_a_token(name, monkeypatch):
+    check_rows_with_drafts(backend_named(name, 16, PLATFORM), monkeypatch)
+
+
+def test_so_they_are_in_xlas_groups_of_tiles(monkeypatch):
+    check_rows_with_drafts(XlaAttention(16, draft_tiles=3), monkeypatch, sinks=True)
+
+
+@pytest.mark.slow
+@needs_triton
+@pytest.mark.parametrize("few_tokens", [0, 64], ids=["two-launches", "one-launch"])
+def test_so_they_are_on_a_gpu(few_tokens, monkeypatch):
+    backend = backend_named("gpu", 16, PLATFORM)
+    narrow, wide = (each._replace(blocks=32) for each in (backend.narrow, backend.wide))
+    backend = replace(backend, narrow=narrow, wide=wide, few_tokens=few_tokens)
+    check_rows_with_drafts(backend, monkeypatch)
+
+
+@pytest.mark.parametrize("tokens", [16, 512])
+def test_on_a_gpu_a_row_with_drafts_reads_its_keys_once_in_a_decodes_splits(tokens):
+    backend, state = GpuAttention(16), REAL_SIZES["llama"].state
+
+    def narrow_items(span, draft_count):
+        batch = ragged_batch([span], tokens, rows=4)._replace(draft_count=draft_count)
+        plan = jax.jit(lambda batch: backend.plan(batch, state, "bfloat16"))(batch)
+        counts = WorkItems(*np.asarray(plan.items[0])).token_count
+        return counts[counts > 0].tolist()
+
+    assert narrow_items(range(8191, 8192), None) == [1] * 128
+    assert narrow_items(range(8184, 8192), 1) == [8] * 128
+
+
 def check_rounding_to_fp8(backend, latent, monkeypatch):
     """With a window of 1 a token's result is its own value, so a NaN must reach no other token."""
     case = Case(2, 1, 48 if latent else 32, "float32", 1, rows=((0, 40),), fp8=True)
@@ -123,8 +170,12 @@ def test_the_gpu_kernel_divides_a_group_of_heads_that_is_larger_than_a_tile():
     assert error_in_tolerances(replace(backend, narrow=narrow, wide=wide), case) <= 1
 
 
-@pytest.mark.parametrize("few_tokens", [0, 96], ids=["two-launches", "one-launch"])
-def test_the_gpus_work_covers_each_token_within_its_room(few_tokens):
+@pytest.mark.parametrize(
+    ("few_tokens", "draft_count"),
+    [(0, None), (96, None), (0, 1)],
+    ids=["two-launches", "one-launch", "drafts"],
+)
+def test_the_gpus_work_covers_each_token_within_its_room(few_tokens, draft_count):
     backend, rng = GpuAttention(16, few_tokens=few_tokens), np.random.default_rng(0)
     plan = jax.jit(backend.plan, static_argnums=(1, 2))
     for window in [None, 100] * 100:
@@ -133,6 +184,7 @@ def test_the_gpus_work_covers_each_token_within_its_room(few_tokens):
         sizes[: rng.integers(len(sizes) + 1)] = 1
         cached = rng.choice([0, 63, 64, 1000, 100_000], len(sizes))
         batch = ragged_batch(list(map(range, cached, cached + sizes)), tokens=96, rows=6)
+        batch = batch._replace(draft_count=draft_count)
         _, launches, lines = jax.tree.map(np.asarray, plan(batch, state, "bfloat16"))
         written = {}  # line: token
         for item in (WorkItems(*column) for items in launches for column in items.T):
@@ -181,10 +233,11 @@ def ragged_batch(spans, tokens, rows):
 
 
 @pytest.mark.skipif(PLATFORM == "cpu", reason="needs an accelerator")
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("fp8", "drafts"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("case", REAL_SIZES.values(), ids=REAL_SIZES)
-def test_the_platforms_kernel_at_the_sizes_of_real_models(case, fp8):
+def test_the_platforms_kernel_at_the_sizes_of_real_models(case, fp8, drafts):
     case = replace(case, rows=((5000, 1), *ROWS, (900, 600)), fp8=fp8)
+    case = with_drafts(case) if drafts else case
     assert error_in_tolerances(backend_named("auto", 64, PLATFORM), case) <= 1
 
 

@@ -40,12 +40,19 @@ def test_a_nan_spoils_only_its_own_row_from_its_token_on(rule):
 
 
 @each_rule
+def test_rows_with_drafts_store_each_state_whatever_follows_it(rule):
+    checks.check_rows_with_drafts(rule)
+
+
+@each_rule
 def test_repeated_keys_and_extreme_decays(rule):
     checks.check_extremes(rule)
 
 
-def test_the_xla_form_never_copies_the_pool():
-    problem, batch = self_test.draw_problem(SHAPE, 1, self_test.TOKENS), self_test.make_metadata([])
+@pytest.mark.parametrize("drafts", [False, True])
+def test_the_xla_form_never_copies_the_pool(drafts):
+    problem = self_test.draw_problem(SHAPE, 1, self_test.TOKENS)
+    batch = self_test.make_metadata([], drafts)
     pool = tuple(
         jax.ShapeDtypeStruct((99_999, *shape), dtype) for shape, dtype in SHAPE.state.arrays
     )

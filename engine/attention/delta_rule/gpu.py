@@ -46,7 +46,7 @@ class GpuDeltaRule:
         strips: dict[str, Any] = {"value_size": shape.columns, "strip": STRIP}
         rows = len(history.windows)
         strip_grid = rows * heads * -(-shape.columns // STRIP)
-        counts = jnp.stack([batch.decode_count, batch.row_count])
+        counts = jnp.stack([batch.first_prefill, batch.row_count])
         tables = counts, batch.query_starts, batch.read_entries, batch.write_entries
         results = [_floats(*matrices.shape), _floats(*values.shape)]
 
@@ -67,6 +67,7 @@ class GpuDeltaRule:
             results,
             grid=strip_grid,
             in_place=1,
+            drafts=batch.draft_count is not None,
             **sizes | strips,
         )
         chunks = _cut_into_chunks(batch, rows)
@@ -94,7 +95,7 @@ class GpuDeltaRule:
 def _cut_into_chunks(batch: RecurrentMetadata, rows: int) -> Int[Array, "2 chunks"]:
     """Give the first token of each chunk of the prefill rows, and the tokens left in its row."""
     starts, row, tokens = batch.query_starts[: rows + 1], jnp.arange(rows), len(batch.write_entries)
-    prefills = (row >= batch.decode_count) & (row < batch.row_count)
+    prefills = (row >= batch.first_prefill) & (row < batch.row_count)
     counts = jnp.where(prefills, -(-jnp.diff(starts) // CHUNK), 0)
     # Each row may end in a partly filled chunk.
     owner, nth, filled = assign_tiles(counts, min(tokens, rows + tokens // CHUNK))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..cache import RecurrentCache, RecurrentMetadata
+from ..self_test import DRAFT_TOKENS, count_leading
 from .backend import DeltaRule, DeltaShape, DeltaWeights
 
 TOKENS, ROWS, ENTRIES = 192, 12, 16  # every step is padded to these sizes
@@ -50,6 +51,24 @@ STEPS = (
         Row(1, 65, 66, 9, {66: 9}),
         Row(1, 151, 155, 11, {155: 11}),
         Row(1, 152, 156, 6, {156: 6}),
+    ),
+)
+# A row with drafts stores the state after each token, and the next step goes on from any of
+# them. Two here store only their last, as a draft model's may, and one starts a sequence.
+DRAFT_STEPS = (
+    (Row(0, 0, 1, 0, {1: 1}), Row(2, 0, 4, 0, {4: 3}), Row(1, 0, 70, 0, {70: 2})),
+    (
+        Row(0, 1, 2, 1, {2: 1}),
+        Row(1, 70, 76, 2, {71: 4, 72: 5, 73: 6, 74: 7, 75: 8, 76: 9}),
+        Row(2, 4, 6, 3, {5: 10, 6: 3}),
+        Row(3, 0, 20, 0, {20: 11}),
+    ),
+    (
+        Row(1, 71, 72, 4, {72: 4}),
+        Row(1, 73, 77, 6, {74: 12, 75: 13, 76: 14, 77: 6}),
+        Row(1, 76, 81, 9, {81: 9}),
+        Row(2, 5, 7, 10, {6: 15, 7: 2}),
+        Row(2, 6, 20, 3, {20: 3}),
     ),
 )
 
@@ -110,15 +129,17 @@ def select(array: np.ndarray, rows: Sequence[Row]) -> np.ndarray:
     return np.concatenate([array[row.sequence, row.start : row.stop] for row in rows])
 
 
-def make_metadata(rows: Sequence[Row]) -> RecurrentMetadata:
+def make_metadata(rows: Sequence[Row], drafts: bool = False) -> RecurrentMetadata:
     sizes, spare = [row.stop - row.start for row in rows], ROWS - len(rows)
     writes = [row.writes.get(n + 1, 0) for row in rows for n in range(row.start, row.stop)]
+    decodes, short = (count_leading(sizes, most) for most in (1, DRAFT_TOKENS))
     fields = (
         len(rows),
-        next((index for index, size in enumerate(sizes) if size > 1), len(rows)),
+        decodes,
         np.cumsum([0, *sizes, *[0] * spare]),
         [row.read for row in rows] + [0] * spare,
         writes + [0] * (TOKENS - len(writes)),
+        *[short - decodes] * drafts,
     )
     return RecurrentMetadata(*(jnp.asarray(np.array(field, np.int32)) for field in fields))
 
@@ -133,7 +154,7 @@ def jitted(rule: DeltaRule, eps: float) -> Callable[..., Any]:
 
 
 def run_steps(
-    rule: DeltaRule, problem: Problem, steps: Sequence[Sequence[Row]]
+    rule: DeltaRule, problem: Problem, steps: Sequence[Sequence[Row]], drafts: bool = False
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """Give all rows' outputs, and the state's arrays. Unused entries and padding hold NaN."""
     arrays = tuple(
@@ -144,14 +165,15 @@ def run_steps(
         inputs = [select(x, rows) for x in (problem.qkvz, problem.ba)]
         count = len(inputs[0])
         padded = [np.pad(x, ((0, TOKENS - count), (0, 0)), constant_values=np.nan) for x in inputs]
-        out, arrays = step(*padded, problem.weights, make_metadata(rows), arrays)
+        out, arrays = step(*padded, problem.weights, make_metadata(rows, drafts), arrays)
         outputs.append(np.asarray(out)[:count])
     return np.concatenate(outputs), [np.asarray(array) for array in arrays]
 
 
-def error_in_tolerances(rule: DeltaRule, dtype: str) -> float:
+def error_in_tolerances(rule: DeltaRule, dtype: str, drafts: bool = False) -> float:
     """Return the worst token's RMS error over the tolerance, so up to 1 passes."""
-    problem = draw_problem(rule.shape)
-    expected = select(recurrence(rule.shape, problem), [row for rows in STEPS for row in rows])
-    error = np.square(run_steps(rule, problem, STEPS)[0] - expected).mean(axis=1).max() ** 0.5
+    problem, steps = draw_problem(rule.shape), STEPS + DRAFT_STEPS * drafts
+    expected = select(recurrence(rule.shape, problem), [row for rows in steps for row in rows])
+    found, _ = run_steps(rule, problem, steps, drafts)
+    error = np.square(found - expected).mean(axis=1).max() ** 0.5
     return float(np.nan_to_num(error / TOLERANCES[dtype], nan=np.inf))

@@ -1,8 +1,9 @@
 """The gated delta rule in plain XLA, for TPUs and the XLA backend. It is not a tuned kernel.
 
 Its loops follow the step's real rows, chunks and writes, and touch only the entries that they name.
-A decode row takes one step of the recurrence. A prefill row goes a chunk at a time: the corrections
-U that a chunk's tokens add to the state S solve the triangular system
+A decode row takes one step of the recurrence, and a row with drafts one for each token. A prefill
+row goes a chunk at a time: the corrections U that a chunk's tokens add to the state S solve the
+triangular system
 
     (I + beta * strictly_lower(decay * K @ K.T)) @ U = beta * (V - decay_from_start * K @ S)
 
@@ -42,9 +43,10 @@ class XlaDeltaRule:
         )
         padded = batch._replace(write_entries=entries)
         carry = cache.arrays[1], jnp.zeros_like(inputs.values)
-        carry = lax.fori_loop(0, batch.decode_count, partial(_decode, inputs, padded), carry)
+        decodes = padded if batch.draft_count is None else _as_decodes(batch, history)
+        carry = lax.fori_loop(0, decodes.decode_count, partial(_decode, inputs, decodes), carry)
         prefill = partial(self._prefill, inputs, padded)
-        matrices, out = lax.fori_loop(batch.decode_count, batch.row_count, prefill, carry)
+        matrices, out = lax.fori_loop(batch.first_prefill, batch.row_count, prefill, carry)
         windows = _store_windows(cache.arrays[0], qkvz, history, batch.write_entries)
         out = gated_norm(out[: len(qkvz)], qkvz, weights, batch)
         return out, cache._replace(arrays=(windows, matrices))
@@ -121,6 +123,17 @@ def unit_lower_inverse(lower: Float[Array, "*batch n n"]) -> Float[Array, "*batc
     for level in range(1, (size - 1).bit_length()):
         inverse -= dot(dot(inverse, joining(level)), inverse)
     return inverse
+
+
+def _as_decodes(batch: RecurrentMetadata, history: History) -> RecurrentMetadata:
+    """Make each token before the prefills a decode row, which reads what the one before it wrote.
+
+    A token whose state is not wanted passes it on in the entry of its row's last token.
+    """
+    count, entries = batch.query_starts[batch.first_prefill], batch.write_entries
+    writes = jnp.where(entries != 0, entries, entries[batch.query_starts[history.rows + 1] - 1])
+    reads = jnp.where(history.offsets == 0, batch.read_entries[history.rows], jnp.roll(writes, 1))
+    return RecurrentMetadata(count, count, jnp.arange(len(entries) + 1), reads, writes)
 
 
 def _decode(inputs: Inputs, batch: RecurrentMetadata, row: Array, carry: Carry) -> Carry:

@@ -101,8 +101,9 @@ def paged_attention(
     # Where a split is fully masked for a query, its sum is 0, so the merge gives it no weight.
     at = first_partial.to(tl.int64) * groups * group + own
     mean = acc * (1 / tl.where(row_sum == 0, 1, row_sum))[:, None]
-    tl.store(means + at[:, None] * size + column, mean)
-    tl.store(lse + at, row_max + tl.log2(row_sum))
+    real = row < token_count * group
+    tl.store(means + at[:, None] * size + column, mean, real[:, None])
+    tl.store(lse + at, row_max + tl.log2(row_sum), real)
 
 
 @triton.jit

@@ -49,7 +49,7 @@ def store_windows(
 
 @triton.jit
 def decode_rows(
-    counts: tl.tensor,  # of decode rows, and of all rows
+    counts: tl.tensor,  # of the rows before the prefills, and of all rows
     query_starts: tl.tensor,
     read_entries: tl.tensor,
     write_entries: tl.tensor,
@@ -67,27 +67,32 @@ def decode_rows(
     key_block: tl.constexpr,
     value_size: tl.constexpr,
     strip: tl.constexpr,
+    drafts: tl.constexpr,  # a row may have several tokens
 ) -> None:
-    """Take one step of the recurrence."""
+    """Take one step of the recurrence for each of a row's tokens, with the state in registers."""
     row, head, column = _own_strip(heads, value_size, strip)
     if row >= tl.load(counts):
         return
-    token, inner = tl.load(query_starts + row).to(tl.int64), tl.arange(0, key_block)[:, None]
-    key_at = (token * key_heads + head // (heads // key_heads)) * key_size + inner
-    query = tl.load(queries + key_at, inner < key_size, 0).to(tl.float32)
-    key = tl.load(keys + key_at, inner < key_size, 0).to(tl.float32)
-    at = token * heads + head
-    value = tl.load(values + at * value_size + column, column < value_size, 0).to(tl.float32)
-
     cells, inside = _cells(head, column, key_size, key_block, value_size)
     entry, entry_size = tl.load(read_entries + row).to(tl.int64), heads * key_size * value_size
     state = tl.where(entry != 0, tl.load(pool + entry * entry_size + cells, inside, 0), 0)
-    state *= tl.exp(tl.load(log_decays + at))
-    state += key * (tl.load(betas + at) * (value - tl.sum(key * state, axis=0)[None, :]))
-    entry = tl.load(write_entries + token).to(tl.int64)
-    tl.store(pool + entry * entry_size + cells, state, inside)
-    output = tl.sum(query * state, axis=0)[None, :]
-    tl.store(out + at * value_size + column, output, column < value_size)
+    first, inner = tl.load(query_starts + row).to(tl.int64), tl.arange(0, key_block)[:, None]
+    # A constant count of 1 leaves no loop in the compiled kernel.
+    for nth in range(tl.load(query_starts + row + 1) - first if drafts else 1):
+        token = first + nth
+        key_at = (token * key_heads + head // (heads // key_heads)) * key_size + inner
+        query = tl.load(queries + key_at, inner < key_size, 0).to(tl.float32)
+        key = tl.load(keys + key_at, inner < key_size, 0).to(tl.float32)
+        at = token * heads + head
+        value = tl.load(values + at * value_size + column, column < value_size, 0).to(tl.float32)
+
+        state *= tl.exp(tl.load(log_decays + at))
+        state += key * (tl.load(betas + at) * (value - tl.sum(key * state, axis=0)[None, :]))
+        entry = tl.load(write_entries + token).to(tl.int64)
+        if entry != 0:
+            tl.store(pool + entry * entry_size + cells, state, inside)
+        output = tl.sum(query * state, axis=0)[None, :]
+        tl.store(out + at * value_size + column, output, column < value_size)
 
 
 @triton.jit

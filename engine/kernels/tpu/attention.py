@@ -115,6 +115,7 @@ class _Softmax(NamedTuple):
 
 def _kernel(
     state: PagedState,
+    short_lengths: tuple[int, ...],
     segments: Segments,
     page_table: Any,  # [rows, pages]
     queries: Any,  # [kv_heads, lines, key width]: one block
@@ -193,15 +194,18 @@ def _kernel(
             is_own, kept = (offset >= 0) & (offset < length), out[head, lines].astype(jnp.float32)
             out[head, lines] = jnp.where(is_own, acc / row_sum, kept).astype(out.dtype)
 
-    # A decode needs only the few whole registers that hold its token's lines.
-    all_lines = queries.shape[1]
-    few_lines = round_up(group + SUBLANES - math.gcd(group, SUBLANES), SUBLANES)
-    if few_lines >= all_lines:
-        attend(0, all_lines)
-    else:
-        start = jnp.minimum(lax.div(first * group, SUBLANES) * SUBLANES, all_lines - few_lines)
-        pl.when(length == 1)(lambda: attend(pl.multiple_of(start, SUBLANES), few_lines))
-        pl.when(length > 1)(lambda: attend(0, all_lines))
+    def attend_few(count: int) -> None:
+        start = jnp.minimum(lax.div(first * group, SUBLANES) * SUBLANES, all_lines - count)
+        attend(pl.multiple_of(start, SUBLANES), count)
+
+    # A short segment needs only the few whole registers that hold its tokens' lines.
+    all_lines, covered = queries.shape[1], 0
+    for most in short_lengths:
+        count = round_up(most * group + SUBLANES - math.gcd(group, SUBLANES), SUBLANES)
+        if count < all_lines:
+            pl.when((covered < length) & (length <= most))(partial(attend_few, count))
+            covered = most
+    pl.when(length > covered if covered else True)(lambda: attend(0, all_lines))
 
 
 def _add_scores(softmax: _Softmax, head: int, scores: Array, values: Array) -> None:
@@ -221,8 +225,12 @@ def paged_attention(
     segments: Segments,
     page_table: Int[Array, "rows pages"],
     state: PagedState,
+    short_lengths: tuple[int, ...] = (1,),
 ) -> Float[Array, "tokens heads value_size"]:
-    """There must be at least one segment. Tokens in none are left uninitialised."""
+    """There must be at least one segment. Tokens in none are left uninitialised.
+
+    For each of the rising `short_lengths`, the kernel has a cheaper path for segments that short.
+    """
     (tokens, heads, size), kv_heads, columns = queries.shape, state.kv_heads, HeadColumns.of(state)
     block, group = block_tokens(state, tokens, queries.dtype), heads // kv_heads
     queries = jnp.pad(queries, ((0, -tokens % block), (0, 0), (0, columns.key_width - size)))
@@ -235,7 +243,7 @@ def paged_attention(
         return pl.BlockSpec((*lines, width), lambda i, segments, _: (0, segments.block[i], 0))
 
     out = pl.pallas_call(
-        partial(_kernel, state),
+        partial(_kernel, state, short_lengths),
         out_shape=jax.ShapeDtypeStruct(
             (kv_heads, len(queries) * group, columns.value_width), queries.dtype
         ),

@@ -14,7 +14,13 @@ from ...attention.backend import AttentionBackend
 from ...attention.cpu import NativeAttention
 from ...attention.delta_rule import self_test as delta_rule_self_test
 from ...attention.gpu import GpuAttention
-from ...attention.self_test import FEW_TOKENS, MANY_TOKENS, cases_for, error_in_tolerances
+from ...attention.self_test import (
+    FEW_TOKENS,
+    MANY_TOKENS,
+    cases_for,
+    error_in_tolerances,
+    with_drafts,
+)
 from ...attention.xla import XlaAttention
 from ...attention.xla_cpu import CpuAttention
 from ...config import EngineConfig, Numerics
@@ -82,12 +88,14 @@ def choose_backend(
     mesh: Mesh,
     all_agree: Callable[[bool], bool] = bool,
     disabled: Collection[str] = (),
+    drafts: bool = False,
 ) -> AttentionBackend:
     """The backend called `name` if its kernels pass their self-tests, or else the XLA backend.
 
     Choosing a backend also turns on its platform's other kernels, so those are tested too.
     `all_agree` is a collective, which tells whether every host passed it `True`. `disabled` names
-    the `TPU_OPTIONS` that are not to be tried.
+    the `TPU_OPTIONS` that are not to be tried. `drafts` says that speculation is on, with which an
+    accelerator's kernels differ.
     """
     backend, fault = backend_or_xla(name, page_size, numerics.platform)
     if name == "xla":
@@ -104,13 +112,13 @@ def choose_backend(
     if backend.name == "tpu":
         backend = turn_off(backend, disabled)
         backend = _without_failing_options(backend, arch, numerics, mesh.size, all_agree)
-    find = find_cpu_fault if backend.name == "cpu" else _first_fault
+    find = find_cpu_fault if backend.name == "cpu" else partial(_first_fault, drafts=drafts)
     fault = find(backend, arch, numerics, mesh.size)
     if all_agree(fault is None):
         return backend
     if backend != turn_off(backend, TPU_OPTIONS):  # one may fail only with a window or a soft cap
         report_fallback(fault, BARE_TPU_KERNEL)
-        return choose_backend(name, page_size, arch, numerics, mesh, all_agree, TPU_OPTIONS)
+        return choose_backend(name, page_size, arch, numerics, mesh, all_agree, TPU_OPTIONS, drafts)
     report_fallback(fault)
     return backend_named("xla", page_size, numerics.platform)
 
@@ -134,19 +142,27 @@ def _without_failing_options(
 
 
 def _first_fault(
-    backend: AttentionBackend, arch: Architecture, numerics: Numerics, devices: int
+    backend: AttentionBackend,
+    arch: Architecture,
+    numerics: Numerics,
+    devices: int,
+    drafts: bool = False,
 ) -> str | None:
     """Run the self-tests at this model's shapes, and describe the first that fails."""
     # The CPU kernel runs the same code for few tokens as for many.
     batches = (MANY_TOKENS,) if backend.name == "cpu" else (FEW_TOKENS, MANY_TOKENS)
     states = [state for state in arch.states(devices) if isinstance(state, PagedState)]
-    checks: list[Check] = [
-        ("attention", partial(error_in_tolerances, backend, replace(case, rows=rows)))
+    cases = [
+        replace(case, rows=rows)
         for case in cases_for(states, numerics.dtype, numerics.cache_dtype)
         for rows in batches
     ]
+    checks: list[Check] = [
+        ("attention", partial(error_in_tolerances, backend, with_drafts(case) if drafts else case))
+        for case in cases
+    ]
     if backend.name == "gpu":
-        checks += _gpu_checks(arch, numerics, devices)
+        checks += _gpu_checks(arch, numerics, devices, drafts)
     if backend.name == "cpu":
         checks += [
             ("a layer", partial(cpu_self_test.layer_error_in_tolerances, arch, kind, numerics))
@@ -156,7 +172,9 @@ def _first_fault(
     return next(filter(None, (_run_self_test(*check) for check in checks)), None)
 
 
-def _gpu_checks(arch: Architecture, numerics: Numerics, devices: int) -> Iterator[Check]:
+def _gpu_checks(
+    arch: Architecture, numerics: Numerics, devices: int, drafts: bool
+) -> Iterator[Check]:
     """Those of the kernels other than attention."""
     for sizes in expert_shapes_per_device(arch, devices):
         yield "the experts' product", partial(_gpu_experts_error, numerics, *sizes)
@@ -166,7 +184,9 @@ def _gpu_checks(arch: Architecture, numerics: Numerics, devices: int) -> Iterato
     for mixer in dict.fromkeys(kind.mixer for kind in arch.layers):
         if isinstance(mixer, GatedDeltaNetConfig):
             rule = mixer.rule(devices, replace(numerics, kernels="gpu"))
-            measure = partial(delta_rule_self_test.error_in_tolerances, rule, numerics.dtype)
+            measure = partial(
+                delta_rule_self_test.error_in_tolerances, rule, numerics.dtype, drafts
+            )
             yield "the delta rule", measure
 
 

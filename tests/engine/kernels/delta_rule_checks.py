@@ -3,6 +3,7 @@
 import numpy as np
 
 from tokenloom.engine.attention.delta_rule.self_test import (
+    DRAFT_STEPS,
     Row,
     draw_problem,
     recurrence,
@@ -11,9 +12,9 @@ from tokenloom.engine.attention.delta_rule.self_test import (
 )
 
 
-def compare(rule, problem, steps, tolerance):
+def compare(rule, problem, steps, tolerance, drafts=False):
     """NaN must be where NumPy's recurrence has it, and nowhere else."""
-    found, arrays = run_steps(rule, problem, steps)
+    found, arrays = run_steps(rule, problem, steps, drafts)
     with np.errstate(all="ignore"):
         expected = select(recurrence(rule.shape, problem), [row for rows in steps for row in rows])
     np.testing.assert_allclose(found, expected, atol=tolerance, equal_nan=True)
@@ -36,6 +37,15 @@ def check_that_nan_is_contained(rule):
     assert np.isnan(expected).any(axis=1).sum() == 2 + 10 * len(spoiled)
     for array in arrays:  # entries that no token names are left alone
         assert np.isnan(array[[0, 7, 9, 10, 15]]).all()
+
+
+def check_rows_with_drafts(rule):
+    """Token 74 of sequence 1 is a draft that is not finite. Two rows go on from before it."""
+    problem = draw_problem(rule.shape, tokens=90)
+    compare(rule, problem, DRAFT_STEPS, 2e-4, drafts=True)
+    problem.qkvz[1, 74] = problem.ba[1, 74] = np.nan
+    expected, _ = compare(rule, problem, DRAFT_STEPS, 2e-4, drafts=True)
+    assert np.isnan(expected).any(axis=1).sum() == 2 + 3 + 5
 
 
 def check_extremes(rule):

@@ -13,8 +13,8 @@ from tokenloom.engine.kernels.gpu import launch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [A10, H100])
-def test_the_kernels_fit_the_card_and_the_program_has_no_loop(capability, monkeypatch):
+@pytest.mark.parametrize(("capability", "drafts"), [(A10, False), (H100, True)])
+def test_the_kernels_fit_the_card_and_the_program_has_no_loop(capability, drafts, monkeypatch):
     kernels = {}
 
     def ptx_for(wanted, _, real=launch.ptx_for):
@@ -28,7 +28,7 @@ def test_the_kernels_fit_the_card_and_the_program_has_no_loop(capability, monkey
         jax.ShapeDtypeStruct((99, *shape), dtype) for shape, dtype in rule.shape.state.arrays
     )
     step = self_test.jitted.__wrapped__(rule, 1e-6)
-    traced = step.trace(qkvz[0], ba[0], weights, self_test.make_metadata([]), pool)
+    traced = step.trace(qkvz[0], ba[0], weights, self_test.make_metadata([], drafts), pool)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "stablehlo.while" not in text
     assert text.count("__gpu$xla.gpu.ptx") == len(kernels) == 4

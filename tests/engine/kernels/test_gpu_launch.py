@@ -95,6 +95,27 @@ def test_sinks_large_heads_and_fp8_fit_the_card(name, fp8, capability, monkeypat
     check_that_they_fit(kernels, capability, tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "capability"), [("llama", A10), ("qwen2", H100)])
+def test_so_does_the_taller_tile_for_drafts(name, capability, monkeypatch, tmp_path):
+    kernels, backend, case = (
+        compiled_for(capability, monkeypatch),
+        GpuAttention(16),
+        REAL_SIZES[name],
+    )
+
+    def attend(cache, queries, batch):
+        plan = backend.plan(batch, case.state, case.dtype)
+        return backend.attend(cache, queries, None, plan, case.state)
+
+    batch = ragged_batch([range(5)], tokens=16, rows=4)
+    batch = batch._replace(page_table=array(4, 512, dtype="int32"), draft_count=1)
+    cache = backend.cache_shape(99, case.state, case.cache_dtype)
+    jax.eval_shape(attend, cache, array(16, case.heads, case.head_size), batch)
+    assert "cp.async.cg" in kernels[0].asm["ptx"]
+    check_that_they_fit(kernels, capability, tmp_path)
+
+
 def check_that_they_fit(kernels, capability, tmp_path):
     for kernel in kernels:
         version = float(re.search(r"\.version (\S+)", kernel.asm["ptx"])[1])

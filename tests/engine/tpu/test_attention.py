@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.device.test_attention import check_rounding_to_fp8
+from tests.device.test_attention import check_rounding_to_fp8, check_rows_with_drafts
 from tests.tpu_interpreter import PageCopies
 from tokenloom.engine.architecture.state import PagedState
 from tokenloom.engine.attention.backend import AttentionMetadata
@@ -43,6 +43,11 @@ def test_so_it_is_with_every_option_off():
 
 def test_fp8_rounds_to_nearest_saturates_and_keeps_nan_to_its_token(monkeypatch):
     check_rounding_to_fp8(TpuAttention(32), False, monkeypatch)
+
+
+@pytest.mark.parametrize("sinks", [False, True], ids=["JAX's kernel", "our kernel"])
+def test_rows_with_drafts_are_plain_attention_whatever_follows_a_token(sinks, monkeypatch):
+    check_rows_with_drafts(TpuAttention(64), monkeypatch, sinks=sinks)
 
 
 def batch_of(spans, table, page_size, tokens):

@@ -65,6 +65,7 @@ class PagedAttention {
  private:
   using Element = typename Cache::Element;
   static constexpr int kSegment = 128, kTileRows = 6, kBlockRows = 8 * kTileRows;
+  static constexpr int kDraftRowTokens = 33;  // a token and the most drafts that it may have
   static constexpr int kScoreStride = kSegment + kLanes;  // a short strip's scores overrun it
   static constexpr float kLowest = std::numeric_limits<float>::lowest();
 
@@ -89,15 +90,20 @@ class PagedAttention {
     return token_of(item.row, query) * job_.heads + item.kv_head * group_ + query % group_;
   }
 
-  // A long chunk has enough query blocks for all threads. A short one is split by KV segment too.
+  // A long chunk has enough query blocks for all threads. A short one is split by KV segment too,
+  // and so is a row with drafts in a step whose blocks are too few to share out evenly.
   void add_items(int64_t row) {
-    const int64_t all = (job_.query_starts[row + 1] - job_.query_starts[row]) * group_;
+    const int64_t tokens = job_.query_starts[row + 1] - job_.query_starts[row];
+    const int64_t all = tokens * group_;
+    const int64_t blocks = job_.row_count * pages_.kv_heads * ceil_div(all, kBlockRows);
+    const bool by_segment = all <= kBlockRows ||
+                            (tokens <= kDraftRowTokens && blocks < 4 * ThreadPool::shared().size());
     for (int64_t kv_head = 0; kv_head < pages_.kv_heads; ++kv_head) {
       for (int64_t query = 0; query < all; query += kBlockRows) {
         const int64_t queries = std::min<int64_t>(kBlockRows, all - query);
         const int64_t first = window_start(position_of(row, query)) / kSegment;
         const int64_t segments = position_of(row, query + queries - 1) / kSegment + 1 - first;
-        const int64_t splits = all <= kBlockRows ? segments : 1;
+        const int64_t splits = by_segment ? segments : 1;
         for (int64_t split = 0; split < splits; ++split) {
           items_.push_back({row, kv_head, query, queries, first + split, segments / splits, split,
                             splits, partial_floats_});

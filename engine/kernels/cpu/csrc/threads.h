@@ -70,12 +70,15 @@ class ThreadPool {
     workers_.clear();
     stopping_ = false;
     shares_ = std::vector<Share>(threads);
+    size_ = threads;
     try {
       for (int index = 1; index < threads; ++index) workers_.emplace_back([=] { serve(index); });
     } catch (const std::system_error&) {
       // If the system limits threads, those that did start steal the work of the others.
     }
   }
+
+  int size() const { return size_; }
 
   template <class Body>
   void run(int64_t items, const Body& body) {
@@ -162,7 +165,7 @@ class ThreadPool {
   const void* body_ = nullptr;
   void (*call_)(const void*, int64_t) = nullptr;
   std::vector<Share> shares_;
-  std::atomic<int> sleepers_{0};
+  std::atomic<int> size_{1}, sleepers_{0};
   std::atomic<bool> stopping_{false};
   alignas(64) std::mutex in_use_, sleeping_;
   std::condition_variable wake_;

@@ -35,7 +35,7 @@ def test_attention_despite_nan_in_unused_pages(case, page_size):
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_attention_gives_a_token_the_same_bits_in_any_chunk_and_page(case):
     whole = run_case(NativeAttention(16), replace(case, rows=((0, 290),)))
-    for page_size, new in (16, 1), (6, 40):
+    for page_size, new in (16, 1), (16, 33), (6, 40):
         chunk = run_case(NativeAttention(page_size), replace(case, rows=((290 - new, new),)))
         np.testing.assert_array_equal(chunk, whole[-new:])
 

@@ -23,6 +23,10 @@ def test_a_nan_spoils_only_its_own_row_from_its_token_on():
     checks.check_that_nan_is_contained(RULE)
 
 
+def test_rows_with_drafts_store_each_state_whatever_follows_it():
+    checks.check_rows_with_drafts(RULE)
+
+
 def test_repeated_keys_and_extreme_decays():
     checks.check_extremes(RULE)
 
