@@ -22,6 +22,7 @@ from ..distributed.sharding import (
     partition_spec,
 )
 from ..models.decoder import EmbedAndHead, Layer
+from ..models.heads.head import HeadKind
 from ..models.tensors import WeightGroup, alignments, methods_of, parts, specs, weight_groups
 
 # A reader yields the tensors of a weight group, under the names of `models/tensors.py`.
@@ -34,6 +35,11 @@ class FlatModule(NamedTuple):
     leaves: list[Any]
     structure: Any
 
+    @property
+    def bytes_per_device(self) -> int:
+        shards = ((x.sharding.shard_shape(x.shape), x.dtype) for x in self.leaves)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)
+
 
 class Weights(NamedTuple):
     embed_and_head: FlatModule
@@ -41,8 +47,7 @@ class Weights(NamedTuple):
 
     @property
     def bytes_per_device(self) -> int:
-        leaves = (leaf for flat in (self.embed_and_head, *self.layers) for leaf in flat.leaves)
-        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+        return sum(flat.bytes_per_device for flat in (self.embed_and_head, *self.layers))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), donate_argnums=0)
@@ -59,6 +64,8 @@ def _assemble(
         shards = _bind(shards, arch, kind)
         if kind is None:
             return EmbedAndHead(shards, arch, numerics)
+        if isinstance(kind, HeadKind):
+            return kind.build(shards, arch, numerics)
         return Layer(shards, arch, kind, numerics)
 
     tensors, declared = _quantize(tensors, arch, kind), parts(arch, kind)
@@ -103,33 +110,38 @@ def apply_methods(
 
 
 def load_weights(read: Reader, arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weights:
-    loaded = []
-    for group in tqdm(weight_groups(arch), desc="Loading weights", disable=None, leave=False):
-        declared, tensors = parts(arch, group.kind), {}
-        for name, tensor in read(group):
-            if isinstance(tensor, np.ndarray):
-                sharding = loading_sharding(mesh, declared[name].spec)
-                # Waiting keeps the host from reading ahead of the transfers.
-                tensor = host_to_device(tensor, sharding).block_until_ready()
-            tensors[name] = tensor
-        with warnings.catch_warnings():  # a tensor that changes its shape or dtype cannot be reused
-            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            module = _assemble(tensors, arch, group.kind, numerics, mesh)
-        loaded.append(FlatModule(*jax.tree.flatten(jax.block_until_ready(module))))
-    return Weights(loaded[0], loaded[1:])
+    groups = tqdm(weight_groups(arch), desc="Loading weights", disable=None, leave=False)
+    ends, *layers = (load_group(read, arch, group, numerics, mesh) for group in groups)
+    return Weights(ends, layers)
+
+
+def load_group(
+    read: Reader, arch: Architecture, group: WeightGroup, numerics: Numerics, mesh: Mesh
+) -> FlatModule:
+    declared, tensors = parts(arch, group.kind), {}
+    for name, tensor in read(group):
+        if isinstance(tensor, np.ndarray):
+            sharding = loading_sharding(mesh, declared[name].spec)
+            # Waiting keeps the host from reading ahead of the transfers.
+            tensor = host_to_device(tensor, sharding).block_until_ready()
+        tensors[name] = tensor
+    with warnings.catch_warnings():  # a tensor that changes its shape or dtype cannot be reused
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        module = _assemble(tensors, arch, group.kind, numerics, mesh)
+    return FlatModule(*jax.tree.flatten(jax.block_until_ready(module)))
 
 
 def abstract_weights(arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weights:
     """The shapes and shardings that `load_weights` gives, at no cost in memory."""
-    sharding = NamedSharding(mesh, SHARDED)
-
-    @functools.cache
-    def abstract(kind: LayerKind | None) -> FlatModule:
-        stored = {n: jax.ShapeDtypeStruct(s.shape, "float32") for n, s in specs(arch, kind).items()}
-        leaves, structure = jax.tree.flatten(
-            _assemble.eval_shape(stored, arch, kind, numerics, mesh)
-        )
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in leaves]
-        return FlatModule(shapes, structure)
-
+    abstract = functools.cache(lambda kind: abstract_group(arch, kind, numerics, mesh))
     return Weights(abstract(None), [abstract(kind) for kind in arch.layers])
+
+
+def abstract_group(
+    arch: Architecture, kind: LayerKind | None, numerics: Numerics, mesh: Mesh
+) -> FlatModule:
+    stored = {n: jax.ShapeDtypeStruct(s.shape, "float32") for n, s in specs(arch, kind).items()}
+    leaves, structure = jax.tree.flatten(_assemble.eval_shape(stored, arch, kind, numerics, mesh))
+    sharding = NamedSharding(mesh, SHARDED)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in leaves]
+    return FlatModule(shapes, structure)

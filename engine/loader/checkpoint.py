@@ -13,11 +13,10 @@ from .orbax import OrbaxReader
 from .quantization.config import read_quantization, refuse
 from .quantization.methods import with_converted_methods, with_int8, with_stated_methods
 from .safetensors import SafetensorsReader
+from .tensor_files import SINGLE, read_weight_map
 
 logger = logging.getLogger(__name__)
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _MODELOPT = "hf_quant_config.json"  # its older releases do not mention themselves in config.json
 
 
@@ -41,30 +40,31 @@ class Checkpoint:
             self._manifest = Manifest.from_json(content, f"{self.model}/{MANIFEST}")
         if not (self.folder / "config.json").is_file():
             raise StartupError(f"{self.model} has no config.json, so it is not a model")
-        self._config = read_json(self.folder / "config.json")
+        self.config = read_json(self.folder / "config.json")
         if isinstance(overrides := config.hf_overrides, str):
             overrides = parse_json(overrides, "--hf-overrides")
-        self._config = override_config(self._config, overrides or {})
-        self._family, arch = identify(self._config)
+        self.config = override_config(self.config, overrides or {})
+        self.family, arch = identify(self.config)
         if self._manifest is not None:
-            self._stated, stored = None, self._manifest
+            stated, stored = None, self._manifest
             arch = with_converted_methods(arch, stored)
         else:
-            self._stated = read_quantization(self._config)
-            if (self.folder / _MODELOPT).is_file() and self._stated is None:
+            stated = read_quantization(self.config)
+            if (self.folder / _MODELOPT).is_file() and stated is None:
                 refuse(f"modelopt ({_MODELOPT})")
-            stored = Manifest(None, self._stated and self._stated.name)
-            arch = with_stated_methods(arch, self._family, self._stated) if self._stated else arch
+            stored = Manifest(None, stated and stated.name)
+            arch = with_stated_methods(arch, self.family, stated) if stated else arch
+        self.stated_quantization, self.is_converted = stated, self._manifest is not None
         self.dtype = stored.dtype if config.dtype == "auto" else config.dtype
-        self.quantization = _agreed_quantization(config, stored.quantization)
+        self.quantization = agreed_quantization(config, stored.quantization)
         self.arch = self._as_served(arch)
         self._dummy = config.load_format == "dummy"
         self._reader: SafetensorsReader | OrbaxReader | None = None
 
     def end_token_ids(self) -> set[int]:
         """The `eos_token_id` values of config.json and generation_config.json together."""
-        found = read_end_tokens(self._config, "config.json")
-        found |= read_end_tokens(self._config.get("text_config") or {}, "config.json")
+        found = read_end_tokens(self.config, "config.json")
+        found |= read_end_tokens(self.config.get("text_config") or {}, "config.json")
         if (path := self.folder / GENERATION_CONFIG).is_file():
             found |= read_end_tokens(read_json(path), str(path))
         return found
@@ -104,22 +104,17 @@ class Checkpoint:
             if not (self.folder / name).is_file():
                 raise StartupError(f"{self.model} has no {name}; only safetensors weights are read")
         files = [self.folder / name for name in names]
-        return SafetensorsReader(files, self._family, self.arch, self._stated)
+        return SafetensorsReader(files, self.family, self.arch, self.stated_quantization)
 
     def _weight_files(self) -> list[str]:
         """The safetensors files' names, or a pattern for a converted checkpoint's files."""
         if self._manifest is not None:
             return [f"{WEIGHTS}/*"]
-        # As in transformers, a single file outranks an index, which may be left from an older save.
-        if (self.folder / _SINGLE).is_file() or not (self.folder / _INDEX).is_file():
-            return [_SINGLE]
-        shards = read_json(self.folder / _INDEX).get("weight_map")
-        if not isinstance(shards, dict):
-            raise StartupError(f"{self.folder / _INDEX} has no weight_map")
-        return sorted(set(map(str, shards.values())))
+        index = read_weight_map(self.folder)
+        return [SINGLE] if index is None else sorted(set(index.values()))
 
 
-def _agreed_quantization(config: EngineConfig, stored: str | None) -> str | None:
+def agreed_quantization(config: EngineConfig, stored: str | None) -> str | None:
     """Only int8 is made on loading, and only from floats. Other values must name what is there."""
     asked = config.quantization
     if asked in (None, stored) or (asked == "int8" and stored is None):

@@ -47,7 +47,7 @@ class SafetensorsReader:
     ) -> None:
         self._family, self._quantization = family, quantization
         self._stored = {
-            self._canonical_name(each.name): each for file in files for each in list_tensors(file)
+            family.canonical_name(each.name): each for file in files for each in list_tensors(file)
         }
         self.arch = replace(arch, tied_embeddings=arch.tied_embeddings and self._drop_tied_head())
         self._unused, self._dtypes = set(self._stored), set[str]()
@@ -109,12 +109,6 @@ class SafetensorsReader:
         if len(experts) == 1:  # it is already a copy of the file's
             return {name: np.ascontiguousarray(x) for name, x in load(experts[0]).items()}
         return _stack(map(load, experts), len(experts))
-
-    def _canonical_name(self, name: str) -> str:
-        for prefix, canonical in self._family.renames.items():
-            if name.startswith(prefix):
-                return canonical + name.removeprefix(prefix)
-        return name
 
     def _locate(self, group: WeightGroup, name: str) -> Location:
         places = locate(self._family, self.arch, group, name)

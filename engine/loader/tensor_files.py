@@ -16,11 +16,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..errors import StartupError, first_line
+from .config_files import read_json
 
+SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 FLOATS = "float32", "float16", "bfloat16"
 _DTYPES = {
     **{"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"},
-    **{"I32": "int32", "I8": "int8", "U8": "uint8", "F8_E8M0": "uint8"},
+    **{"I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8", "F8_E8M0": "uint8"},
 }
 
 
@@ -61,6 +64,17 @@ class StoredTensor(NamedTuple):
         except OSError as error:
             raise StartupError(f"cannot read {self.file}: {first_line(error)}") from None
         return np.asarray(data).view(dtype).reshape(self.shape)
+
+
+def read_weight_map(folder: Path) -> dict[str, str] | None:
+    """The file of each tensor, or None if they are all in `SINGLE`."""
+    # As in transformers, a single file outranks an index, which may be left from an older save.
+    if (folder / SINGLE).is_file() or not (folder / _INDEX).is_file():
+        return None
+    shards = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(shards, dict):
+        raise StartupError(f"{folder / _INDEX} has no weight_map")
+    return {name: str(file) for name, file in shards.items()}
 
 
 def list_tensors(file: Path) -> list[StoredTensor]:

@@ -12,7 +12,7 @@ from ..config import Numerics
 from ..distributed.sharding import all_to_all_rows
 from ..kernels.masking import soft_cap
 from ..layers.embedding import PerLayerInput, look_up, per_layer_input_specs
-from ..layers.linear import make_linear
+from ..layers.linear import Linear, NativeLinear, make_linear
 from ..layers.norm import Norm, make_norm
 from ..layers.params import Tensors, optional_param
 from ..layers.scaling import scale_and_add
@@ -93,13 +93,16 @@ class EmbedAndHead(nnx.Module):
         self.norm = make_norm(tensors, arch, numerics, "norm", scale=arch.logit_scale)
         self.head = None if arch.tied_embeddings else make_linear(tensors, numerics, "head")
 
+    @property
+    def lm_head(self) -> Linear | NativeLinear:
+        return self.embedding if self.head is None else self.head
+
     def embed(self, ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Hidden:
         x = look_up(self.embedding, ids) * self.arch.embedding_scale
         return x if self.positions is None else x + self.positions[...][positions]
 
     def logits(self, x: Hidden, num_valid: Array) -> Float[Array, "own_rows vocab"]:
         """Return all logits for this device's rows, since sampling is sharded by row."""
-        head = self.embedding if self.head is None else self.head
         # Quantizing the head's input to 8 bits costs as much perplexity as all the others together.
-        logits = all_to_all_rows(head(x, num_valid, norm=self.norm, high_precision=True))
+        logits = all_to_all_rows(self.lm_head(x, num_valid, norm=self.norm, high_precision=True))
         return soft_cap(logits[:, : self.arch.vocab_size], self.arch.final_logit_softcap)

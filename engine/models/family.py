@@ -61,6 +61,13 @@ class Family:
         listed = given if isinstance(given, tuple) else (given,)
         return [Stored(each) if isinstance(each, str) else each for each in listed]
 
+    def canonical_name(self, stored: str) -> str:
+        """A checkpoint tensor's name, with `renames` applied."""
+        for prefix, canonical in self.renames.items():
+            if stored.startswith(prefix):
+                return canonical + stored.removeprefix(prefix)
+        return stored
+
     def inside(self, architecture: str, model_type: str, unused: str, tied: bool) -> "Family":
         """This family as the text half of a multimodal one, whose other tensors match `unused`.
 

@@ -1,6 +1,8 @@
 """Chooses the family that config.json names. Every `Family` in this folder is found."""
 
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -23,8 +25,19 @@ _BY_MODEL_TYPE = {
 }
 
 
-def identify(config: Config) -> tuple[Family, Architecture]:
+@contextmanager
+def reading_config() -> Iterator[None]:
+    """Turn what a missing key or a value of the wrong type raises into a `StartupError`."""
     try:
+        yield
+    except KeyError as error:
+        raise StartupError(f"config.json lacks {error}") from None
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        raise StartupError(f"config.json holds a value that cannot be used: {error}") from None
+
+
+def identify(config: Config) -> tuple[Family, Architecture]:
+    with reading_config():
         model_type = str(config.get("model_type"))
         name = (config.get("architectures") or [_BY_MODEL_TYPE.get(model_type, model_type)])[0]
         if name not in FAMILIES:
@@ -34,10 +47,6 @@ def identify(config: Config) -> tuple[Family, Architecture]:
         for level in config, config.get("text_config") or {}:
             _refuse_for_any_family(level, family)
         arch = family.describe({**family.defaults, **config})
-    except KeyError as error:
-        raise StartupError(f"config.json lacks {error}") from None
-    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
-        raise StartupError(f"config.json holds a value that cannot be used: {error}") from None
     for heads, kv_heads in {kind.mixer.head_counts for kind in arch.layers}:
         if heads % kv_heads:
             raise StartupError(f"config.json: {kv_heads} KV heads do not divide {heads} heads")

@@ -1,7 +1,7 @@
 """The tensors of a decoder, as checkpoints hold them: the same for every family and every mesh.
 
 They are loaded in weight groups: one for each layer, and one for the embeddings, final norm and LM
-head. A layer's mixer and MLP declare their own.
+head. A layer's mixer and MLP declare their own. A head that drafts tokens is a single group.
 """
 
 import math
@@ -15,6 +15,7 @@ from ..architecture import Architecture, LayerKind, Methods
 from ..architecture.specs import Spec, Specs
 from ..layers.quantization.method import Method, Part
 from .decoder import embed_and_head_specs, layer_specs
+from .heads.head import HeadKind
 
 
 class WeightGroup(NamedTuple):
@@ -29,10 +30,8 @@ class WeightGroup(NamedTuple):
 
 
 def weight_groups(arch: Architecture) -> list[WeightGroup]:
-    return [
-        WeightGroup(None, None),
-        *(WeightGroup(index, kind) for index, kind in enumerate(arch.layers)),
-    ]
+    layers = [WeightGroup(index, kind) for index, kind in enumerate(arch.layers)]
+    return layers if isinstance(arch.layers[0], HeadKind) else [WeightGroup(None, None), *layers]
 
 
 def count_weights(arch: Architecture, kind: LayerKind | None) -> int:
@@ -56,6 +55,8 @@ def specs(arch: Architecture, kind: LayerKind | None) -> Specs:
 
     They are as the layers declare them, before any is quantized.
     """
+    if isinstance(kind, HeadKind):
+        return kind.specs(arch)
     return embed_and_head_specs(arch) if kind is None else layer_specs(arch, kind)
 
 
@@ -99,6 +100,6 @@ def with_methods(
         pairs = ((module, choose(group, module, spec)) for module, spec in large.items())
         return tuple((module, method) for module, method in pairs if method)
 
-    ends, *layers = map(chosen, weight_groups(arch))
-    kinds = (replace(kind, methods=each) for kind, each in zip(arch.layers, layers, strict=True))
-    return replace(arch, layers=tuple(kinds), methods=ends)
+    found = {group.layer: chosen(group) for group in weight_groups(arch)}
+    kinds = (replace(kind, methods=found[index]) for index, kind in enumerate(arch.layers))
+    return replace(arch, layers=tuple(kinds), methods=found.get(None, ()))
