@@ -4,7 +4,7 @@ import os
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
-from ..sampling.checks import Checked, ValueType
+from ..sampling.checks import Checked, OneOf, ValueType
 from ..sampling.errors import refuse
 
 
@@ -48,3 +48,4 @@ def _check_path_or_text(name: str, value: Any) -> str:
 
 
 TEXT = Checked(str, _check_path_or_text)
+QUANTIZATION = OneOf(("int8", "fp8", "compressed-tensors", "mxfp4", "awq", "gptq"))

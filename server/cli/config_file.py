@@ -12,6 +12,7 @@ from ...sampling.checks import OneOf
 from .flags import SERVE_SETTINGS
 
 _TYPE_NAMES = {bool: "true or false", int: "an integer", float: "a number", str: "a string"}
+_TABLES = {"architecture", *(name for name, s in SERVE_SETTINGS.items() if s.metavar == "JSON")}
 
 
 def shipped_configs() -> dict[str, Any]:
@@ -65,7 +66,7 @@ def _parse(name: str) -> dict[str, Any]:
 
 def _as_flag_value(setting: str, value: Any) -> Any:
     """Converts a TOML value to what its flag would give. An error's text says what it must be."""
-    if setting in ("architecture", "override_generation_config") and isinstance(value, dict):
+    if setting in _TABLES and isinstance(value, dict):
         return json.dumps(value, default=str)
     if setting == "architecture":
         raise TypeError(f"a table, got {value!r}")

@@ -25,6 +25,13 @@ ALIASES = {
     "--shutdown-timeout": "--drain-seconds",
     "--rope-scaling": "--hf-overrides.rope_scaling",
     "--rope-theta": "--hf-overrides.rope_theta",
+    "--spec-method": "--speculative-config.method",
+    "--spec-model": "--speculative-config.model",
+    "--spec-tokens": "--speculative-config.num_speculative_tokens",
+    "--speculative-model": "--speculative-config.model",
+    "--num-speculative-tokens": "--speculative-config.num_speculative_tokens",
+    "--ngram-prompt-lookup-min": "--speculative-config.prompt_lookup_min",
+    "--ngram-prompt-lookup-max": "--speculative-config.prompt_lookup_max",
 }
 
 # The hub's client and JAX take these as variables.
@@ -173,8 +180,7 @@ REFUSED = {
     "the model and its cache stay on the devices; try --quantization int8": """
         --cpu-offload-gb=0|0.0 --enable-sleep-mode=off --kv-offloading-* --offload-*
         --kv-transfer-config""",
-    "there is no speculative decoding; leave it out, since it changes only the speed": """
-        --speculative-* --spec-* --num-speculative-tokens --ngram-prompt-lookup-*""",
+    "speculation's settings are keys of --speculative-config": "--speculative-* --spec-*",
     "merge the adapter into its base model, and serve that": "--enable-lora=off --*lora*",
     "only text generation is served": """
         --task=auto|generate --runner=auto|generate --convert=auto|none --pooler-config

@@ -35,6 +35,11 @@ def bench_engine(
     sampling: Mapping[str, Options],
 ) -> Iterator[dict[str, Any]]:
     """Yields a record for the device, for prefill, and for each batch size and `sampling`."""
+    if config.speculative_config is not None:
+        raise StartupError(
+            "--speculative-config does not apply to `bench engine`, which times steps of one "
+            "token on random prompts; give it to `serve`, and time that on real text"
+        )
     set_gpu_share(config)
     device = find_devices()[0]
     ceilings = measure_ceilings()

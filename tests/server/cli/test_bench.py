@@ -85,6 +85,11 @@ def test_bench_engine_needs_no_server_or_grammar_library(byte_model):
 
 
 @pytest.mark.slow
+def test_bench_engine_refuses_speculation(bench):
+    with pytest.raises(SystemExit, match="--speculative-config does not apply"):
+        bench("engine", "m", "--speculative-config", '{"method": "ngram"}')
+
+
 def test_bench_sampler_times_each_option(bench):
     records = bench("sampler", "--rows=2", "--vocab=1000", "--repeats=1")
     assert {"greedy", "top_p", "penalties", "logprobs"} < {record["options"] for record in records}

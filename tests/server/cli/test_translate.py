@@ -9,6 +9,7 @@ import pytest
 
 from tests.server.process import SMALL_FLAGS, serving
 from tokenloom.engine import StartupError
+from tokenloom.engine.config import EngineConfig, SpeculativeConfig
 from tokenloom.server.cli import build_parser, vllm_flags
 from tokenloom.server.cli.config_file import apply_config
 from tokenloom.server.cli.flags import pick
@@ -78,6 +79,22 @@ def refusals(capsys):
             """--rope-scaling '{"factor": 4.0}' --hf-overrides.rope_scaling.rope_type yarn""",
             {"hf_overrides": '{"rope_scaling": {"factor": 4.0, "rope_type": "yarn"}}'},
         ),
+        ("""-sc '{"method": "mtp"}' """, {"speculative_config": '{"method": "mtp"}'}),
+        (
+            "--speculative-config.method mtp -sc.num_speculative_tokens=2",
+            {"speculative_config": '{"method": "mtp", "num_speculative_tokens": 2}'},
+        ),
+        (
+            "--spec-method eagle3 --spec-model org/head --spec-tokens 3",
+            {
+                "speculative_config": '{"method": "eagle3", "model": "org/head", '
+                '"num_speculative_tokens": 3}'
+            },
+        ),
+        (
+            "--speculative-model [ngram] --ngram-prompt-lookup-max 4",
+            {"speculative_config": '{"model": "[ngram]", "prompt_lookup_max": 4}'},
+        ),
         ("--trust-remote-code", {}),
         ("--enable-auto-tool-choice", {}),
         ("--no-enable-chunked-prefill", {}),
@@ -100,6 +117,26 @@ def test_a_flag_maps_to_ours_with_a_note_wherever_the_model_stands(theirs, ours)
     for line in *lines, f"{theirs} --enforce-eager org/a_model":
         assert read(line)[0] == {"model": "org/a_model"} | ours
     assert re.match(r"[\w-]+", theirs)[0] in " ".join(read(lines[0])[1])
+
+
+@pytest.mark.parametrize("command", ["serve", "plan", "chat", "batch -i in -o out"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "speculative-config:\n  method: qwen3_next_mtp\n  num_speculative_tokens: 2"),
+        ("a.yaml", """speculative_config: '{"method": "mtp", "num_speculative_tokens": 2}'"""),
+        ("a.toml", '[speculative-config]\nmethod = "mtp"\nnum-speculative-tokens = 2'),
+    ],
+)
+def test_speculation_may_be_set_in_a_file_and_turned_off_on_the_line(command, name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    command, _, rest = command.partition(" ")
+    on, off = (
+        pick(EngineConfig, read(f"m {rest} --config {tmp_path / name} {more}", command)[0])
+        for more in ("", "-sc null")
+    )
+    assert on.speculative_config == SpeculativeConfig(method="mtp", num_speculative_tokens=2)
+    assert off.speculative_config is None
 
 
 def test_our_own_line_is_read_as_it_is():
@@ -145,7 +182,7 @@ def test_every_refusal_comes_at_once_with_its_advice(refusals):
         "--max-num-seqs 1.5K": "whole number",
         "--tool-call-parser herms": "hermes",
         "--dtype int4": "bfloat16",
-        "--speculative-config.method mtp": "leave it out",
+        "--speculative-max-model-len 9": "keys of --speculative-config",
     }
     lines = refusals(f"m --trust-remote-code {' '.join(advice)}")
     assert len(lines) == len(advice)

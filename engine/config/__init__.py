@@ -1,16 +1,16 @@
 """The engine's settings. Each one's default, range and help are declared here and nowhere else."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from ..sampling.checks import BOOLEAN, Checked, Integer, Number, OneOf
-from ..sampling.errors import InvalidRequestError, refuse
-from ..sampling.params import OPTIONS, LogprobsMode
-from .errors import StartupError, nearest
-from .settings import TEXT, setting, settings_of
+from ...sampling.checks import BOOLEAN, Checked, Integer, Number, OneOf
+from ...sampling.errors import InvalidRequestError, refuse
+from ...sampling.params import OPTIONS, LogprobsMode
+from ..errors import StartupError, nearest
+from ..settings import QUANTIZATION, TEXT, setting, settings_of
+from .speculation import SpeculativeConfig, check_speculation
 
 
 class BatchSize(NamedTuple):
@@ -34,26 +34,6 @@ def _check_override(name: str, value: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeculativeConfig:
-    """`--speculative-config`, once it is checked and its defaults are filled in."""
-
-    method: str  # ngram, draft_model, mtp or eagle3
-    num_speculative_tokens: int  # the most drafts that one row has in one step
-    model: str | None = None  # the draft model or the EAGLE-3 head
-    revision: str | None = None
-    quantization: str | None = None  # of the draft model
-    prompt_lookup_min: int = 1
-    prompt_lookup_max: int = 4
-    adaptive: bool = True  # if not, every row verifies all the drafts that it can have
-
-
-def _check_speculation(name: str, value: Any) -> SpeculativeConfig:
-    if isinstance(value, SpeculativeConfig):
-        return value
-    return SpeculativeConfig(**(json.loads(value) if isinstance(value, str) else value))
-
-
-@dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """Each field is a flag of `tokenloom serve`. `None` is chosen from the model and the device."""
 
@@ -66,7 +46,7 @@ class EngineConfig:
     )
     quantization: str | None = setting(
         None,
-        OneOf(("int8", "fp8", "compressed-tensors", "mxfp4", "awq", "gptq")),
+        QUANTIZATION,
         "int8 quantizes weights as they load; the others only check that the checkpoint is of "
         "that kind (default: as stored)",
         group="model",
@@ -154,7 +134,7 @@ class EngineConfig:
 
     speculative_config: SpeculativeConfig | None = setting(
         None,
-        Checked(str, _check_speculation),
+        Checked(str, check_speculation),
         """draft tokens and verify several in a step, such as '{"method": "ngram"}'""",
         group="model",
         metavar="JSON",
@@ -231,6 +211,9 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         try:
+            # This one comes first, since it alone depends on the model.
+            drafting = check_speculation("speculative_config", self.speculative_config, self.model)
+            object.__setattr__(self, "speculative_config", drafting)
             for name, declared in settings_of(self).items():
                 if (value := getattr(self, name)) is not None:
                     object.__setattr__(self, name, declared.type.check(name, value))
