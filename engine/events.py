@@ -24,8 +24,8 @@ class RequestState:
             self.cached_tokens, self.prompt_logprobs = output.prefill
         choice = output.choice
         events = [
-            Event(self, choice, token.id, token.text, token.piece, token.offset, token.logprob)
-            for token in output.tokens
+            Event(self, choice, t.id, t.text, t.piece, t.offset, t.logprob, t.drafted)
+            for t in output.tokens
         ] or [Event(self, choice)]
         if output.finish_reason:
             last = events[-1]
@@ -46,6 +46,7 @@ class Event:
     piece: bytes = b""
     offset: int = 0
     logprob: TokenLogprob | None = None
+    drafted: bool = False
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     error: Exception | None = None

@@ -22,6 +22,9 @@ _COUNTERS = {
     "vllm:num_preemptions": ("preemptions", "Times a request gave up its pages."),
     "vllm:prefix_cache_hits": ("prefix_hits", "Prompt tokens found in the prefix cache."),
     "vllm:prefix_cache_queries": ("prefix_queries", "Prompt tokens looked up in the prefix cache."),
+    "vllm:spec_decode_num_drafts": ("drafts", "Times a request had draft tokens verified."),
+    "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens verified."),
+    "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Draft tokens accepted."),
     "tokenloom:logprob_failures": ("logprob_failures", "Times a reply lost its logprobs."),
 }
 _HISTOGRAMS = {

@@ -63,6 +63,7 @@ def _choices(description: str, extra: dict[str, Schema], **choice: Schema) -> Sc
         finish_reason=_text("stop, length, repetition or tool_calls."),
         stop_reason=_of("string integer null", "The stop string or id, or repetition_detected."),
         logprobs=_of("object null", "In OpenAI's form; null if not asked for, or if they failed."),
+        drafted=_list("With return_drafted.", _of("boolean", "Whether that token was a draft.")),
         **_OUTPUT_IDS,
         **choice,
     )

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from ...engine.client import EngineClient
 from ...engine.messages import Stop
+from ...engine.stats import EngineStats
 from ..app.middleware import SHUTTING_DOWN, AdmissionMiddleware
 from ..config import ServerConfig
 
@@ -55,7 +56,7 @@ class Server(uvicorn.Server):
         self._middleware, self._engine = middleware, engine
         self._drain_seconds = flags.drain_seconds
         self._deadline: float | None = None
-        self._reported = time.monotonic(), 0, 0
+        self._reported = time.monotonic(), EngineStats()
         self._terminated = False
         self.interrupted = False
 
@@ -99,16 +100,25 @@ class Server(uvicorn.Server):
         )
 
     def _report(self, now: float) -> None:
-        stats, (then, prompt, output) = self._engine.stats(), self._reported
-        self._reported = now, stats.prompt_tokens, stats.generation_tokens
-        if self._reported[1:] != (prompt, output) or stats.running or stats.waiting:
+        stats, (then, before) = self._engine.stats(), self._reported
+        self._reported = now, stats
+        prompt = stats.prompt_tokens - before.prompt_tokens
+        output = stats.generation_tokens - before.generation_tokens
+        if prompt or output or stats.running or stats.waiting:
             logger.info(
                 "%.0f prompt and %.0f output tokens a second; %d running, %d waiting; "
-                "cache %.0f%% used",
-                (stats.prompt_tokens - prompt) / (now - then),
-                (stats.generation_tokens - output) / (now - then),
+                "cache %.0f%% used%s",
+                *(prompt / (now - then), output / (now - then)),
                 *(stats.running, stats.waiting, 100 * stats.cache_usage),
+                _acceptance(stats, before),
             )
+
+
+def _acceptance(stats: EngineStats, before: EngineStats) -> str:
+    if not (drafted := stats.draft_tokens - before.draft_tokens):
+        return ""
+    accepted = stats.accepted_tokens - before.accepted_tokens
+    return f"; {accepted} of {drafted} draft tokens accepted ({accepted / drafted:.0%})"
 
 
 def _with_cors(app: ASGIApp, flags: ServerConfig) -> ASGIApp:

@@ -23,6 +23,7 @@ class OpenAIBody(SamplingFields, StructuredFields, TruncationField):
     best_of: int | None = Field(None, description="Accepted only where it changes nothing.")
     prompt_logprobs: int | None = option_field("prompt_logprobs")
     return_token_ids: bool | None = Field(None, description="Add the prompt's and output's ids.")
+    return_drafted: bool | None = Field(None, description="Say which tokens were accepted drafts.")
 
     @property
     def include_usage(self) -> bool:

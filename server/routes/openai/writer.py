@@ -101,6 +101,8 @@ class OpenAIWriter(ABC):
             choice["stop_reason"] = last.stop_reason
         if self.wire.return_token_ids:
             choice["token_ids"] = token_ids
+        if self.wire.return_drafted:
+            choice["drafted"] = [event.drafted for event in events if event.token_id is not None]
         return choice
 
     def _usage(self) -> dict[str, Any]:

@@ -24,6 +24,8 @@ function percentText(logprob) {
 export function tokenElement(token, mode) {
   const made = element("span", { className: "token", tabIndex: -1 });
   made.style.setProperty("--percent", `${percent(token.logprob).toFixed(3)}%`);
+  made.classList.toggle("drafted", Boolean(token.drafted));
+  if (token.drafted) made.ariaDescription = "drafted";
   details.set(made, { ...token, mode });
   return made;
 }
@@ -52,7 +54,7 @@ function avoidToken() {
 
 function show(target) {
   if (target === shown) return;
-  const { name, logprob, top, mode } = details.get(target);
+  const { name, logprob, top, mode, drafted } = details.get(target);
   const drawn = top.find((other) => other[0] === name && other[1] === logprob);
   const rows = top.map((other) => row(other, other === drawn));
   if (!drawn) rows.push(row([name, logprob], true));
@@ -61,6 +63,7 @@ function show(target) {
   byId("rows").style.minHeight = `${top.length + 1}lh`;
   panel.querySelector("h2").textContent =
     mode === "processed_logprobs" ? "Processed: after every option" : "Raw: the model's own";
+  byId("origin").textContent = drafted ? "Drafted, and then drawn by the model" : "";
   if (!shown) panel.classList.toggle("above", target.getBoundingClientRect().y > innerHeight / 2);
   shown?.classList.remove("shown");
   shown = target;

@@ -84,6 +84,7 @@ function request(messages) {
     messages: JSON.stringify(messages),
     stream: "true",
     logprobs: "true",
+    return_drafted: "true",
     ...readOptions(),
   });
 }

@@ -3,10 +3,10 @@ import { element } from "./dom.js";
 import { Reply } from "./reply.js";
 import { checkString } from "./storage.js";
 
-function toStep({ delta, logprobs }) {
-  const tokens = (logprobs?.content ?? []).map(({ token, logprob, bytes, top_logprobs }) => {
+function toStep({ delta, logprobs, drafted }) {
+  const tokens = (logprobs?.content ?? []).map(({ token, logprob, bytes, top_logprobs }, at) => {
     const top = top_logprobs.map((other) => [other.token, other.logprob]);
-    return { name: token, logprob, bytes, top };
+    return { name: token, logprob, bytes, top, ...(drafted?.[at] && { drafted: true }) };
   });
   return { reasoning: delta.reasoning_content ?? "", content: delta.content ?? "", tokens };
 }
@@ -28,6 +28,7 @@ export class Turn {
   #figures = element("p", { className: "figures waiting" }, "Waiting for the first token…");
   #steps = [];
   #times = []; // of each token, in ms after the message was sent
+  #drafted = 0; // how many of those tokens were drafts
   #sent = performance.now();
   #ending = null;
   #mode;
@@ -74,6 +75,7 @@ export class Turn {
     const step = toStep(choice);
     this.#addStep(step);
     this.#times.push(...step.tokens.map(() => performance.now() - this.#sent));
+    this.#drafted += step.tokens.filter((token) => token.drafted).length;
     if (choice.finish_reason) this.finish(choice.finish_reason);
     else if (step.tokens.length || step.content || step.reasoning) this.#report();
   }
@@ -103,6 +105,9 @@ export class Turn {
     if (count) figures.push(`first after ${Math.round(first)} ms`);
     if (last > first) {
       figures.push(`${((1000 * (count - 1)) / (last - first)).toFixed(1)} tokens a second`);
+    }
+    if (this.#drafted) {
+      figures.push(`${this.#drafted} drafted (${Math.round((100 * this.#drafted) / count)}%)`);
     }
     if (ending) figures.push(`finish: ${ending}`);
     return figures.join(" · ");

@@ -22,8 +22,9 @@ class PacedEngine(ScriptedEngine):
     Token i has the logprob -i / 10, and `alternatives`. Outputs past `pause_at` wait for `resume`.
     """
 
-    def script(self, text, pause_at=None, alternatives=(), scored=True):
+    def script(self, text, pause_at=None, alternatives=(), scored=True, drafted=()):
         super().script(text)
+        self._drafted = drafted  # the indices of such tokens
         self._pause_at, self._alternatives, self._scored = pause_at, dict(alternatives), scored
 
     def submit(self, requests, sink):
@@ -40,7 +41,7 @@ class PacedEngine(ScriptedEngine):
             piece = b"" if token == END_TOKEN else self.tokenizer.piece(token)
             logprob = TokenLogprob(token, -index / 10, self._alternatives) if self._scored else None
             offset, (new, stop) = text.length, text.add(piece)
-            tokens = [OutputToken(token, new, piece, offset, logprob)]
+            tokens = [OutputToken(token, new, piece, offset, logprob, index in self._drafted)]
             outputs.append(EngineOutput(request.id, choice, tokens))
             if stopped := stop or token == END_TOKEN:
                 break

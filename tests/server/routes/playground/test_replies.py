@@ -34,6 +34,35 @@ def test_a_stop_string_is_never_shown(page, engine):
     assert page.locator(".reply").last.text_content() == "the quick "
 
 
+def test_drafted_tokens_are_marked_and_counted_only_if_there_are_any(page, engine):
+    def marked(test):
+        marks = page.locator(".reply").last.locator(".token").evaluate_all(f"a => a.map({test})")
+        return [index for index, mark in enumerate(marks) if mark]
+
+    is_underlined = "t => getComputedStyle(t).borderBottomStyle !== 'none'"
+    engine.script(FOX)
+    say(page, "first")
+    assert marked(is_underlined) == []
+    assert "drafted" not in page.inner_text("body")
+
+    text = f"{FOX} 海"
+    count = len(engine.tokenizer.encode(text)) + 1
+    drafted = [1, 2, count - 3, count - 1]  # with a part of a character, and the end token
+    engine.script(text, drafted=drafted)
+    say(page, "second")
+    for _ in "drawn", "restored":
+        assert marked(is_underlined) == marked("t => t.ariaDescription === 'drafted'") == drafted
+        expect(page.locator("#drafted-legend")).to_be_visible()
+        expect(page.locator(".figures").last).to_contain_text(f"4 drafted ({4 / count:.0%})")
+        page.locator(".reply").last.locator(".token").first.focus()
+        expect(page.locator("#origin")).to_be_empty()
+        page.keyboard.press("ArrowRight")
+        expect(page.locator("#origin")).to_contain_text("Drafted")
+        reload(page)
+    page.click("#clear")
+    expect(page.locator("#drafted-legend")).to_be_hidden()
+
+
 def test_reasoning_is_shown_apart_with_its_own_tokens_and_is_not_sent_back(page, engine):
     # Both texts also occur inside the tags.
     parts = "<think>\n", "k", "\n</think>\n\n", "i"
