@@ -211,9 +211,6 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         try:
-            # This one comes first, since it alone depends on the model.
-            drafting = check_speculation("speculative_config", self.speculative_config, self.model)
-            object.__setattr__(self, "speculative_config", drafting)
             for name, declared in settings_of(self).items():
                 if (value := getattr(self, name)) is not None:
                     object.__setattr__(self, name, declared.type.check(name, value))

@@ -25,22 +25,22 @@ class SpeculativeConfig:
 
     method: str  # ngram, draft_model, mtp or eagle3
     num_speculative_tokens: int  # the most drafts that one row has in one step
-    model: str | None = None  # the draft model or the EAGLE-3 head
+    model: str | None = None  # the drafter's checkpoint; for mtp, the served model's by default
     revision: str | None = None
-    quantization: str | None = None  # of the draft model
+    quantization: str | None = None  # of the drafter
     prompt_lookup_min: int = 1
     prompt_lookup_max: int = 4
     adaptive: bool = True  # if not, every row verifies all the drafts that it can have
 
 
-_LOADED = "draft_model", "eagle3"  # the methods that have a checkpoint of their own
+_LOADED = "draft_model", "mtp", "eagle3"  # the methods that have weights
 # Each key's type, and the methods that take it.
 _KEYS: dict[str, tuple[ValueType, tuple[str, ...]]] = {
     "num_speculative_tokens": (Integer(1, MAX_DRAFTS), (*METHODS,)),
     "adaptive": (BOOLEAN, (*METHODS,)),
     "model": (TEXT, _LOADED),
     "revision": (TEXT, _LOADED),
-    "quantization": (QUANTIZATION, ("draft_model",)),
+    "quantization": (QUANTIZATION, _LOADED),
     "prompt_lookup_min": (Integer(1), ("ngram",)),
     "prompt_lookup_max": (Integer(1), ("ngram",)),
 }
@@ -74,8 +74,8 @@ _LACKED_KEYS = {
 }
 
 
-def check_speculation(name: str, value: Any, target: str | None = None) -> SpeculativeConfig | None:
-    """Takes a mapping or its JSON. `target` is the model that is served."""
+def check_speculation(name: str, value: Any) -> SpeculativeConfig | None:
+    """Takes a mapping or its JSON."""
     if isinstance(value, SpeculativeConfig):
         return value
     if (given := _read_keys(name, value)) is None:
@@ -83,18 +83,15 @@ def check_speculation(name: str, value: Any, target: str | None = None) -> Specu
     method = _choose_method(name, given.pop("method", None), given.get("model"))
     if method == "ngram" and given.get("model") in _NGRAM_NAMES:
         del given["model"]
-    if method == "mtp" and str(given.pop("model", target)) != str(target):
-        reason = " must be left out for mtp, whose head is in the served model's checkpoint"
-        raise invalid(f"{name}.model", reason)
     checked: dict[str, Any] = {"num_speculative_tokens": METHODS[method]}
     for key, each in given.items():
-        if not _has_effect(f"{name}.{key}", key, each, method):
+        if not _has_effect(f"{name}.{key}", key, each):
             continue
         kind, methods = _KEYS[key]
         if method not in methods:
-            raise invalid(f"{name}.{key}", f" is for {' or '.join(methods)}, and not for {method}")
+            raise invalid(f"{name}.{key}", f" is not for {method}, but for {', '.join(methods)}")
         checked[key] = kind.check(f"{name}.{key}", each)
-    if method in _LOADED and not checked.get("model"):
+    if method in ("draft_model", "eagle3") and not checked.get("model"):
         raise invalid(f"{name}.model", f" is needed for {method}: a hub id or a folder")
     # As in vLLM, one of these two stands for both.
     if sizes := [checked[k] for k in ("prompt_lookup_min", "prompt_lookup_max") if k in checked]:
@@ -144,13 +141,11 @@ def _choose_method(name: str, method: Any, model: Any) -> str:
     return method
 
 
-def _has_effect(path: str, key: str, value: Any, method: str) -> bool:
+def _has_effect(path: str, key: str, value: Any) -> bool:
     """Logs a key that changes nothing here, and refuses one that asks for what we lack."""
     why = _WHY_NO_OP.get(key)
     if key == "rejection_sample_method" and value == "synthetic":
         raise invalid(path, f" synthetic is not supported; {why}")
-    if key == "quantization" and method in ("mtp", "eagle3"):
-        why = "only a draft model has a quantization of its own"
     for pattern, advice in _LACKED_KEYS.items():
         if fnmatchcase(key, pattern):
             if value is not False:
