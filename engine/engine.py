@@ -27,6 +27,7 @@ from .runner.model_runner import ModelRunner
 from .runner.profiler import Profiler
 from .runner.startup import start_executor
 from .scheduler.scheduler import Scheduler
+from .speculation.speculator import start_speculator
 from .stats import EngineStats
 from .tokenizer.tokenizer import Tokenizer
 
@@ -81,7 +82,8 @@ def start_engine(
         max_num_seqs=limits.max_num_seqs,
         defaults=defaults,
     )
-    core = EngineCore(scheduler, runner, tokenizer, grammars, profiler)
+    speculator = start_speculator(config, scheduler, runner, tokenizer)
+    core = EngineCore(scheduler, runner, tokenizer, grammars, profiler, speculator)
     loop = EngineLoop(core, grammars, info, config.step_timeout, config.seed)
     if config.seed is not None:
         logger.info("Requests that have no seed take theirs from --seed %d", config.seed)

@@ -1,5 +1,6 @@
 """The sizes that the scheduler keeps to and the compiled programs are built for."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Limits:
     tables: tuple[Table, ...] = (Table(0),)
     state_entries: int = 0  # of recurrent state, not counting the reserved one; 0 or at least 2
     rotary_switch: int | None = None  # as in `Architecture`
+    max_drafts: int = 0  # of one row in one step; 0 with no speculation
     token_buckets: tuple[int, ...]
     row_buckets: tuple[int, ...]
     prompt_logprobs_rows: int  # how many are computed at a time
@@ -40,6 +42,11 @@ class Limits:
     def padding_slot(self) -> int:
         """The extra slot that padding rows read and write."""
         return self.max_num_seqs
+
+    @property
+    def slot_buckets(self) -> tuple[int, ...]:
+        """The row buckets that serve one row for each slot. The larger ones are for drafts."""
+        return self.row_buckets[: bisect_left(self.row_buckets, self.max_num_seqs) + 1]
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

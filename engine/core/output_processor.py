@@ -11,10 +11,12 @@ from ...sampling.errors import InvalidRequestError
 from ...sampling.grammar.compiler import Grammar
 from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import Failure, Sampled
+from ...sampling.ops.verifier import REJECTED
 from ..errors import GenerationError, ReplyValidationError, warn_of_lost_logprobs
 from ..messages import EngineOutput, EngineRequest, PrefillOutput, RequestId
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.sequence import Request, Sequence
+from ..speculation.speculator import Drafts
 from ..tokenizer.tokenizer import Tokenizer
 from .logprobs import LogprobsReader
 from .stop_checker import append_token
@@ -32,7 +34,8 @@ class PromptLogprobs(NamedTuple):
 class InFlight:
     """A step's results, still on the device. Rows name their sequences, since slots are reused."""
 
-    rows: list[Sequence] = field(default_factory=list)
+    rows: list[Sequence] = field(default_factory=list)  # a sequence has another for each draft
+    drafts: dict[Sequence, Drafts] = field(default_factory=dict)
     sampled: Sampled | None = None
     prompts: list[PromptLogprobs] = field(default_factory=list)
 
@@ -92,11 +95,12 @@ class OutputProcessor:
 
     def _read_tokens(self, rows: list[Sequence], sampled: Sampled) -> None:
         tokens, logprobs = sampled.tokens.tolist(), LogprobsReader(TokenLogprobs(*sampled[1:]))
-        now, previous_token_times = time.monotonic(), []
+        now, previous_token_times, last = time.monotonic(), [], len(rows) - 1
         for row, sequence in enumerate(rows):
             sequence.in_flight = 0
-            if sequence.finished:
+            if sequence.finished or tokens[row] == REJECTED:
                 continue
+            was_draft = row < last and rows[row + 1] is sequence and tokens[row + 1] != REJECTED
             try:
                 output = append_token(sequence, tokens[row], self._tokenizer)
             except Exception as error:
@@ -106,7 +110,7 @@ class OutputProcessor:
                     self._stats.count_first_token(now - sequence.request.arrived)
                 else:
                     previous_token_times.append(sequence.last_token_time)
-                sequence.last_token_time = now
+                sequence.last_token_time, token.drafted = now, was_draft
                 if sequence.top_logprobs is not None:
                     try:
                         token.logprob = logprobs.entry(row, token.id, sequence.top_logprobs)

@@ -3,13 +3,18 @@
 import time
 from concurrent.futures import Future
 
+import numpy as np
+
 from ...sampling.grammar.compiler import Grammar, GrammarCompiler
+from ...sampling.ops.verifier import REJECTED
 from ..client import Sink
 from ..messages import EngineRequest, RequestId
 from ..runner.input_batch import HELD
 from ..runner.model_runner import ModelRunner
 from ..runner.profiler import Profiler
 from ..scheduler.scheduler import Chunk, Scheduler, SchedulerOutput
+from ..scheduler.sequence import Sequence
+from ..speculation.speculator import Drafts, Speculator
 from ..tokenizer.tokenizer import Tokenizer
 from .grammar_masks import POLL_SECONDS, GrammarMaskFiller
 from .output_processor import InFlight, OutputProcessor, PromptLogprobs
@@ -25,7 +30,9 @@ class EngineCore:
         tokenizer: Tokenizer | None,
         grammars: GrammarCompiler,
         profiler: Profiler,
+        speculator: Speculator | None = None,
     ) -> None:
+        self.speculator = speculator
         self.scheduler = scheduler
         self.runner = runner
         self.stats = scheduler.stats
@@ -59,15 +66,21 @@ class EngineCore:
     def step(self, deliver: Sink) -> None:
         """Starts step N+1, reads step N's tokens while the device works, then samples for N+1."""
         self._add_compiled()
+        speculator = self.speculator
+        if speculator and speculator.wants_tokens_first:
+            self._read()
         step = self.scheduler.schedule()
         for sequence in step.admitted:
             self.runner.admit(sequence)
+        drafts = speculator.draft(step) if speculator else {}
         if step.chunks:
             self._profiler.before_step()
             self.runner.forward(step.chunks)
-        self._outputs.process(self._in_flight)
-        self._fill_masks(step.chunks, deliver)
-        self._in_flight = self._sample(step)
+        self._read()
+        self._fill_masks(step.chunks, drafts, deliver)
+        self._in_flight = self._sample(step, drafts)
+        if speculator:
+            speculator.follow(step)
         self._flush(deliver)
         if not (step.chunks or step.resumed) and self.busy:  # all wait for a grammar's threads
             time.sleep(POLL_SECONDS)
@@ -86,17 +99,32 @@ class EngineCore:
         self.scheduler.update_gauges()
         deliver(self._outputs.take_outputs())
 
-    def _fill_masks(self, chunks: list[Chunk], deliver: Sink) -> None:
-        if matchers := [
-            sequence.matcher
+    def _read(self) -> None:
+        flight, self._in_flight = self._in_flight, InFlight()
+        if flight.drafts and flight.sampled and self.speculator:
+            reached = (np.asarray(flight.sampled.tokens) != REJECTED).tolist()
+            for sequence, drafts in flight.drafts.items():
+                accepted = sum(
+                    reached[drafts.first_row + 1 : drafts.first_row + 1 + drafts.verified]
+                )
+                self.speculator.settle(sequence, drafts, accepted)
+        self._outputs.process(flight)
+
+    def _fill_masks(
+        self, chunks: list[Chunk], drafts: dict[Sequence, Drafts], deliver: Sink
+    ) -> None:
+        if matchers := {
+            sequence: sequence.matcher
             for sequence, _, _, samples in chunks
             if sequence.matcher and samples and not sequence.finished
-        ]:
+        }:
             self._flush(deliver)  # step N's text need not wait for the masks
-            self._masks.fill(matchers, self.runner.forward_is_done)
+            for sequence in matchers.keys() & drafts.keys():
+                matchers[sequence].expect(self.runner.read_drafts(sequence, drafts[sequence].count))
+            self._masks.fill(list(matchers.values()), self.runner.forward_is_done)
 
-    def _sample(self, step: SchedulerOutput) -> InFlight:
-        flight, pairs, masks, late, end = InFlight(), [], {}, [], 0
+    def _sample(self, step: SchedulerOutput, drafts: dict[Sequence, Drafts]) -> InFlight:
+        flight, rows, masks, late, end = InFlight(), [], {}, [], 0
         due = [(sequence, HELD) for sequence in step.resumed]
         for chunk in step.chunks:
             sequence, _, size, samples = chunk
@@ -104,24 +132,39 @@ class EngineCore:
             if sequence.pending_prompt_logprobs and sequence.slot is not None:
                 flight.prompts += self._score_prompt(chunk, end - size)
             if samples:
-                due.append((sequence, end - 1))
+                due.append((sequence, end - size if sequence in drafts else end - 1))
+        no_drafts = (0, 0) if self.speculator else ()
         for sequence, index in due:
             if sequence.slot is None:  # it ended in the step just read, so its chunk is surplus
                 continue
+            own = drafts.get(sequence)
             if (matcher := sequence.matcher) is not None:
                 sequence.mask_was_late = (mask := matcher.mask) is None
                 if mask is None:
                     late.append((index, sequence.slot))
+                    if own and self.speculator:  # only its first token's hidden state is kept
+                        self.speculator.settle(sequence, own, accepted=0)
                     continue
                 if matcher.error is not None:
                     self._outputs.fail(sequence, matcher.error)
                     continue
-                masks[len(pairs)] = mask
-            sequence.in_flight = 1
-            flight.rows.append(sequence)
-            pairs.append((index, sequence.slot))
-        if pairs:
-            flight.sampled = self.runner.sample(pairs, masks)
+                masks.update(enumerate([mask, *(matcher.draft_masks if own else ())], len(rows)))
+            sequence.decoding = True
+            if own is None:
+                sequence.in_flight = 1
+                flight.rows.append(sequence)
+                rows.append((index, sequence.slot, *no_drafts))
+                continue
+            own.first_row, own.verified = (
+                len(rows),
+                len(matcher.draft_masks) if matcher else own.count,
+            )
+            sequence.in_flight, flight.drafts[sequence] = 1 + own.count, own
+            for depth in range(1 + own.verified):
+                flight.rows.append(sequence)
+                rows.append((index + depth, sequence.slot, depth, own.count - depth))
+        if rows:
+            flight.sampled = self.runner.sample(rows, masks)
         if late:  # a recurrent state has moved on, so their last tokens cannot be computed again
             self.runner.hold(late)
         return flight

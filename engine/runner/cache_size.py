@@ -23,6 +23,19 @@ class CacheCosts(NamedTuple):
         return _bytes(pools, self.page_bytes) // self.token_bytes if self.token_bytes else 0
 
 
+def join_costs(each: Sequence[CacheCosts]) -> CacheCosts:
+    """The costs of holding every token in all these caches. Their pools stay apart, in order."""
+    tables, page_bytes = [], []
+    for costs in each:
+        tables += [table._replace(pool=table.pool + len(page_bytes)) for table in costs.tables]
+        page_bytes += costs.page_bytes
+    return CacheCosts(
+        *(tuple(tables), each[0].page_size, tuple(page_bytes)),
+        entry_bytes=sum(costs.entry_bytes for costs in each),
+        token_bytes=sum(costs.token_bytes for costs in each),
+    )
+
+
 class CacheSize(NamedTuple):
     pools: tuple[int, ...]
     entries: int
@@ -40,11 +53,13 @@ def size_cache(
     longest: int,
     slots: int,
     chunk: int,
+    drafts: int = 0,
 ) -> CacheSize:
     """Fill `budget`, or give the pages the room of `tokens` in every layer. It may be exceeded.
 
     A `promised` context, or as much of it as fits, comes before the number of requests, and so does
     one whole window. No pool gets more than `slots` requests of the `longest` context can use.
+    A recurrent state has entries for the `drafts` of one request at least.
     """
     tables, page_size, paged = costs.tables, costs.page_size, len(costs.page_bytes)
     units = [*costs.page_bytes, *[costs.entry_bytes] * bool(costs.entry_bytes)]
@@ -56,8 +71,9 @@ def size_cache(
     # largest share that it has in either, so that no length is served much worse than another.
     shares = [_shares(needs(length, 1, step=1), units) for length in (1, context)]
     weights = [max(each) for each in zip(*shares, strict=True)]
-    ceilings = [slots * need for need in needs(longest, ENTRIES_PER_REQUEST, step=longest)]
-    floors = needs(1, MIN_ENTRIES)
+    ceilings = [slots * need for need in needs(longest, ENTRIES_PER_REQUEST + drafts, step=longest)]
+    fewest = MIN_ENTRIES + drafts
+    floors = needs(1, fewest)
     if tokens:
         pages = -(-tokens // page_size)
         floors[:paged] = needs(min(context, pages * page_size), 0)[:paged]
@@ -69,8 +85,8 @@ def size_cache(
         first = max([1, *(table.window + chunk + page_size for table in tables if table.window)])
         lengths = range(2, (context if promised else min(context, first)) + 1)
         room = budget - sum(units)
-        length = 1 + bisect_right(lengths, room, key=lambda n: _bytes(needs(n, MIN_ENTRIES), units))
-        floors = needs(length, MIN_ENTRIES)
+        length = 1 + bisect_right(lengths, room, key=lambda n: _bytes(needs(n, fewest), units))
+        floors = needs(length, fewest)
     counts = _fill(budget - sum(units), units, weights, floors, ceilings)
 
     def overflows(length: int) -> bool:

@@ -17,9 +17,10 @@ from ...sampling.params import ResolvedParams
 from ...sampling.rows import PreparedParams, Rows, Vocabulary
 from ...sampling.shapes import Int
 from ..distributed.sharding import REPLICATED, SHARDED, host_to_device
-from ..loader.assemble import Weights
-from .layout import ModelLayout
+from ..loader.assemble import FlatModule, Weights
+from .layout import Leaves, ModelLayout
 from .programs import Programs
+from .programs.recent import Recent, ring_size
 
 
 class Command(IntEnum):
@@ -31,6 +32,11 @@ class Command(IntEnum):
     SAMPLE = 3
     SCORE = 4
     HOLD = 5
+    GUESS = 6
+    PROPOSE = 7
+    DRAFT_PAGES = 8
+    DRAFT_FORWARD = 9
+    HEAD = 10
 
 
 def idle_row(vocab_size: int) -> Rows:
@@ -39,92 +45,141 @@ def idle_row(vocab_size: int) -> Rows:
     return greedy.row([])
 
 
+def empty_page_tables(layout: ModelLayout) -> list[Any]:
+    limits = layout.limits
+    shape = limits.max_num_seqs + 1, limits.pages_for(limits.max_model_len)
+    return [np.zeros(shape, np.int32) for _ in limits.tables]
+
+
 def initial_state(layout: ModelLayout) -> tuple[SamplerState, list[Any], Any, Any]:
-    """An idle engine's sampler state, page tables, last tokens and held hidden states, by slot."""
+    """An idle engine's sampler state, page tables, recent tokens and held hidden states."""
     limits, vocab_size = layout.limits, layout.arch.vocab_size
     slots = limits.max_num_seqs + 1  # one more for padding
+    zeros: Any = np.zeros
     return (
         stack_rows([idle_row(vocab_size)] * slots, vocab_size),
-        [
-            np.zeros((slots, limits.pages_for(limits.max_model_len)), np.int32)
-            for _ in limits.tables
-        ],
-        np.zeros(slots, np.int32),
+        empty_page_tables(layout),
+        Recent(zeros((slots, ring_size(limits)), np.int32), zeros(slots, np.int32)),
         np.zeros((slots, layout.arch.hidden_size), np.float32),
     )
 
 
-class Executor:
+def initial_head_outputs(layout: ModelLayout) -> Any:
+    size = layout.head.arch.hidden_size if layout.head else 0
+    return np.zeros((layout.limits.max_num_seqs + 1, size), np.float32)
+
+
+def _replicate(arrays: Any, layout: ModelLayout) -> Any:
+    replicated = NamedSharding(layout.mesh, REPLICATED)
+    return jax.tree.map(lambda leaf: host_to_device(np.array(leaf), replicated), arrays)
+
+
+class LoadedModel:
+    """The weights, the cache and the page tables of the served model, or of its draft model."""
+
+    def __init__(
+        self, layout: ModelLayout, programs: Programs, weights: Weights, head: Leaves
+    ) -> None:
+        self.layout, self.programs = layout, programs
+        layers = [layer.leaves for layer in weights.layers]
+        self.weights = programs.arrange(weights.embed_and_head.leaves, layers, head)
+        zeros = jax.jit(
+            jnp.zeros, static_argnums=(0, 1), out_shardings=NamedSharding(layout.mesh, SHARDED)
+        )
+        self.caches = jax.tree.map(lambda array: zeros(array.shape, array.dtype), layout.buffers)
+        self.page_tables = _replicate(empty_page_tables(layout), layout)
+        self.hidden: Any = None  # the hidden states of the last forward pass
+        self.features: Any = None  # what a head reads of that pass
+
+    def forward(self, packed: np.ndarray, recent: Recent) -> None:
+        (self.hidden, self.features), self.page_tables, self.caches = self.programs.forward(
+            operator.call, self.weights, packed, self.page_tables, recent, self.caches
+        )
+
+
+class Executor(LoadedModel):
     """Runs commands on this host's devices.
 
     A command's arguments are all int32 arrays, so that other hosts can be sent them and replay it.
     The caller must not write to them afterwards, since JAX may read them after `run` returns.
     """
 
-    def __init__(self, layout: ModelLayout, programs: Programs, weights: Weights) -> None:
-        self.layout = layout
-        self._programs = programs
-        self._embed_and_head = weights.embed_and_head.leaves
-        self._layer_weights = [
-            [weights.layers[i].leaves for i in group.layers] for group in programs.layer_groups
-        ]
-        zeros = jax.jit(
-            jnp.zeros, static_argnums=(0, 1), out_shardings=NamedSharding(layout.mesh, SHARDED)
+    def __init__(
+        self,
+        layout: ModelLayout,
+        programs: Programs,
+        weights: Weights,
+        drafter: Weights | FlatModule | None = None,
+    ) -> None:
+        """`drafter` has the weights of the draft model or of the head, as `layout` has either."""
+        head = drafter.leaves if isinstance(drafter, FlatModule) else []
+        super().__init__(layout, programs, weights, head)
+        self.draft: LoadedModel | None = None
+        if isinstance(drafter, Weights) and layout.draft and programs.draft:
+            self.draft = LoadedModel(layout.draft, programs.draft, drafter, [])
+        state, _, recent, held = initial_state(layout)
+        self._state, self.recent, self._held, self._head_outputs = _replicate(
+            (state, recent, held, initial_head_outputs(layout)), layout
         )
-        self.caches = jax.tree.map(lambda array: zeros(array.shape, array.dtype), layout.buffers)
-        replicated = NamedSharding(layout.mesh, REPLICATED)
-        self._state, self._page_tables, self._last_tokens, self._held = jax.tree.map(
-            lambda leaf: host_to_device(np.array(leaf), replicated), initial_state(layout)
-        )
+        self._moved_back = self.recent.rejected  # as the last forward pass saw it
         self.mask_words = grammar_word_count(layout.arch.vocab_size)
         no_masks = np.zeros((0, 1 + self.mask_words), np.int32)
         self._no_grammar = {n: self._bitmask(no_masks, n) for n in layout.limits.row_buckets}
-        self.hidden: Any = None  # the hidden states of the last forward pass
-        self._commands = (
-            self._admit,
-            self._recount,
-            self._forward,
-            self._sample,
-            self._score,
-            self._hold,
-        )
+        self._commands = tuple(getattr(self, f"_{command.name.lower()}") for command in Command)
 
     def run(self, command: Command, *arrays: np.ndarray) -> Any:
         return self._commands[command](*arrays)
 
     def _admit(self, packed: np.ndarray) -> None:
-        self._page_tables, self._state = self._programs.admit(
-            packed, self._page_tables, self._state
-        )
+        self.page_tables, self._state = self.programs.admit(packed, self.page_tables, self._state)
 
     def _recount(self, packed: np.ndarray) -> None:
-        self._state = self._programs.recount(packed, self._state)
+        self._state = self.programs.recount(packed, self._state)
 
     def _forward(self, packed: np.ndarray) -> None:
-        self.hidden, self._page_tables, self.caches = self._programs.forward(
-            operator.call,
-            self._embed_and_head,
-            self._layer_weights,
-            packed,
-            self._page_tables,
-            self._last_tokens,
-            self.caches,
-        )
+        self._moved_back = self.recent.rejected
+        self.forward(packed, self.recent)
 
     def _sample(self, pairs: np.ndarray, masks: Int[np.ndarray, "n 1+words"]) -> Sampled:
         rows = len(pairs)
         grammar = self._bitmask(masks, rows) if len(masks) else self._no_grammar[rows]
-        sampled, self._state, self._last_tokens = self._programs.sample(
-            *(self._embed_and_head, self.hidden, self._held, pairs, grammar),
-            *(self._state, self._last_tokens),
+        sampled, self._state, self.recent = self.programs.sample(
+            *(self.weights.embed_and_head, self.hidden, self._held, pairs, grammar),
+            *(self._state, self.recent),
         )
         return sampled
 
     def _score(self, pairs: np.ndarray) -> TokenLogprobs:
-        return self._programs.score_prompt(self._embed_and_head, self.hidden, pairs)
+        return self.programs.score_prompt(self.weights.embed_and_head, self.hidden, pairs)
 
     def _hold(self, pairs: np.ndarray) -> None:
-        self._held = self._programs.hold(self.hidden, pairs, self._held)
+        self._held = self.programs.hold(self.hidden, pairs, self._held)
+
+    def _guess(self, rows: np.ndarray) -> None:
+        self.recent = self.programs.guess(rows, self._state.rows.position, self.recent)
+
+    def _propose(self, rows: np.ndarray) -> None:
+        ends, _, head = (self.draft or self).weights
+        hidden = self.draft.hidden if self.draft else self._head_outputs
+        self.recent = self.programs.propose(ends, head, hidden, rows, self._state, self.recent)
+
+    def _draft_pages(self, packed: np.ndarray) -> None:
+        assert self.draft is not None
+        self.draft.page_tables = self.draft.programs.set_pages(packed, self.draft.page_tables)
+
+    def _draft_forward(self, packed: np.ndarray) -> None:
+        assert self.draft is not None
+        self.draft.forward(packed, self.recent)
+
+    def _head(self, packed: np.ndarray, follows: Int[np.ndarray, "1"]) -> None:
+        # A pass that follows the model's step moves its rows back as far as that step did.
+        recent = self.recent._replace(rejected=self._moved_back) if follows[0] else self.recent
+        ends, _, head = self.weights
+        buffer = self.layout.cache.places[-1].buffer
+        self._head_outputs, self.page_tables, self.caches[buffer] = self.programs.run_head(
+            *(ends, head, packed, self.page_tables, recent, self.features, follows),
+            *(self.recent.rejected, self._head_outputs, self.caches[buffer]),
+        )
 
     def _bitmask(self, masks: Int[np.ndarray, "n 1+words"], rows: int) -> jax.Array:
         """The batch's grammar bitmask, [rows, words]. Each of `masks` starts with its row's index.

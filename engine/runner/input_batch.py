@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ..limits import RESERVED_PAGE, Limits
 from ..scheduler.scheduler import Chunk
 
-# Stands in for the id of a slot's last sampled token, which the host has not read yet.
+# Stands in for the id of a token that only the device knows: a draft, or one that it just sampled.
 FROM_DEVICE = -1
 # Stands in for a token's index in the step, where its slot's hidden state was kept from earlier.
 HELD = -1
@@ -29,7 +29,11 @@ class InputBatch(NamedTuple):
     row_slots: Any
     read_entries: Any  # [slots], or empty like `write_entries`
     query_starts: Any  # [slots + 1]
-    counts: Any  # [2]: the number of rows, and of leading rows that are decodes
+    counts: Any  # [3]: the rows, the leading ones of one token, and the short ones after those
+    # The host lays a row out as if its drafts in flight were all accepted. These let the device
+    # move it back. They are indexed by slot, and are empty with no speculation.
+    unsure: Any  # [slots + 1]: 1 if the row must move back by the drafts that were rejected
+    entries: Any  # [slots + 1, max_drafts + 1]: its own entry of recurrent state, and its spares
 
 
 def fields(packed: Any, limits: Limits) -> InputBatch:
@@ -40,15 +44,18 @@ def fields(packed: Any, limits: Limits) -> InputBatch:
         views.append(packed[start : start + size])
         start += size
     views[3] = views[3].reshape(len(limits.tables), tokens)
+    views[-1] = views[-1].reshape(-1, limits.max_drafts + 1)
     return InputBatch(*views)
 
 
 def _sizes(limits: Limits) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The leading fields' sizes for each token, and then the others' whole sizes."""
     recurrent, slots = bool(limits.state_entries), limits.max_num_seqs
+    unsure = (slots + 1) * bool(limits.max_drafts)
+    entries = unsure * (limits.max_drafts + 1) * recurrent
     return (
         (1, 1, 1, len(limits.tables), recurrent, bool(limits.rotary_switch)),
-        (slots, slots, slots * recurrent, slots + 1, 2),
+        (slots, slots, slots * recurrent, slots + 1, 3, unsure, entries),
     )
 
 
@@ -61,11 +68,12 @@ def pack_step(chunks: Sequence[Chunk], limits: Limits, bucket: int) -> np.ndarra
     for sequence, start, size, _ in chunks:
         sizes.append(size)
         if size == 1:
-            ids.append(FROM_DEVICE if sequence.in_flight else sequence.tokens[start])
+            ids.append(FROM_DEVICE if start >= len(sequence.tokens) else sequence.tokens[start])
             positions.append(start)
             token_slots.append(sequence.slot)
         else:
-            ids += sequence.tokens[start : start + size]
+            known = sequence.tokens[start : start + size]
+            ids += known + [FROM_DEVICE] * (size - len(known))
             positions += range(start, start + size)
             token_slots += [sequence.slot] * size
 
@@ -79,16 +87,21 @@ def pack_step(chunks: Sequence[Chunk], limits: Limits, bucket: int) -> np.ndarra
     out.context_lengths[:rows] = out.positions[out.query_starts[1 : rows + 1] - 1] + 1
     out.row_slots[:rows] = out.token_slots[out.query_starts[:rows]]
     out.row_slots[rows:] = limits.padding_slot
-    longer = (row for row, size in enumerate(sizes) if size > 1)
-    out.counts[:] = rows, rows if tokens == rows else next(longer)
-    _fill_cache_places(out, chunks, limits)
+    decodes = rows if tokens == rows else next(row for row, size in enumerate(sizes) if size > 1)
+    short = takewhile(lambda size: 1 < size <= limits.max_drafts + 1, sizes[decodes:])
+    out.counts[:] = rows, decodes, len(list(short))
+    _fill_pages(out, chunks, limits.page_size)
+    if limits.state_entries:
+        _fill_entries(out, chunks)
+    if limits.max_drafts:
+        _fill_unsure(out, chunks)
     if limits.rotary_switch:
         out.long[:tokens] = np.repeat([chunk.sequence.is_long for chunk in chunks], sizes)
     return packed
 
 
-def _fill_cache_places(out: InputBatch, chunks: Sequence[Chunk], limits: Limits) -> None:
-    page_size, tokens = limits.page_size, out.query_starts[-1]
+def _fill_pages(out: InputBatch, chunks: Sequence[Chunk], page_size: int) -> None:
+    tokens = out.query_starts[-1]
     for table, written in enumerate(out.write_pages):
         found = []
         for sequence, start, size, _ in chunks:
@@ -98,17 +111,53 @@ def _fill_cache_places(out: InputBatch, chunks: Sequence[Chunk], limits: Limits)
             else:
                 found += [pages[position // page_size] for position in range(start, start + size)]
         written[:tokens], written[tokens:] = found, RESERVED_PAGE
+
+
+def _fill_entries(out: InputBatch, chunks: Sequence[Chunk]) -> None:
     first = 0
-    for row, (sequence, start, size, _) in enumerate(chunks if limits.state_entries else ()):
-        assert sequence.state is not None
-        out.read_entries[row] = sequence.state.source
-        for length, entry in (*sequence.state.snapshots, (start + size, sequence.state.own)):
-            out.write_entries[first + length - 1 - start] = entry
+    for row, (sequence, start, size, _) in enumerate(chunks):
+        state = sequence.state
+        assert state is not None
+        places = {start + size: state.own}  # by the length of the sequence that they stand for
+        if state.drafts:  # a draft model computes its step's tokens in several chunks
+            lengths = range(sequence.num_computed_tokens, -1, -1)
+            places = dict(zip(lengths, [state.own, *state.spares[: state.drafts]], strict=False))
+        out.read_entries[row] = places.get(start, state.source)
+        for length, entry in (*state.snapshots, *places.items()):
+            if start < length <= start + size:
+                out.write_entries[first + length - 1 - start] = entry
         first += size
 
 
-def pack_pairs(pairs: Sequence[tuple[int, int]], bucket: int, padding: int) -> np.ndarray:
-    """Returns [bucket, 2]: a token's index in the step, and its slot or the next token."""
-    packed = np.full((bucket, 2), (0, padding), np.int32)
-    packed.flat[: 2 * len(pairs)] = [*chain.from_iterable(pairs)]  # NumPy is slow to read tuples
+def _fill_unsure(out: InputBatch, chunks: Sequence[Chunk]) -> None:
+    for sequence, start, _, _ in chunks:
+        if sequence.in_flight > 1 and start >= len(sequence.tokens):
+            out.unsure[sequence.slot] = 1
+            if state := sequence.state:
+                out.entries[sequence.slot, : 1 + len(state.spares)] = state.own, *state.spares
+
+
+def with_next_ids(packed: np.ndarray, chunks: Sequence[Chunk], limits: Limits) -> np.ndarray:
+    """Copies a step for a head, which takes at each position the id of the token after it."""
+    out = fields(packed := packed.copy(), limits)
+    out.ids[:-1] = out.ids[1:]
+    out.ids[out.query_starts[1 : len(chunks) + 1] - 1] = [
+        FROM_DEVICE if samples else sequence.tokens[start + size]
+        for sequence, start, size, samples in chunks
+    ]
+    return packed
+
+
+def sample_width(limits: Limits) -> int:
+    """With speculation, a sampled row also counts its slot's drafts before it and after it."""
+    return 4 if limits.max_drafts else 2
+
+
+def pack_pairs(
+    pairs: Sequence[tuple[int, ...]], bucket: int, padding: int, width: int = 2
+) -> np.ndarray:
+    """Returns [bucket, width]. A row starts with an index, and then a slot or the next token."""
+    packed = np.zeros((bucket, width), np.int32)
+    packed[:, 1] = padding
+    packed.flat[: width * len(pairs)] = [*chain.from_iterable(pairs)]  # NumPy reads tuples slowly
     return packed

@@ -1,6 +1,7 @@
 """Cuts the layers into consecutive groups, each of which runs as one program."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..architecture import LayerKind
@@ -26,12 +27,17 @@ class LayerGroup(NamedTuple):
         return caches
 
 
-def one_group(kinds: Sequence[LayerKind], cache: CacheLayout) -> list[LayerGroup]:
-    return [_group(kinds, cache, range(len(kinds)), merge_plans=True)]
+def fewest_groups(
+    kinds: Sequence[LayerKind], cache: CacheLayout, cuts: Sequence[int] = ()
+) -> list[LayerGroup]:
+    spans = _spans(len(kinds), len(kinds), cuts)
+    return [_group(kinds, cache, layers, merge_plans=True) for layers in spans]
 
 
-def group_layers(kinds: Sequence[LayerKind], cache: CacheLayout) -> list[LayerGroup]:
-    """Groups that are wired alike share a program.
+def group_layers(
+    kinds: Sequence[LayerKind], cache: CacheLayout, cuts: Sequence[int] = ()
+) -> list[LayerGroup]:
+    """Groups that are wired alike share a program. A group starts at each layer in `cuts`.
 
     Compile time grows with the layers in distinct programs, and dispatch time with the number of
     groups, so their sum is minimised.
@@ -42,12 +48,15 @@ def group_layers(kinds: Sequence[LayerKind], cache: CacheLayout) -> list[LayerGr
     def cost(groups: list[LayerGroup]) -> int:
         return sum(map(len, {group.wiring for group in groups})) + len(groups)
 
-    layers = range(len(kinds))
     options = (
-        [_group(kinds, cache, layers[i : i + size], merge_plans) for i in layers[::size]]
+        [_group(kinds, cache, layers, merge_plans) for layers in _spans(len(kinds), size, cuts)]
         for size in range(1, len(kinds) + 1)
     )
     return min(options, key=cost)
+
+
+def _spans(count: int, size: int, cuts: Sequence[int]) -> list[range]:
+    return [range(*pair) for pair in pairwise(sorted({*range(0, count, size), *cuts, count}))]
 
 
 def _group(

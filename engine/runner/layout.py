@@ -3,24 +3,43 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from ..architecture import Architecture
+from ...sampling.shapes import Array
+from ..architecture import Architecture, LayerKind
 from ..architecture.state import LayerState, PagedState
 from ..attention.backend import AttentionBackend
 from ..attention.cache import page_shapes
 from ..config import EngineConfig, Numerics
-from ..distributed.sharding import SHARDED
+from ..distributed.sharding import SHARDED, can_shard_over
+from ..errors import StartupError
 from ..limits import Limits
-from ..loader.assemble import Weights, abstract_weights
+from ..loader.assemble import FlatModule, Weights, abstract_weights
 from ..loader.checkpoint import Checkpoint
+from ..loader.heads import HeadCheckpoint, open_draft_model, open_head
+from ..models.decoder import EmbedAndHead
+from ..models.heads.head import Head
 from .backends.backend_selector import ChooseBackend, backend_or_xla, choose_backend
 from .cache_layout import CacheLayout, arrange_cache
-from .cache_size import CacheCosts
+from .cache_size import CacheCosts, join_costs
 from .memory import choose_limits, choose_page_size, float32_fits, warn_of_reduced_limits
+
+Leaves = list[Array]  # a module's weights, flattened
+DrafterSource = Checkpoint | HeadCheckpoint | None
+
+
+class HeadLayout(NamedTuple):
+    """A head that drafts. Its state is the last layer's in the model's `CacheLayout`."""
+
+    arch: Architecture
+    taps: tuple[int, ...]  # the model's layers whose inputs it reads
+    shapes: FlatModule
+
+    def module(self, weights: Leaves) -> Head:
+        return self.shapes.structure.unflatten(weights)
 
 
 @dataclass(frozen=True)
@@ -34,6 +53,11 @@ class ModelLayout:
     costs: CacheCosts
     limits: Limits
     quantization: str | None = None  # the checkpoint's format, or int8
+    head: HeadLayout | None = None
+    draft: "ModelLayout | None" = None  # the draft model, which has a cache of its own
+
+    def embed_and_head(self, weights: Leaves) -> EmbedAndHead:
+        return self.shapes.embed_and_head.structure.unflatten(weights)
 
     @property
     def buffers(self) -> list[tuple[jax.ShapeDtypeStruct, ...]]:
@@ -62,6 +86,23 @@ class ModelLayout:
         return self.costs.tokens_in(self.limits.pool_sizes)
 
 
+class _Model(NamedTuple):
+    """A model, once its kernels and dtypes are chosen."""
+
+    arch: Architecture
+    backend: AttentionBackend
+    numerics: Numerics
+    quantization: str | None = None
+
+
+def open_drafter(config: EngineConfig, source: Checkpoint) -> DrafterSource:
+    """The drafter's files, if it has any. Raises `StartupError` if it does not fit the model."""
+    method = config.speculative_config and config.speculative_config.method
+    if method == "draft_model":
+        return open_draft_model(config, source)
+    return open_head(config, source) if method in ("mtp", "eagle3") else None
+
+
 def plan_layout(
     config: EngineConfig,
     source: Checkpoint,
@@ -69,22 +110,45 @@ def plan_layout(
     free: int,
     choose: ChooseBackend = choose_backend,
     platform: str | None = None,
+    drafter: DrafterSource = None,
 ) -> ModelLayout:
     """Choose the backend, dtypes and limits. Raises `StartupError` if the model cannot fit.
 
     `free` is the bytes that the engine may fill on one device. `platform` overrides that of the
-    mesh, whose devices may only stand in for the real ones.
+    mesh, whose devices may only stand in for the real ones. `drafter` is opened if it is not given.
     """
     arch, platform = source.arch, str(platform or mesh.devices[0].platform)
     page_size = choose_page_size(config, arch, platform)
     wanted, _ = backend_or_xla(config.attention_backend, page_size, platform)
-    numerics = _choose_numerics(config, source, mesh, free, wanted, platform)
-    backend = choose(config.attention_backend, page_size, arch, numerics, mesh)
-    if backend != wanted:  # XLA serves in its place, or an option of the TPU's is off
-        numerics = _choose_numerics(config, source, mesh, free, backend, platform)
-    layout = _fit_to_memory(config, arch, mesh, free, backend, platform, numerics)
+
+    def settle(source: Checkpoint, own: EngineConfig, more: tuple[LayerKind, ...] = ()) -> _Model:
+        arch = source.arch
+        numerics = _choose_numerics(own, source, mesh, free, wanted, platform)
+        tested = replace(arch, layers=arch.layers + more)
+        backend = choose(config.attention_backend, page_size, tested, numerics, mesh)
+        if backend != wanted:  # XLA serves in its place, or an option of the TPU's is off
+            numerics = _choose_numerics(own, source, mesh, free, backend, platform)
+        return _Model(arch, backend, numerics, source.quantization)
+
+    drafter, draft, head = drafter or open_drafter(config, source), None, None
+    if isinstance(drafter, HeadCheckpoint):
+        kind = drafter.head.arch.layers[0]
+        model = settle(source, config, (LayerKind(kind.mixer, kind.mlp),))
+        head = HeadLayout(
+            drafter.head.arch, drafter.head.taps, drafter.abstract(model.numerics, mesh)
+        )
+    else:
+        model = settle(source, config)
+    if isinstance(drafter, Checkpoint):
+        if not can_shard_over(drafter.arch, mesh.size):
+            raise StartupError(
+                f"the draft model's heads do not divide among {mesh.size} devices, as the model's "
+                "do; choose another draft model or --tensor-parallel-size"
+            )
+        draft = settle(drafter, replace(config, max_model_len=None, block_size=page_size))
+    layout = _fit_to_memory(config, mesh, free, model, head, draft)
     warn_of_reduced_limits(config, arch, layout.limits)
-    return replace(layout, quantization=source.quantization)
+    return layout
 
 
 def _choose_numerics(
@@ -110,7 +174,7 @@ def _choose_numerics(
     exact = replace(numerics, dtype="float32")
     if numerics.native and not numerics.int8:
         # `stored_dtype` downloads the weights, so first refuse a model that cannot fit at all.
-        _fit_to_memory(config, arch, mesh, free, backend, platform, numerics)
+        _fit_to_memory(config, mesh, free, _Model(arch, backend, numerics))
         exact = replace(exact, stored_dtype=source.stored_dtype())
         if exact.stored_dtype == "float16":  # rounding it to bfloat16 would save nothing
             numerics = replace(numerics, stored_dtype="float16")
@@ -120,29 +184,50 @@ def _choose_numerics(
 
 def _fit_to_memory(
     config: EngineConfig,
-    arch: Architecture,
     mesh: Mesh,
     free: int,
-    backend: AttentionBackend,
-    platform: str,
-    numerics: Numerics,
+    model: _Model,
+    head: HeadLayout | None = None,
+    draft: _Model | None = None,
 ) -> ModelLayout:
-    """Size the KV cache and the buckets around the weights, or raise `DoesNotFitError`."""
-    shapes = abstract_weights(arch, numerics, mesh)
-    states = arch.states(mesh.size)
-    cache = arrange_cache(states)
-    costs = _measure(cache, states, backend, numerics, choose_page_size(config, arch, platform))
-    limits = choose_limits(
+    """Size the KV cache and the buckets around the weights, or raise `DoesNotFitError`.
+
+    A draft model's cache gets room for as many tokens as the model's.
+    """
+    platform = model.numerics.platform
+    page_size = choose_page_size(config, model.arch, platform)
+    models = [model, draft] if draft else [model]
+    shapes = [abstract_weights(each.arch, each.numerics, mesh) for each in models]
+    states = [each.arch.states(mesh.size) for each in models]
+    states[0] += head.arch.states(mesh.size) if head else []
+    caches = list(map(arrange_cache, states))
+    costs = [
+        _measure(cache, own, each.backend, each.numerics, page_size)
+        for cache, own, each in zip(caches, states, models, strict=True)
+    ]
+    weights = [*shapes, head.shapes] if head else shapes
+    joint = choose_limits(
         config,
-        arch,
+        model.arch,
         platform,
-        native=numerics.native,
+        native=model.numerics.native,
         devices=mesh.size,
-        weight_bytes=shapes.bytes_per_device,
-        costs=costs,
+        weight_bytes=sum(each.bytes_per_device for each in weights),
+        costs=join_costs(costs),
         free=free,
+        drafter=head.arch if head else draft and draft.arch,
     )
-    return ModelLayout(arch, mesh, numerics, shapes, backend, cache, costs, limits)
+    layouts, pools = [], iter(joint.pool_sizes)
+    for each, weight_shapes, cache, own in zip(models, shapes, caches, costs, strict=True):
+        limits = replace(
+            joint,
+            pool_sizes=tuple(next(pools) for _ in own.page_bytes),
+            tables=own.tables,
+            state_entries=joint.state_entries * bool(own.entry_bytes),
+        )
+        fixed = each.arch, mesh, each.numerics, weight_shapes, each.backend
+        layouts.append(ModelLayout(*fixed, cache, own, limits, each.quantization))
+    return replace(layouts[0], head=head, draft=layouts[1] if draft else None)
 
 
 def _measure(

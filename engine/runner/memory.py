@@ -20,6 +20,8 @@ from .cache_size import CacheCosts, size_cache
 logger = logging.getLogger(__name__)
 
 WORKSPACE_BYTES = 10**9  # compiled programs, the autotuner, and all that is not counted by shape
+# Beyond about this many rows a step is bound by arithmetic, so drafts have nothing to gain.
+CPU_VERIFIED_ROWS, ACCELERATOR_VERIFIED_ROWS = 32, 256
 TPU_PAGE_TABLE_ENTRIES = 2**17  # the kernel keeps the page table in 1 MiB of scalar memory
 
 
@@ -61,12 +63,21 @@ def sampler_temporaries(arch: Architecture, rows: int, devices: int) -> int:
     return 5 * 4 * arch.vocab_size * -(-rows // devices)
 
 
-def _workspace(arch: Architecture, platform: str, tokens: int, slots: int, devices: int) -> int:
+def _workspace(
+    arch: Architecture,
+    platform: str,
+    tokens: int,
+    rows: int,
+    devices: int,
+    drafter: Architecture | None,
+) -> int:
     """The bytes that one device needs besides the weights and the cache."""
-    token_counts = 4 * arch.vocab_size * slots
-    size = WORKSPACE_BYTES + token_counts + sampler_temporaries(arch, slots, devices)
+    token_counts = 4 * arch.vocab_size * rows
+    size = WORKSPACE_BYTES + token_counts + sampler_temporaries(arch, rows, devices)
     if platform != "cpu":
         size += forward_temporaries(arch, tokens, devices)
+        if drafter:  # the hidden states that pass between the model and its drafter
+            size += 4 * 4 * tokens * max(arch.hidden_size, drafter.hidden_size)
     if platform == "gpu":
         # Loading leaves a hole in the pool where the last layer's unfused tensors were. It is too
         # small for a layer's cache, and XLA never compacts a GPU's pool.
@@ -121,13 +132,24 @@ def choose_limits(
     weight_bytes: int,
     costs: CacheCosts,
     free: int,
+    drafter: Architecture | None = None,
 ) -> Limits:
     """Raises `DoesNotFitError`. All sizes are bytes on one device."""
     on_cpu, page_size = platform == "cpu", costs.page_size
     max_num_batched_tokens, slots = _batch_limits(config, platform)
     context = _max_model_len(config, arch)
 
-    fixed = weight_bytes + _workspace(arch, platform, max_num_batched_tokens, slots, devices)
+    drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    if drafts >= max_num_batched_tokens:
+        raise StartupError(
+            f"{drafts} speculative tokens need a --max-num-batched-tokens of at least {drafts + 1}"
+        )
+    verified = max(CPU_VERIFIED_ROWS if on_cpu else ACCELERATOR_VERIFIED_ROWS, 1 + drafts)
+    rows = max(slots, min(slots * (1 + drafts), verified, max_num_batched_tokens))
+
+    fixed = weight_bytes + _workspace(
+        arch, platform, max_num_batched_tokens, rows, devices, drafter
+    )
     room = free - fixed
     budget = min(room, CPU_CACHE_BYTES // devices) if on_cpu else room
     if config.kv_cache_tokens:  # recurrent state comes on top of the pages that were asked for
@@ -141,6 +163,7 @@ def choose_limits(
         longest=arch.context_length,
         slots=slots,
         chunk=max_num_batched_tokens,
+        drafts=drafts,
     )
     if cache.bytes > room:
         remedy = "lower --kv-cache-tokens"
@@ -157,11 +180,12 @@ def choose_limits(
         )
     context = cache.context
     most_tokens = sum(cache.pools) * page_size or max_num_batched_tokens
-    max_num_batched_tokens = min(max_num_batched_tokens, max(slots, most_tokens))
+    max_num_batched_tokens = min(max_num_batched_tokens, max(slots, most_tokens, drafts + 1))
     switch = arch.rotary_switch
     # The CPU kernels skip padding, so they need few buckets.
     first_buckets = (1, 4, 8, 16, 32, 64, 128, 192, 256) if on_cpu else (16,)
-    row_buckets = _buckets((1, 4, 16) if on_cpu else (8,), slots)
+    first_rows = ((1, 4, 8, 16) if drafts else (1, 4, 16)) if on_cpu else (8,)
+    row_buckets = _buckets(first_rows, min(rows, max_num_batched_tokens))
     return Limits(
         max_model_len=context,
         max_num_seqs=slots,
@@ -171,6 +195,7 @@ def choose_limits(
         tables=costs.tables,
         state_entries=cache.entries,
         rotary_switch=switch if switch and switch < context else None,
+        max_drafts=drafts,
         token_buckets=_buckets((1, 4, 16, 64) if native else first_buckets, max_num_batched_tokens),
         # Row buckets round up to the device count, since sampling is sharded by row.
         row_buckets=tuple(sorted({round_up(rows, devices) for rows in row_buckets})),

@@ -11,14 +11,15 @@ from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import Sampled
 from ...sampling.ops.state import flatten_row
 from ...sampling.rows import Rows
+from ..limits import Limits
 from ..scheduler.scheduler import Chunk
 from ..scheduler.sequence import Sequence
 from .executor import Command, Executor, idle_row
-from .input_batch import bucket_for, pack_pairs, pack_step
+from .input_batch import bucket_for, pack_pairs, pack_step, sample_width, with_next_ids
 
 RECOUNT_TOKENS = 1024
 
-Pairs = list[tuple[int, int]]
+Pairs = list[tuple[int, ...]]
 Broadcast = Callable[[int, tuple[np.ndarray, ...]], None]
 
 
@@ -28,6 +29,7 @@ class ModelRunner:
         self.executor = executor
         self.limits = executor.layout.limits
         self._broadcast = broadcast
+        self._packed = np.zeros(0, np.int32)  # the last step
 
     def warm_up(self) -> None:
         """Runs every program at every shape, as the step will call it, on padding alone."""
@@ -45,6 +47,8 @@ class ModelRunner:
                 self._sample([], {}, bucket).tokens.block_until_ready()
                 bar.update()
             self.hold([])
+            if limits.max_drafts:
+                self._warm_up_drafters()
             jax.block_until_ready(self.score([]))
             bar.update()
 
@@ -59,14 +63,17 @@ class ModelRunner:
                 self._recount(sequence.slot, output[start : start + RECOUNT_TOKENS])
 
     def forward(self, chunks: list[Chunk]) -> None:
-        bucket = bucket_for(sum(chunk.size for chunk in chunks), self.limits.token_buckets)
-        self._run(Command.FORWARD, pack_step(chunks, self.limits, bucket))
+        self._packed = _pack(chunks, self.limits)
+        self._run(Command.FORWARD, self._packed)
 
     def forward_is_done(self) -> bool:
         return self.executor.hidden.is_ready()
 
     def sample(self, pairs: Pairs, masks: Mapping[int, np.ndarray]) -> Sampled:
-        """Samples a row for each (token's index in the step, slot). `masks` is keyed by row."""
+        """Samples a row for each (token's index in the step, slot). `masks` is keyed by row.
+
+        With speculation, each also has the number of its slot's drafts before it, and after it.
+        """
         return self._sample(pairs, masks, bucket_for(len(pairs), self.limits.row_buckets))
 
     def hold(self, pairs: Pairs) -> None:
@@ -80,6 +87,67 @@ class ModelRunner:
             Command.SCORE, pack_pairs(pairs, self.limits.prompt_logprobs_rows, padding=0)
         )
 
+    def guess(self, guesses: list[tuple[Sequence, list[int]]]) -> None:
+        """Sends the host's drafts: for each sequence, the tokens that may follow its known ones."""
+        limits = self.limits
+        rows = pack_pairs([], limits.max_num_seqs, limits.padding_slot, 3 + 2 * limits.max_drafts)
+        for row, (sequence, tokens) in zip(rows, guesses, strict=False):
+            row[: 2 + len(tokens)] = len(sequence.tokens), sequence.slot, *tokens
+        self._run(Command.GUESS, rows)
+
+    def propose(self, rows: Pairs, bucket: int | None = None) -> None:
+        """Draws a draft for each (index into the drafter's output, slot, number of earlier drafts).
+
+        A head's output is indexed by slot.
+        """
+        bucket = bucket or bucket_for(len(rows), self.limits.row_buckets)
+        self._run(Command.PROPOSE, pack_pairs(rows, bucket, self.limits.padding_slot, 3))
+
+    def read_drafts(self, sequence: Sequence, count: int) -> list[int]:
+        """Returns the drafts that follow its known tokens. It waits only for the drafters."""
+        ring, length = np.asarray(self.executor.recent.tokens)[sequence.slot], len(sequence.tokens)
+        return ring.take(range(length, length + count), mode="wrap").tolist()
+
+    def set_draft_pages(self, slot: int, pages: list[list[int]]) -> None:
+        self._run(Command.DRAFT_PAGES, _pack_pages(slot, pages, self.draft_limits))
+
+    def forward_draft(self, chunks: list[Chunk]) -> None:
+        self._run(Command.DRAFT_FORWARD, _pack(chunks, self.draft_limits))
+
+    def follow_with_head(self, chunks: list[Chunk]) -> None:
+        """Runs the head over the last step's chunks, once their tokens have been sampled."""
+        self._run_head(with_next_ids(self._packed, chunks, self.limits), follows=True)
+
+    def forward_head(self, chunks: list[Chunk]) -> None:
+        """Runs the head on its own last output and draft. Each chunk is one token that samples."""
+        self._run_head(with_next_ids(_pack(chunks, self.limits), chunks, self.limits))
+
+    def wait(self) -> None:
+        """Blocks until the device has drawn all the tokens and drafts that it was asked for."""
+        self.executor.recent.tokens.block_until_ready()
+
+    @property
+    def draft_limits(self) -> Limits:
+        assert self.executor.draft is not None
+        return self.executor.draft.layout.limits
+
+    def _warm_up_drafters(self) -> None:
+        limits, layout = self.limits, self.executor.layout
+        self.guess([])
+        if layout.draft:
+            self.set_draft_pages(limits.padding_slot, [])
+        for bucket in limits.token_buckets:
+            if layout.draft:
+                self._run(Command.DRAFT_FORWARD, pack_step([], self.draft_limits, bucket))
+            elif layout.head:
+                self._run_head(pack_step([], limits, bucket))
+        for bucket in limits.slot_buckets if layout.draft or layout.head else ():
+            self.propose([], bucket)
+        self.wait()
+
+    def _run_head(self, packed: np.ndarray, follows: bool = False) -> None:
+        self._run(Command.HEAD, packed, np.array([follows], np.int32))
+
     def _run(self, command: Command, *arrays: np.ndarray) -> Any:
         self._broadcast(command, arrays)
         return self.executor.run(command, *arrays)
@@ -88,21 +156,28 @@ class ModelRunner:
         packed = np.empty((len(masks), 1 + self.executor.mask_words), np.int32)
         for line, (row, mask) in zip(packed, masks.items(), strict=True):
             line[0], line[1:] = row, mask
-        sampled = self._run(
-            Command.SAMPLE, pack_pairs(pairs, bucket, self.limits.padding_slot), packed
-        )
+        rows = pack_pairs(pairs, bucket, self.limits.padding_slot, sample_width(self.limits))
+        sampled = self._run(Command.SAMPLE, rows, packed)
         sampled.tokens.copy_to_host_async()
         return sampled
 
     def _write_slot(self, slot: int, pages: list[list[int]], row: Rows) -> None:
-        limits = self.limits
-        tables = np.zeros((len(limits.tables), limits.pages_for(limits.max_model_len)), np.int32)
-        for table, held in enumerate(pages):
-            tables[table, : len(held)] = held
-        packed = np.concatenate([[slot], tables.reshape(-1), flatten_row(row)], dtype=np.int32)
+        packed = np.concatenate([_pack_pages(slot, pages, self.limits), flatten_row(row)])
         self._run(Command.ADMIT, packed)
 
     def _recount(self, slot: int, tokens: list[int]) -> None:
         packed = np.full(1 + RECOUNT_TOKENS, -1, np.int32)
         packed[: 1 + len(tokens)] = slot, *tokens
         self._run(Command.RECOUNT, packed)
+
+
+def _pack(chunks: list[Chunk], limits: Limits) -> np.ndarray:
+    bucket = bucket_for(sum(chunk.size for chunk in chunks), limits.token_buckets)
+    return pack_step(chunks, limits, bucket)
+
+
+def _pack_pages(slot: int, pages: list[list[int]], limits: Limits) -> np.ndarray:
+    tables = np.zeros((len(limits.tables), limits.pages_for(limits.max_model_len)), np.int32)
+    for table, held in enumerate(pages):
+        tables[table, : len(held)] = held
+    return np.concatenate([[slot], tables.reshape(-1)], dtype=np.int32)

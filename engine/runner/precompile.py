@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Traced
 from tqdm import tqdm
@@ -13,8 +14,8 @@ from tqdm import tqdm
 from ...sampling.bitmask import grammar_word_count
 from ..distributed.devices import free_host_memory, usable_cores
 from ..distributed.sharding import REPLICATED, SHARDED
-from .executor import initial_state
-from .input_batch import pack_pairs, pack_step
+from .executor import initial_head_outputs, initial_state
+from .input_batch import pack_pairs, pack_step, sample_width
 from .layout import ModelLayout
 from .programs import Programs
 
@@ -32,15 +33,17 @@ class Tracer:
         self._layout, self._programs, self._limits = layout, programs, layout.limits
         self._caches: Any = layout.buffers
         self._embed_and_head = layout.shapes.embed_and_head.leaves
+        self._head = layout.head.shapes.leaves if layout.head else []
         state = jax.eval_shape(lambda: initial_state(layout))
-        self._state, self._page_tables, self._last_tokens, self._held = self._replicated(state)
+        self._state, self._page_tables, self._recent, self._held = self._replicated(state)
         self._hidden = self._array(
             (self._limits.max_num_batched_tokens, layout.arch.hidden_size), "float32"
         )
+        self._head_outputs = self._replicated(initial_head_outputs(layout))
+        self._draft = layout.draft and programs.draft and Tracer(layout.draft, programs.draft)
 
     def forward(self, tokens: int) -> list[Traced]:
         """The programs of a forward pass in the order of their calls. Shared ones are repeated."""
-        layout, groups = self._layout, self._programs.layer_groups
         traced: dict[Any, Traced] = {}
         calls: list[Traced] = []
 
@@ -51,13 +54,13 @@ class Tracer:
             outputs = calls[-1].out_info
             return jax.tree.map(lambda x: self._array(x.shape, x.dtype, x.sharding.spec), outputs)
 
+        layers = [layer.leaves for layer in self._layout.shapes.layers]
         self._programs.forward(
             trace,
-            self._embed_and_head,
-            [[layout.shapes.layers[index].leaves for index in group.layers] for group in groups],
+            self._programs.arrange(self._embed_and_head, layers, self._head),
             pack_step([], self._limits, tokens),
             self._page_tables,
-            self._last_tokens,
+            self._recent,
             self._caches,
         )
         return calls
@@ -65,7 +68,10 @@ class Tracer:
     def sample(self, rows: int) -> Traced:
         words = grammar_word_count(self._layout.arch.vocab_size)
         grammar = self._array((rows, words), "int32", SHARDED)
-        pairs, state = pack_pairs([], rows, 0), (self._state, self._last_tokens)
+        pairs, state = (
+            pack_pairs([], rows, 0, sample_width(self._limits)),
+            (self._state, self._recent),
+        )
         return self._programs.sample.trace(
             self._embed_and_head, self._hidden, self._held, pairs, grammar, *state
         )
@@ -74,9 +80,32 @@ class Tracer:
         pairs = pack_pairs([], self._limits.prompt_logprobs_rows, 0)
         return self._programs.score_prompt.trace(self._embed_and_head, self._hidden, pairs)
 
+    def drafter_forward(self, tokens: int) -> list[Traced]:
+        """The programs of a pass of the draft model or of the head, if there is either."""
+        layout, limits = self._layout, self._limits
+        if not layout.head:
+            return self._draft.forward(tokens) if self._draft else []
+        shape = limits.max_num_batched_tokens, layout.head.arch.hidden_size
+        traced = self._programs.run_head.trace(
+            *(self._embed_and_head, self._head, pack_step([], limits, tokens), self._page_tables),
+            *(self._recent, self._array(shape, "float32"), np.zeros(1, np.int32)),
+            *(self._recent.rejected, self._head_outputs),
+            self._caches[layout.cache.places[-1].buffer],
+        )
+        return [traced]
+
+    def propose(self, rows: int) -> Traced:
+        ends = (self._draft or self)._embed_and_head
+        hidden = self._draft._hidden if self._draft else self._head_outputs
+        return self._programs.propose.trace(
+            ends, self._head, hidden, pack_pairs([], rows, 0, 3), self._state, self._recent
+        )
+
     def every_bucket(self) -> Iterator[Traced]:
         for tokens in self._limits.token_buckets:
-            yield from dict.fromkeys(self.forward(tokens))
+            yield from dict.fromkeys(self.forward(tokens) + self.drafter_forward(tokens))
+        if self._layout.head or self._draft:
+            yield from map(self.propose, self._limits.slot_buckets)
         yield from map(self.sample, self._limits.row_buckets)
         yield self.score_prompt()
 

@@ -14,9 +14,10 @@ from ..distributed.compilations import persist_compilations
 from ..distributed.devices import usable_memory
 from ..distributed.multihost import Hosts
 from ..distributed.sharding import choose_mesh
-from ..loader.assemble import load_weights
+from ..loader.assemble import FlatModule, Reader, Weights, load_weights
 from ..loader.checkpoint import Checkpoint
 from ..loader.dummy import dummy_reader
+from ..loader.heads import HeadCheckpoint
 from .backends.backend_selector import (
     BARE_TPU_KERNEL,
     TPU_OPTIONS,
@@ -26,7 +27,7 @@ from .backends.backend_selector import (
 from .backends.fallback import KernelError, on_all_hosts, report_fallback
 from .executor import Command, Executor
 from .input_batch import pack_step
-from .layout import ModelLayout, plan_layout
+from .layout import DrafterSource, ModelLayout, open_drafter, plan_layout
 from .memory import gigabytes, report_share
 from .precompile import compile_ahead
 from .programs import Programs
@@ -39,16 +40,18 @@ def start_executor(
 ) -> Executor:
     """Load the model with its platform's kernels or, if they fail, with the XLA backend."""
     devices, arch = hosts.devices(), source.arch
+    drafter = open_drafter(config, source)
     persist_compilations()
     disabled = disabled_options(config)
     flags = [config.attention_backend, disabled, config.tensor_parallel_size, config.load_format]
+    flags.append(config.speculative_config and replace(config.speculative_config, model=None))
     hosts.check_same_on_all_hosts("their model or flags", repr([arch, source.quantization, flags]))
     mesh = choose_mesh(arch, devices, config.tensor_parallel_size, jax.local_device_count())
     share = config.gpu_memory_utilization
     free = hosts.all_reduce_min(usable_memory(mesh.local_devices, share, shares_process))
     report_share(config, mesh.devices[0].platform, free)
     try:
-        return _load(config, source, hosts, mesh, free, disabled)
+        return _load(config, source, drafter, hosts, mesh, free, disabled)
     except KernelError as error:
         fault = str(error)
     gc.collect()  # the failed attempt's weights and cache must go first
@@ -56,12 +59,14 @@ def start_executor(
     if (mesh.devices[0].platform if wanted == "auto" else wanted) == "tpu":
         report_fallback(fault, BARE_TPU_KERNEL)
         try:
-            return _load(config, source, hosts, mesh, free, TPU_OPTIONS)
+            return _load(config, source, drafter, hosts, mesh, free, TPU_OPTIONS)
         except KernelError as error:
             fault = str(error)
         gc.collect()
     try:
-        executor = _load(replace(config, attention_backend="xla"), source, hosts, mesh, free)
+        executor = _load(
+            replace(config, attention_backend="xla"), source, drafter, hosts, mesh, free
+        )
     except Exception:  # the kernels may be blameless, so this error is the one to raise
         logger.error("The start failed with the XLA backend too. With the kernels, %s", fault)
         raise
@@ -72,6 +77,7 @@ def start_executor(
 def _load(
     config: EngineConfig,
     source: Checkpoint,
+    drafter: DrafterSource,
     hosts: Hosts,
     mesh: Mesh,
     free: int,
@@ -82,16 +88,28 @@ def _load(
         choose_backend,
         all_agree=lambda passed: bool(hosts.all_reduce_min(passed)),
         disabled=disabled,
+        drafts=config.speculative_config is not None,
     )
 
     def plan() -> ModelLayout:
-        layout = plan_layout(config, source, mesh, free, choose)
+        layout = plan_layout(config, source, mesh, free, choose, drafter=drafter)
         hosts.check_same_on_all_hosts("their flags", repr([layout.numerics, layout.limits]))
         return layout
 
-    layout, dummy = plan(), config.load_format == "dummy"
-    read = dummy_reader(layout.arch, layout.numerics.dtype, mesh) if dummy else source.reader()
-    if source.arch != layout.arch:  # the weights have a head that config.json did not tell of
+    def reader(source: Checkpoint, layout: ModelLayout) -> Reader:
+        return dummy_reader(layout.arch, layout.numerics.dtype, mesh) if dummy else source.reader()
+
+    def architectures() -> list[object]:
+        own = drafter.head if isinstance(drafter, HeadCheckpoint) else drafter and drafter.arch
+        return [source.arch, own]
+
+    stated, layout, dummy = architectures(), plan(), config.load_format == "dummy"
+    read = reader(source, layout)
+    if isinstance(drafter, HeadCheckpoint):
+        drafter.resolve()
+    elif drafter and not dummy:
+        drafter.reader()
+    if architectures() != stated:  # the weights differ from what config.json told of them
         hosts.barrier()
         layout = plan()
     arch, numerics = layout.arch, layout.numerics
@@ -109,12 +127,21 @@ def _load(
         "random weights" if dummy else "weights",
         source.quantization or numerics.weight_dtype,
     )
-    executor = Executor(layout, programs, load_weights(read, arch, numerics, mesh))
+    weights = load_weights(read, arch, numerics, mesh)
+    drafter_weights: Weights | FlatModule | None = None
+    if isinstance(drafter, HeadCheckpoint):
+        drafter_weights = drafter.load(numerics, mesh)
+    elif drafter and (draft := layout.draft):
+        drafter_weights = load_weights(reader(drafter, draft), draft.arch, draft.numerics, mesh)
+    executor = Executor(layout, programs, weights, drafter_weights)
     hosts.barrier()  # a host that starts slowly would make the first collective time out
 
     def run_forward(tokens: int) -> None:
         executor.run(Command.FORWARD, pack_step([], layout.limits, tokens))
         jax.block_until_ready((executor.hidden, executor.caches))
+        if draft := executor.draft:
+            executor.run(Command.DRAFT_FORWARD, pack_step([], draft.layout.limits, tokens))
+            jax.block_until_ready((draft.hidden, draft.caches))
 
     # A kernel is loaded at its first launch. In the warm-up, followers could no longer fall back.
     for tokens in layout.limits.token_buckets if has_kernels else ():

@@ -86,24 +86,28 @@ class KVCacheManager:
         A windowed table first gives back the pages that have left its window, and takes only the
         chunk's. A full one takes those of all known tokens, so that a prompt's rest has its room.
         """
-        size, start = self._page_size, sequence.num_computed_tokens
-        self.cache_full_pages(sequence)
-        tables = list(zip(self._tables, sequence.pages, strict=True))
-        for (table, pool), pages in tables:
-            column = table.first_page(start, size) - 1
-            while column >= 0 and pages[column] != RESERVED_PAGE:
-                pool.release([pages[column]])
-                pages[column], column = RESERVED_PAGE, column - 1
-        for (table, pool), pages in tables:
-            length = end if table.window else max(end, len(sequence.tokens))
-            if (missing := -(-length // size) - len(pages)) > 0:
-                if (fresh := pool.acquire(missing)) is None:
-                    return False
-                pages += fresh
-        if self.states and sequence.state and self.prefix_caching:
-            hashes = self._page_hashes(sequence, (end - 1) // size)
+        start = sequence.num_computed_tokens
+        if not self._reserve_pages(sequence, start, end):
+            return False
+        # With drafts in flight, the host does not know where the chunk will start.
+        if self.states and sequence.state and self.prefix_caching and not sequence.drafts_in_flight:
+            hashes = self._page_hashes(sequence, (end - 1) // self._page_size)
             self.states.take_snapshots(sequence.state, start, end, hashes)
         return True
+
+    def reserve_drafts(self, sequence: Sequence, start: int, end: int, drafts: int) -> int:
+        """Finds room for drafts after the chunk [start, end). Returns how many of them have it."""
+        if not self._reserve_pages(sequence, start, end + drafts):
+            return 0
+        if self.states and sequence.state:
+            return self.states.reserve_spares(sequence.state, drafts)
+        return drafts
+
+    def rewind(self, sequence: Sequence, rejected: int) -> None:
+        """Forgets rejected drafts. It must come before the accepted ones join `tokens`."""
+        sequence.num_computed_tokens -= rejected
+        if rejected and sequence.state:
+            sequence.state.rewind(rejected)
 
     def cache_full_pages(self, sequence: Sequence) -> None:
         """Offers the prefix cache those pages that are full, and whose tokens the host knows."""
@@ -132,6 +136,23 @@ class KVCacheManager:
             self.states.free(sequence.state)
         sequence.pages, sequence.state = [], None
         sequence.num_computed_tokens = sequence.num_cached_pages = 0
+
+    def _reserve_pages(self, sequence: Sequence, start: int, end: int) -> bool:
+        size = self._page_size
+        self.cache_full_pages(sequence)
+        tables = list(zip(self._tables, sequence.pages, strict=True))
+        for (table, pool), pages in tables:
+            column = table.first_page(start - sequence.drafts_in_flight, size) - 1
+            while column >= 0 and pages[column] != RESERVED_PAGE:
+                pool.release([pages[column]])
+                pages[column], column = RESERVED_PAGE, column - 1
+        for (table, pool), pages in tables:
+            length = end if table.window else max(end, len(sequence.tokens))
+            if (missing := -(-length // size) - len(pages)) > 0:
+                if (fresh := pool.acquire(missing)) is None:
+                    return False
+                pages += fresh
+        return True
 
     def _match(self, hashes: list[bytes]) -> tuple[int, int]:
         """Returns the longest prefix that can be reused, and the longest that full tables have.

@@ -2,6 +2,7 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,12 +11,14 @@ from ..stats import EngineStats
 from .kv_cache_manager import KVCacheManager
 from .sequence import Sequence
 
+SNAPSHOT_TOKENS = 256  # drafts pass over page boundaries, so a recurrent state stops this often
+
 
 class Chunk(NamedTuple):
-    """The tokens of one sequence that a step computes. A decode is a chunk of one token."""
+    """The tokens of one sequence that a step computes. A decode is one token, and its drafts."""
 
     sequence: Sequence
-    start: int  # the position of its first token
+    start: int  # the position of its first token, if all drafts in flight are accepted
     size: int
     samples: bool  # it reaches the end of the known tokens, so the next one is sampled
 
@@ -27,6 +30,7 @@ class SchedulerOutput:
     admitted: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     resumed: list[Sequence] = field(default_factory=list)  # their late masks have come
+    budget: int = 0  # the tokens that are left for drafts
 
 
 class Scheduler:
@@ -43,6 +47,7 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue with O(1) removal
         self.running: list[Sequence] = []
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
+        self.on_leaving: Callable[[Sequence], None] = lambda _: None  # it ends, or is preempted
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -53,6 +58,7 @@ class Scheduler:
         sequence.finished = True
         if sequence.slot is None:
             del self.waiting[sequence]
+            self.on_leaving(sequence)
         else:
             self._free(sequence)
 
@@ -62,10 +68,14 @@ class Scheduler:
         self.kv_cache.begin_step()
         if self.limits.rotary_switch:
             self._restart_long(self.limits.rotary_switch)
+        if self._lacks_states:
+            self._free_spares()
         for sequence in self.running:  # preemption shortens the list from its end
             length, start = len(sequence.tokens) + sequence.in_flight, sequence.num_computed_tokens
             if length >= sequence.max_length:
                 continue
+            if sequence.in_flight > 1 and self._next_landing(sequence, length - 1) == length:
+                continue  # it sits out a step, to learn whether it is really there
             if sequence.mask_was_late:
                 if not sequence.waits_for_mask:
                     step.resumed.append(sequence)
@@ -82,11 +92,48 @@ class Scheduler:
                 sequence = self.waiting.popitem(last=False)[0]
                 step.admitted.append(sequence)
                 budget -= self._add_chunk(step, sequence, len(sequence.tokens), budget)
+        step.budget = 0 if self._lacks_states else budget
         return step
+
+    def most_drafts(self, chunk: Chunk) -> int:
+        sequence, length = chunk.sequence, chunk.start + 1
+        if not sequence.decoding:
+            return 0
+        return min(self.limits.max_drafts, self._next_landing(sequence, length) - length - 1)
+
+    def add_drafts(self, chunk: Chunk, drafts: int) -> Chunk:
+        """Lengthens a decode by as many of these drafts as the cache has room for."""
+        sequence, start = chunk.sequence, chunk.start
+        drafts = self.kv_cache.reserve_drafts(sequence, start, start + 1, drafts)
+        sequence.num_computed_tokens += drafts
+        return chunk._replace(size=1 + drafts)
 
     def update_gauges(self) -> None:
         self.stats.running, self.stats.waiting = len(self.running), len(self.waiting)
         self.stats.cache_usage = self.kv_cache.usage
+
+    @property
+    def _lacks_states(self) -> bool:
+        """A request may be waiting for the recurrent state that drafts would take."""
+        limits = self.limits
+        return bool(
+            limits.max_drafts and limits.state_entries and self.waiting and self._free_slots
+        )
+
+    def _free_spares(self) -> None:
+        for sequence in self.running:
+            if self.kv_cache.states and sequence.state and not sequence.drafts_in_flight:
+                self.kv_cache.states.free_spares(sequence.state)
+
+    def _next_landing(self, sequence: Sequence, length: int) -> int:
+        """The next length at which the host must act, and which drafts therefore may not pass."""
+        landing, limits = sequence.max_length, self.limits
+        if limits.rotary_switch and not sequence.is_long:
+            landing = min(landing, limits.rotary_switch + 1)
+        if limits.state_entries and self.kv_cache.prefix_caching:
+            period = limits.pages_for(SNAPSHOT_TOKENS) * limits.page_size
+            landing = min(landing, -(-length // period) * period + 1)
+        return landing
 
     def _add_chunk(
         self, step: SchedulerOutput, sequence: Sequence, length: int, budget: int
@@ -114,7 +161,8 @@ class Scheduler:
         """As in transformers, a sequence that outgrows LongRoPE's switch is computed again."""
         for sequence in self.running[::-1]:
             length = len(sequence.tokens) + sequence.in_flight
-            if switch < length < sequence.max_length and not sequence.is_long:
+            outgrown = switch < length < sequence.max_length and not sequence.drafts_in_flight
+            if outgrown and not sequence.is_long:
                 self._preempt(sequence)
 
     def _admit(self, sequence: Sequence) -> bool:
@@ -149,4 +197,5 @@ class Scheduler:
         self.kv_cache.free(sequence)
         self.running.remove(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.mask_was_late = None, False
+        sequence.slot, sequence.mask_was_late, sequence.decoding = None, False, False
+        self.on_leaving(sequence)

@@ -48,8 +48,11 @@ class Sequence:
         self.tokens = request.prompt
         # A request that only scores its prompt samples one token too, and discards it.
         self.max_length = len(request.prompt) + max(1, request.max_tokens)
-        self.in_flight = 0  # 1 while a sampled token is still on the device
-        self.num_computed_tokens = 0  # tokens whose keys and values have been dispatched
+        # The most tokens that a step which is still on the device may add: one, and its drafts.
+        self.in_flight = 0
+        # Tokens whose keys and values have been dispatched, if all drafts in flight are accepted.
+        self.num_computed_tokens = 0
+        self.decoding = False  # it has been sampled since its admission, so it may have drafts
         # Positions that await prompt logprobs. Only choice 0 has any: it is admitted first and
         # preempted last.
         scores_prompt = choice == 0 and params.prompt_logprobs is not None
@@ -70,6 +73,10 @@ class Sequence:
     @property
     def waits_for_mask(self) -> bool:
         return self.mask_was_late and self.matcher is not None and self.matcher.mask is None
+
+    @property
+    def drafts_in_flight(self) -> int:
+        return max(self.in_flight - 1, 0)
 
     @property
     def output(self) -> list[int]:

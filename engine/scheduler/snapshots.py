@@ -26,6 +26,14 @@ class StateEntries:
     wanted: dict[int, bool]
     snapshots: list[tuple[int, int]] = field(default_factory=list)  # this step's (length, entry)
     latest: bytes | None = None  # the hash of its snapshot at the last boundary that it passed
+    # A step's last `drafts` tokens may be rejected. So the state that n of them have yet to change
+    # goes to `spares[n - 1]`, which changes places with `own` if n are rejected.
+    spares: list[int] = field(default_factory=list)
+    drafts: int = 0
+
+    def rewind(self, rejected: int) -> None:
+        self.own, self.spares[rejected - 1] = self.spares[rejected - 1], self.own
+        self.source = self.own
 
 
 class SnapshotPool:
@@ -47,7 +55,7 @@ class SnapshotPool:
     def begin_step(self) -> None:
         self.pool.release(self._step_entries)
         for entries in self._step_users:
-            entries.source, entries.snapshots = entries.own, []
+            entries.source, entries.snapshots, entries.drafts = entries.own, [], 0
         self._step_entries, self._step_users, self._being_written = [], [], set()
 
     def allocate(self, page_hash: bytes | None, wanted: dict[int, bool]) -> StateEntries | None:
@@ -69,7 +77,20 @@ class SnapshotPool:
         self._sequences += 1
         return entries
 
+    def reserve_spares(self, entries: StateEntries, drafts: int) -> int:
+        """Hold an entry for each of this step's drafts. Returns how many of them have one."""
+        missing = min(drafts - len(entries.spares), self.pool.available)
+        entries.spares += self.pool.acquire(max(missing, 0)) or []
+        entries.drafts = min(drafts, len(entries.spares))
+        self._step_users.append(entries)
+        return entries.drafts
+
+    def free_spares(self, entries: StateEntries) -> None:
+        self.pool.release(entries.spares)
+        entries.spares = []
+
     def free(self, entries: StateEntries) -> None:
+        self.free_spares(entries)
         self.pool.release([entries.own])
         self._sequences -= 1
         if not self._sequences:  # an idle engine holds nothing

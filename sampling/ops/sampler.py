@@ -79,13 +79,27 @@ def choose(
     kernels: SamplerKernels,
 ) -> Sampled:
     """The half of `sample` that only reads the state, so that it can be sharded by row."""
+    return choose_for(rows_of(state, slots), logits, state.counts, grammar_bitmask, slots, kernels)
+
+
+def rows_of(state: SamplerState, slots: Int[Array, "rows"]) -> Rows:
+    return jax.tree.map(lambda table: table[slots], state.rows)
+
+
+def choose_for(
+    rows: Rows,
+    logits: Float[Array, "rows tokens"],
+    counts: Int[Array, "slots vocab"],
+    grammar_bitmask: Int[Array, "rows words"],
+    slots: Int[Array, "rows"],
+    kernels: SamplerKernels,
+) -> Sampled:
     missing_words = bitmask.word_count(logits.shape[1]) - grammar_bitmask.shape[1]
     grammar = jnp.pad(grammar_bitmask, ((0, 0), (0, missing_words)))
-    rows: Rows = jax.tree.map(lambda table: table[slots], state.rows)
 
     raw = pad_vocab(logits)
     permitted = permitted_tokens(grammar, rows)
-    logits = kernels.penalise_and_mask(raw, state.counts, slots, rows, permitted)
+    logits = kernels.penalise_and_mask(raw, counts, slots, rows, permitted)
     logits = add_sparse(logits, rows.bias_ids, rows.bias_values, rows.bias_size)
     logits = ban_bad_words(logits, rows.bad_words)
 

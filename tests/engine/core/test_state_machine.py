@@ -1,12 +1,10 @@
-"""The real core, scheduler, pages and packed batch over a toy device, under any order of events.
+"""The real core, scheduler, drafters and runner over a toy device, in any order of events."""
 
-The device keeps token ids in its pages, and whole prefixes as its recurrent state. Its next token
-is a hash of all that a row reads there. So a page or a state that is wrong, stale, applied twice or
-another salt's changes the output.
-"""
-
+import os
+import random
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -14,18 +12,31 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from tests.engine.core.toy_device import (
+    END,
+    PAGE,
+    POISON,
+    SEEN,
+    Runner,
+    errs_at,
+    next_token,
+    visible,
+)
 from tokenloom.engine.core.step import EngineCore
 from tokenloom.engine.limits import Limits, Table
 from tokenloom.engine.messages import EngineRequest
-from tokenloom.engine.runner.input_batch import FROM_DEVICE, HELD, fields, pack_step
 from tokenloom.engine.runner.profiler import Profiler
 from tokenloom.engine.scheduler.scheduler import Scheduler
+from tokenloom.engine.speculation.draft_model import ModelDrafter
+from tokenloom.engine.speculation.guesser import Guess
+from tokenloom.engine.speculation.host import HostDrafter
+from tokenloom.engine.speculation.planner import Planner
+from tokenloom.engine.speculation.speculator import Speculator
+from tokenloom.engine.speculation.step_times import StepTimes
 from tokenloom.engine.stats import EngineStats
-from tokenloom.sampling.ops.sampler import Failure, Sampled
 from tokenloom.sampling.params import ResolvedParams
 from tokenloom.sampling.rows import PreparedParams, Vocabulary
 
-PAGE, END, POISON = 2, 7, 8
 FULL = Limits(
     **{"max_model_len": 24, "max_num_seqs": 4, "max_num_batched_tokens": 7, "page_size": PAGE},
     **{"pool_sizes": (12,), "token_buckets": (), "row_buckets": (), "prompt_logprobs_rows": 1},
@@ -41,20 +52,6 @@ MODELS = {
     "only recurrent": replace(FULL, tables=(), pool_sizes=(), state_entries=5),
     "longrope": replace(FULL, rotary_switch=9),
 }
-SEEN = Counter()
-
-
-def visible(limits, tokens):
-    """What each layer should read, as (token, its rotation)."""
-    long = len(tokens) > (limits.rotary_switch or len(tokens))
-    windows = [table.window for table in limits.tables] + [None] * bool(limits.state_entries)
-    return [[(token, long) for token in tokens[-(window or 0) :]] for window in windows]
-
-
-def next_token(read):
-    if any(token == POISON for layer in read for token, _ in layer):
-        return int(Failure.NON_FINITE_LOGITS)
-    return hash(tuple(map(tuple, read))) % 61 % 8
 
 
 def alone(limits, request):
@@ -68,70 +65,44 @@ def alone(limits, request):
     return tokens[len(request.prompt) :]
 
 
-class Device:
-    def __init__(self, limits):
-        self.limits, self.cache, self.states = limits, {}, {}
-        self.tables, self.salts, self.last, self.hidden, self.held = {}, {}, {}, {}, {}
+class Oracle:
+    """It guesses from the true reply: rightly, with a slip, or with tokens that end or break it."""
 
-    def admit(self, sequence):
-        self.tables[sequence.slot] = [dict(enumerate(pages)) for pages in sequence.pages]
-        self.salts[sequence.slot] = sequence.request.params.cache_salt
+    def __init__(self, limits, share):
+        self.limits, self.share, self.rng = limits, share, random.Random(0)
 
-    def forward(self, chunks):
-        limits = self.limits
-        batch = fields(pack_step(chunks, limits, limits.max_num_batched_tokens), limits)
-        starts, slots = batch.query_starts, batch.token_slots
-        rows = [range(starts[row], starts[row + 1]) for row in range(batch.counts[0])]
-        ids = [
-            self.last[s] if t == FROM_DEVICE else t for t, s in zip(batch.ids, slots, strict=True)
-        ]
-        written = [
-            (int(ids[i]), bool(limits.rotary_switch and batch.long[i]), self.salts[slots[i]])
-            for i in range(starts[-1])
-        ]
-        read = [[] for _ in rows]
-        for index, table in enumerate(limits.tables):  # one layer after another
-            for i, page in enumerate(batch.write_pages[index, : starts[-1]]):
-                self.tables[slots[i]][index][batch.positions[i] // PAGE] = page
-                self.cache[table.pool, page, batch.positions[i] % PAGE] = index, written[i]
-            for row, tokens in enumerate(rows):
-                pages, window = self.tables[slots[tokens[0]]][index], table.window or 99
-                first, last = batch.positions[[tokens[0], tokens[-1]]]
-                places = range(max(first - window + 1, 0), last + 1)
-                found = [self.cache[table.pool, pages[p // PAGE], p % PAGE] for p in places]
-                assert {writer for writer, _ in found} == {index}
-                read[row].append([each for _, each in found[-window:]])
-        if limits.state_entries:
-            self.recur(batch, rows, written, read)
-        self.hidden = {}
-        for tokens, layers in zip(rows, read, strict=True):
-            assert {salt for layer in layers for *_, salt in layer} == {written[tokens[0]][2]}
-            self.hidden[tokens[-1]] = next_token([[each[:2] for each in one] for one in layers])
+    def guess(self, sequence, count):
+        tokens, rng = list(sequence.tokens), self.rng
+        for _ in range(rng.randint(0, 2 * count) if rng.random() < self.share else 0):
+            right = max(next_token(visible(self.limits, tokens)), 0)
+            tokens.append(rng.choice([right] * 12 + [0, END, POISON]))
+        guessed = tokens[len(sequence.tokens) :][:count]
+        return Guess(guessed, [0.9] * len(guessed))
 
-    def recur(self, batch, rows, written, read):
-        """A kernel runs the rows in any order, so they must keep out of each other's entries."""
-        sources = batch.read_entries[: len(rows)].tolist()
-        targets = [entry for entry in batch.write_entries if entry]
-        assert len(set(targets)) == len(targets)
-        for tokens, source, layers in zip(rows, sources, read, strict=True):
-            own = batch.write_entries[tokens[-1]]
-            assert own
-            assert source not in targets or (source == own and sources.count(source) == 1)
-            state = self.states[source] if source else []
-            for i in tokens:
-                self.states[batch.write_entries[i]] = state = [*state, written[i]]
-            layers.append(state)
+    def forget(self, sequence):
+        assert sequence.finished
 
-    def forward_is_done(self):
-        return True
 
-    def hold(self, pairs):
-        self.held |= {slot: self.hidden[index] for index, slot in pairs}
-        SEEN["late"] += len(pairs)
+class CheckedDrafter(ModelDrafter):
+    def settle(self, sequence, drafted, verified, accepted):
+        """A draft model that reads the right cache is wrong only where it is meant to be."""
+        if accepted < verified and not self._limits.rotary_switch:
+            tokens = list(sequence.tokens)
+            for _ in range(accepted + 1):
+                tokens.append(next_token(visible(self._limits, tokens)))
+            assert errs_at(len(tokens) - 1) or tokens[-1] < 0
+        SEEN["model's"] += accepted
+        super().settle(sequence, drafted, verified, accepted)
 
-    def sample(self, pairs, masks):
-        self.last |= {s: self.held[s] if i == HELD else self.hidden[i] for i, s in pairs}
-        return Sampled(np.array([self.last[slot] for _, slot in pairs]), None, None, None)
+
+def speculator_for(scheduler, runner, method, reads_first):
+    limits = runner.limits
+    times = StepTimes([0, *[1] * limits.max_num_batched_tokens], [0, *[0.1] * limits.max_num_seqs])
+    drafters = [HostDrafter(runner, Oracle(limits, 0.9 if method == "guesses" else 0.2))]
+    if method == "draft model":
+        drafters.append(CheckedDrafter(runner, times, limits.max_model_len, prefix_caching=True))
+    planner = Planner(times, adaptive=False)
+    return Speculator(scheduler, drafters, planner, shares_cores=reads_first)
 
 
 class SlowMatcher:
@@ -145,14 +116,23 @@ class SlowMatcher:
     def advance(self, token):
         self.mask = None
 
+    def expect(self, drafts):
+        """Each draft's mask is that draft, so that the device can check it. It refuses a 5."""
+        self.draft_masks = [np.array([each]) for each in takewhile(lambda t: t != 5, drafts)]
+        self.mask = np.zeros(1) if sum(drafts) % 3 else None
+        SEEN["late drafts"] += self.mask is None
+
 
 class Engine(RuleBasedStateMachine):
-    limits = FULL
+    limits, speculation = FULL, None
 
     def __init__(self):
         super().__init__()
         self.scheduler = Scheduler(self.limits, EngineStats(), prefix_caching=True)
-        self.core = EngineCore(self.scheduler, Device(self.limits), None, None, Profiler(None))
+        sizes = (self.limits.max_num_batched_tokens,)
+        runner = Runner(replace(self.limits, token_buckets=sizes, row_buckets=sizes))
+        speculator = self.speculation and speculator_for(self.scheduler, runner, *self.speculation)
+        self.core = EngineCore(self.scheduler, runner, None, None, Profiler(None), speculator)
         self.requests, self.cancelled, self.events = [], set(), defaultdict(list)
         self.matchers = []
 
@@ -181,7 +161,7 @@ class Engine(RuleBasedStateMachine):
     @rule()
     def masks_come(self):
         for matcher in self.matchers:
-            matcher.mask = np.zeros(0)
+            matcher.mask = np.zeros(1)
 
     @precondition(lambda self: self.requests)
     @rule(data=st.data())
@@ -214,7 +194,9 @@ class Engine(RuleBasedStateMachine):
                 assert sum(map(bool, pages)) <= table.most_pages(24, 7, PAGE)
         if states := cache.states:
             held[states.pool].update([*(g.state.own for g in running), *states._step_entries])
-            held[states.pool].update(list(states._pinned))
+            held[states.pool].update(
+                [*states._pinned, *(e for g in running for e in g.state.spares)]
+            )
         for pool in cache.all_pools:
             owners = held[pool]
             assert sorted([*pool._free, *pool._evictable, *owners]) == [*range(1, pool.size + 1)]
@@ -240,6 +222,13 @@ class Engine(RuleBasedStateMachine):
                     self.limits, request
                 )
         SEEN.update(stats.finished, preemptions=stats.preemptions, hits=stats.prefix_hits)
+        drafted = sum(
+            t.drafted for events in self.events.values() for e in events for t in e.tokens
+        )
+        assert drafted <= stats.accepted_tokens
+        SEEN.update(accepted=drafted, rejected=stats.draft_tokens - stats.accepted_tokens)
+        for drafter in self.core.speculator.drafters[1:] if self.speculation else ():
+            assert all(pool.available == pool.size for pool in drafter.cache.all_pools)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -252,6 +241,25 @@ def test_any_order_of_arrivals_hang_ups_masks_and_steps(model, monkeypatch):
     assert all(SEEN[kind] for kind in ("late", "abort", "error", "stop", "length"))
     assert SEEN["hits"] or model == "few states"
     assert SEEN["preemptions"] or model in ("few states", "only recurrent")
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "speculation", [("guesses", False), ("guesses", True), ("draft model", False)], ids=str
+)
+def test_any_order_of_those_with_drafts(model, speculation, monkeypatch):
+    monkeypatch.setattr("tokenloom.engine.core.step.POLL_SECONDS", 0)
+    monkeypatch.setattr("tokenloom.engine.scheduler.scheduler.SNAPSHOT_TOKENS", 8)
+    monkeypatch.setattr(Engine, "limits", replace(MODELS[model], max_drafts=3))
+    monkeypatch.setattr(Engine, "speculation", speculation)
+    SEEN.clear()
+    Engine.TestCase.settings = settings(
+        max_examples=int(os.environ.get("N", 8)), stateful_step_count=40
+    )
+    Engine.TestCase().runTest()
+    assert all(SEEN[kind] for kind in ("accepted", "rejected", "abort", "length"))
+    assert SEEN["late drafts"] or model == "few states"
+    assert SEEN["model's"] or speculation[0] == "guesses"
 
 
 def test_a_prompt_that_needs_the_whole_pool_is_not_starved_by_a_stream_of_short_ones():

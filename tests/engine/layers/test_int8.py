@@ -43,7 +43,7 @@ def test_weights_stay_int8_and_logprobs_stay_close(backend, family_model, one_bu
     with LLM(model, **SMALL, quantization="int8", attention_backend=backend) as llm:
         (result,) = llm.generate(random_prompts(0, [100]), greedy(0, prompt_logprobs=0))
         executor = llm._client.core.runner.executor
-        held = jax.tree.leaves([executor._layer_weights, executor._embed_and_head])
+        held = jax.tree.leaves([executor.weights.layers, executor.weights.embed_and_head])
     assert {leaf.dtype.name for leaf in held if leaf.ndim > 1} == {"int8"}
     rows = Reference(model).logprobs(result.prompt_token_ids)
     errors = [

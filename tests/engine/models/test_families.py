@@ -63,7 +63,7 @@ def test_by_default_a_cpu_keeps_weights_as_stored_and_loses_nothing(
             (result,) = llm.generate(random_prompts(0, [50]), greedy())
             executor = llm._client.core.runner.executor
         Reference(model).check_greedy(result, tolerance=1e-4)
-        matrices = {leaf.dtype.name for leaf in executor._embed_and_head if leaf.ndim > 1}
+        matrices = {leaf.dtype.name for leaf in executor.weights.embed_and_head if leaf.ndim > 1}
         assert matrices == {dtype.replace("mixed", "float32")}
         assert executor.caches[0][0].dtype.itemsize == 4
 

@@ -28,12 +28,12 @@ def make_executor(config):
 def donated_by(executor, command, *arrays):
     """The names of the executor's arrays that the command consumed. JAX deletes what is donated."""
     held = {
-        "weights": [executor._embed_and_head, executor._layer_weights],
+        "weights": [executor.weights.embed_and_head, executor.weights.layers],
         "caches": executor.caches,
-        "page table": executor._page_tables,
+        "page table": executor.page_tables,
         "held rows": executor._held,
         "sampler state": executor._state,
-        "last tokens": executor._last_tokens,
+        "last tokens": executor.recent,
         "hidden states": executor.hidden,
         "empty grammar masks": executor._no_grammar,
     }

@@ -1,0 +1,42 @@
+"""What the engine asks of a drafter. Nothing that one does can change a reply."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from ..scheduler.scheduler import Chunk, SchedulerOutput
+from ..scheduler.sequence import Sequence
+
+
+class Offer(NamedTuple):
+    """The drafts that a drafter could make for one row."""
+
+    chances: list[float]  # for each, that it and all before it are accepted
+    runs_model: bool = False  # each draft takes a pass of the drafter's model
+    overhead: float = 0.0  # seconds of this step that go to the row, if it has any drafts
+    is_trial: bool = False  # some row should have a draft whatever it costs, to learn the chances
+
+
+class Drafter(ABC):
+    @abstractmethod
+    def offer(self, sequence: Sequence, most: int) -> Offer | None:
+        """Offers up to `most` drafts, to follow the sequence's tokens and those in flight."""
+
+    def reserve(self, sequence: Sequence, count: int) -> int:
+        """Makes room for drafts that it offered. Returns how many it can make in this step."""
+        return count
+
+    @abstractmethod
+    def draft(self, chunks: list[Chunk]) -> None:
+        """Has the device fill in these decodes' drafts. It is called once in every step."""
+
+    def follow(self, step: SchedulerOutput) -> None:
+        """Is told of each step, once its sampler has been dispatched."""
+        return
+
+    def settle(self, sequence: Sequence, drafted: int, verified: int, accepted: int) -> None:
+        """Is told what became of its drafts, before the accepted ones join the sequence."""
+        return
+
+    def release(self, sequence: Sequence) -> None:
+        """Is told that a sequence has ended, or has been preempted."""
+        return

@@ -1,0 +1,55 @@
+"""Chooses how many drafts each row verifies, for the most tokens a second."""
+
+from collections import Counter
+
+from .drafter import Offer
+from .step_times import StepTimes
+
+MIN_GAIN = 1.02  # the chances and the times are estimates, so drafts must promise more than a tie
+
+
+class Planner:
+    def __init__(self, times: StepTimes, *, adaptive: bool) -> None:
+        self._times, self._adaptive = times, adaptive
+        self.most_rows = len(times.step) - 1
+        rates = [rows / seconds if rows else 0.0 for rows, seconds in enumerate(times.step)]
+        self._could_gain = [
+            not adaptive or max(rates[rows:]) > MIN_GAIN * rate for rows, rate in enumerate(rates)
+        ]
+
+    def could_gain(self, rows: int) -> bool:
+        """Whether a step of this many rows would be faster with drafts that were always right."""
+        return rows < self.most_rows and self._could_gain[rows]
+
+    def plan(self, offers: list[Offer], rows: int, room: int) -> list[int]:
+        """Returns a count for each offer. The step samples `rows`, and has `room` for more."""
+        likeliest_first = sorted(
+            (-chance, depth, index)
+            for index, offer in enumerate(offers)
+            for depth, chance in enumerate(offer.chances)
+        )[: min(room, self.most_rows - rows)]
+        taken = self._best_count(likeliest_first, offers, rows) if self._adaptive else None
+        counts = [0] * len(offers)
+        for _, _, index in likeliest_first[:taken]:
+            counts[index] += 1
+        trials = [index for index, offer in enumerate(offers) if offer.is_trial]
+        if trials and sum(counts) < len(likeliest_first) and not any(counts[i] for i in trials):
+            counts[min(trials, key=lambda index: offers[index].overhead)] = 1
+        return counts
+
+    def _best_count(
+        self, drafts: list[tuple[float, int, int]], offers: list[Offer], rows: int
+    ) -> int:
+        step, draft = self._times
+        best, best_rate = 0, MIN_GAIN * rows / step[rows]
+        tokens, drafting, rows_at_depth = float(rows), 0.0, Counter[int]()
+        for count, (minus_chance, depth, index) in enumerate(drafts, 1):
+            tokens -= minus_chance
+            if not depth:
+                drafting += offers[index].overhead
+            if offers[index].runs_model:
+                rows_at_depth[depth] += 1
+                drafting += draft[rows_at_depth[depth]] - draft[rows_at_depth[depth] - 1]
+            if (rate := tokens / (step[rows + count] + drafting)) > best_rate:
+                best, best_rate = count, rate
+        return best
