@@ -34,10 +34,10 @@ class Checkpoint:
         self.model, self.folder = config.model, self.files.folder
         if (self.folder / UNFINISHED).exists():
             raise StartupError(f"{self.model} is a convert that did not finish; convert it again")
-        self._manifest = None
+        self.manifest = None
         if (self.folder / MANIFEST).is_file():
             content = read_json(self.folder / MANIFEST)
-            self._manifest = Manifest.from_json(content, f"{self.model}/{MANIFEST}")
+            self.manifest = Manifest.from_json(content, f"{self.model}/{MANIFEST}")
         if not (self.folder / "config.json").is_file():
             raise StartupError(f"{self.model} has no config.json, so it is not a model")
         self.config = read_json(self.folder / "config.json")
@@ -45,8 +45,8 @@ class Checkpoint:
             overrides = parse_json(overrides, "--hf-overrides")
         self.config = override_config(self.config, overrides or {})
         self.family, arch = identify(self.config)
-        if self._manifest is not None:
-            stated, stored = None, self._manifest
+        if self.manifest is not None:
+            stated, stored = None, self.manifest
             arch = with_converted_methods(arch, stored)
         else:
             stated = read_quantization(self.config)
@@ -54,7 +54,7 @@ class Checkpoint:
                 refuse(f"modelopt ({_MODELOPT})")
             stored = Manifest(None, stated and stated.name)
             arch = with_stated_methods(arch, self.family, stated) if stated else arch
-        self.stated_quantization, self.is_converted = stated, self._manifest is not None
+        self.stated_quantization = stated
         self.dtype = stored.dtype if config.dtype == "auto" else config.dtype
         self.quantization = agreed_quantization(config, stored.quantization)
         self.arch = self._as_served(arch)
@@ -92,14 +92,14 @@ class Checkpoint:
         return self.files.bytes_to_fetch(self._weight_files())
 
     def _open(self) -> SafetensorsReader | OrbaxReader:
-        if self._manifest is None and is_url(self.model):
+        if self.manifest is None and is_url(self.model):
             raise StartupError(f"{self.model} has no {MANIFEST}; see `tokenloom convert`")
         self.files.fetch_weights(names := self._weight_files())
-        if self._manifest is not None:
+        if self.manifest is not None:
             from etils import epath
 
             weights = epath.Path(self.files.root) / WEIGHTS
-            return OrbaxReader(weights, self.arch, self._manifest)
+            return OrbaxReader(weights, self.arch, self.manifest)
         for name in names:
             if not (self.folder / name).is_file():
                 raise StartupError(f"{self.model} has no {name}; only safetensors weights are read")
@@ -108,7 +108,7 @@ class Checkpoint:
 
     def _weight_files(self) -> list[str]:
         """The safetensors files' names, or a pattern for a converted checkpoint's files."""
-        if self._manifest is not None:
+        if self.manifest is not None:
             return [f"{WEIGHTS}/*"]
         index = read_weight_map(self.folder)
         return [SINGLE] if index is None else sorted(set(index.values()))

@@ -19,11 +19,15 @@ class Manifest:
     dtype: str | None  # the dtype that `--dtype auto` means; `None` lets the platform decide
     quantization: str | None
     methods: Sequence[Any] = ()  # of a quantized source's modules; see quantization/methods.py
+    # Those of the MTP head, or `None` if no head is stored. Releases that know none pass it over.
+    mtp_methods: Sequence[Any] | None = None
 
     def to_json(self) -> str:
         content = {"format": 1, "dtype": self.dtype, "quantization": self.quantization}
         if self.methods:
             content |= {"format": FORMAT, "methods": self.methods}
+        if self.mtp_methods is not None:
+            content["mtp_methods"] = self.mtp_methods
         return json.dumps(content, indent=2) + "\n"
 
     @classmethod
@@ -43,4 +47,5 @@ class Manifest:
             if content.get(key) not in values:
                 raise StartupError(f"{origin}: {key} cannot be {content.get(key)!r}")
         methods = content.get("methods", ()) if version == 2 else ()
-        return cls(content.get("dtype"), content.get("quantization"), methods)
+        dtype, quantization = content.get("dtype"), content.get("quantization")
+        return cls(dtype, quantization, methods, content.get("mtp_methods"))

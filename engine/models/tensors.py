@@ -17,6 +17,8 @@ from ..layers.quantization.method import Method, Part
 from .decoder import embed_and_head_specs, layer_specs
 from .heads.head import HeadKind
 
+DRAFT_HEAD = "draft_head"  # the name of a head's weight group
+
 
 class WeightGroup(NamedTuple):
     """Tensors that are loaded together. Both fields are None for those outside the layers."""
@@ -26,6 +28,8 @@ class WeightGroup(NamedTuple):
 
     @property
     def name(self) -> str:
+        if isinstance(self.kind, HeadKind):
+            return DRAFT_HEAD
         return "ends" if self.layer is None else f"layer_{self.layer}"
 
 

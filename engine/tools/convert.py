@@ -13,6 +13,7 @@ from ..distributed.devices import find_devices
 from ..loader.assemble import Reader
 from ..loader.checkpoint import Checkpoint
 from ..loader.config_files import read_json
+from ..loader.heads import find_mtp
 from ..loader.manifest import MANIFEST, WEIGHTS, Manifest
 from ..loader.orbax import write_group
 from ..loader.quantization.methods import list_methods
@@ -47,12 +48,18 @@ def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
     stated, read = source.arch, source.reader()
     arch, methods = source.arch, list_methods(source.arch)
     quantization = source.quantization if methods or source.quantization == "int8" else None
-    manifest = Manifest(source.dtype, quantization, methods)
-    done, total = 0, _total_weights(arch)
+    groups: list[tuple[Reader, WeightGroup, Architecture]]
+    groups = [(read, group, arch) for group in weight_groups(arch)]
+    mtp_methods = None
+    if (mtp := find_mtp(source)) is not None:
+        groups += [(mtp.reader(), group, mtp.head.arch) for group in weight_groups(mtp.head.arch)]
+        mtp_methods = list_methods(mtp.head.arch)
+    manifest = Manifest(source.dtype, quantization, methods, mtp_methods)
+    done, total = 0, sum(count_weights(owner, group.kind) for _, group, owner in groups)
     with destination.writing() as folder:
-        for group in tqdm(weight_groups(arch), desc="Converting", disable=None, leave=False):
-            tensors = _as_stored(read, group, arch, source.dtype)
-            done += count_weights(arch, group.kind)
+        for reader, group, owner in tqdm(groups, desc="Converting", disable=None, leave=False):
+            tensors = _as_stored(reader, group, owner, source.dtype)
+            done += count_weights(owner, group.kind)
             destination.expect(sum(tensor.nbytes for tensor in tensors.values()), done / total)
             write_group(folder / WEIGHTS, group, tensors)
             del tensors  # otherwise they stay in memory while the next group is read
@@ -65,10 +72,6 @@ def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
             (folder / "config.json").write_text(json.dumps(untied, indent=2) + "\n")
         (folder / MANIFEST).write_text(manifest.to_json())
     logger.info("Wrote %s", out)
-
-
-def _total_weights(arch: Architecture) -> int:
-    return sum(count_weights(arch, group.kind) for group in weight_groups(arch))
 
 
 def _least_bytes(source: Checkpoint) -> int:

@@ -18,6 +18,7 @@ from ..errors import StartupError, first_line
 from ..loader.checkpoint import Checkpoint
 from ..loader.download import TEMPLATES, bucket_path, is_url
 from ..loader.manifest import MANIFEST, UNFINISHED, WEIGHTS
+from ..models.tensors import DRAFT_HEAD
 
 # The files copied from the source. They are named one by one, so that a user's own JSON file in OUT
 # is not taken for one of them.
@@ -27,7 +28,7 @@ _COPIED = (
     *("vocab.json", "merges.txt", "tekken.json", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja"),
 )
-_WEIGHT_GROUP = re.compile(rf"{WEIGHTS}/(ends|layer_\d+)(\.orbax-checkpoint-tmp.*)?")
+_WEIGHT_GROUP = re.compile(rf"{WEIGHTS}/(ends|layer_\d+|{DRAFT_HEAD})(\.orbax-checkpoint-tmp.*)?")
 _METADATA_BYTES = 2**18  # more than Orbax adds to a weight group
 _MAKE_ROOM = "free some space, or choose an OUT on another disk or in a bucket"
 

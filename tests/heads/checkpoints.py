@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests import families
+from tests import families, tiny
 from tests.heads.reference import Eagle3, Mtp, Target
 
 IDS = "eagle_aux_hidden_state_layer_ids"
@@ -47,6 +47,24 @@ def mtp_tensors(head, stacked=True):
         ):
             tensors |= {f"{experts}.{i}.{name}_proj.weight": x.clone() for i, x in enumerate(stack)}
     return tensors
+
+
+def in_fp8(folder, tensors):
+    """Quantize as Qwen does, with a scale for each block of the layer's matrices but not of `fc`.
+
+    The given tensors are rounded alike, in place, and the config.json in `folder` is told.
+    """
+    stored = dict(tensors)
+    for name, weight in tensors.items():
+        if name.endswith("_proj.weight"):
+            scale = torch.rand(len(weight) // 32, weight.shape[1] // 32) / 100 + 0.01
+            spread = scale.repeat_interleave(32, 0).repeat_interleave(32, 1)
+            stored[name] = (weight / spread).to(torch.float8_e4m3fn)
+            stored[f"{name}_scale_inv"] = scale
+            weight.copy_(stored[name].float() * spread)
+    stated = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    tiny.edit_json(folder / "config.json", quantization_config=stated)
+    return stored
 
 
 def add_mtp(folder, tensors):

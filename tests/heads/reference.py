@@ -34,8 +34,8 @@ class Target:
         """The prompts, each followed by `count` greedy tokens."""
         tokens, new, cache = prompts, prompts, None
         for _ in range(count):
-            output = self.model(new, past_key_values=cache, use_cache=True)
-            new, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+            output = self.model(new, cache=cache, use_cache=True)
+            new, cache = output.logits[:, -1:].argmax(-1), output.cache
             tokens = torch.cat([tokens, new], dim=1)
         return tokens
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 from jax.sharding import Mesh
 
-from tests import tiny
 from tests.engine.helpers import needs_cpu_kernels, slow
 from tests.heads import checkpoints
 from tests.heads.checkpoints import IDS
@@ -115,19 +114,8 @@ def test_mtp_in_int8_is_near_torch(tmp_path):
 
 @pytest.mark.slow
 def test_mtp_in_fp8_matches_torch_on_the_same_rounded_weights(tmp_path):
-    """As in Qwen's FP8 checkpoints, the layer has a scale for each block, and `fc` has none."""
     head = checkpoints.make_mtp(checkpoints.save_target(tmp_path, "qwen3_5_text"))
-    tensors = checkpoints.mtp_tensors(head)
-    for name, weight in list(tensors.items()):
-        if name.endswith("_proj.weight"):
-            scale = torch.rand(len(weight) // 32, weight.shape[1] // 32) / 100 + 0.01
-            spread = scale.repeat_interleave(32, 0).repeat_interleave(32, 1)
-            tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
-            tensors[f"{name}_scale_inv"] = scale
-            weight.copy_(tensors[name].float() * spread)
-    checkpoints.add_mtp(tmp_path, tensors)
-    stated = {"quant_method": "fp8", "weight_block_size": [32, 32]}
-    tiny.edit_json(tmp_path / "config.json", quantization_config=stated)
+    checkpoints.add_mtp(tmp_path, checkpoints.in_fp8(tmp_path, checkpoints.mtp_tensors(head)))
     found, expected = draft_logits(tmp_path, {"method": "mtp"}, head, "xla", 2)
     np.testing.assert_allclose(found, expected, atol=2e-4)
 

@@ -2,9 +2,9 @@
 
 import re
 
-from ..errors import StartupError
-from ..tokenizer.tokenizer import Tokenizer
-from .checkpoint import Checkpoint
+from ...errors import StartupError
+from ...tokenizer.tokenizer import Tokenizer
+from ..checkpoint import Checkpoint
 
 # Releases of one tokenizer renumber these as they put some to use, as Llama 3.1 did.
 _PLACEHOLDER = re.compile(r"reserved|unused|placeholder|dummy|special_\d", re.IGNORECASE)

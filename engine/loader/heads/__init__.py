@@ -1,0 +1,27 @@
+"""Opens what drafts tokens for a model: its MTP head, an EAGLE-3 head, or a smaller model."""
+
+from ...config import EngineConfig
+from ..checkpoint import Checkpoint
+from .checkpoint import HeadCheckpoint, drafter_config, naming
+from .eagle3 import Eagle3Checkpoint
+from .mtp import find_mtp, open_mtp
+from .vocabulary import check_same_ids
+
+__all__ = ["HeadCheckpoint", "find_mtp", "open_draft_model", "open_head"]
+
+
+def open_head(config: EngineConfig, target: Checkpoint) -> HeadCheckpoint:
+    """Check that the `mtp` or `eagle3` head fits `target`. It fetches no weights."""
+    assert config.speculative_config is not None
+    if config.speculative_config.method == "mtp":
+        return open_mtp(config, target)
+    return Eagle3Checkpoint(drafter_config(config), target)
+
+
+def open_draft_model(config: EngineConfig, target: Checkpoint) -> Checkpoint:
+    """Check that the draft model has `target`'s token ids. It fetches no weights."""
+    own = drafter_config(config)
+    with naming(f"the model {own.model}"):
+        draft = Checkpoint(own)
+        check_same_ids(draft, target)
+    return draft
