@@ -150,15 +150,3 @@ def draft(head, features, tokens, count):
         drafts.append(int(logits[-1].argmax()))
         features, ids = torch.cat([features, x], dim=1), [*ids, drafts[-1]]
     return drafts, torch.stack(logits)
-
-
-@torch.no_grad()
-def accepted_counts(head, tokens, known, count):
-    """How many of `count` greedy drafts each step accepts, from `known` of the `tokens` to all."""
-    features, found = head.features(head.target.streams(torch.tensor([tokens]))), []
-    while known < len(tokens):
-        drafts, _ = draft(head, features[:, : known - 1], tokens[:known], count)
-        right = [a == b for a, b in zip(drafts, tokens[known:], strict=False)]
-        found.append([*right, False].index(False))
-        known += found[-1] + 1
-    return found
