@@ -1,6 +1,5 @@
 """The real core, scheduler, drafters and runner over a toy device, in any order of events."""
 
-import os
 import random
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -253,12 +252,11 @@ def test_any_order_of_those_with_drafts(model, speculation, monkeypatch):
     monkeypatch.setattr(Engine, "limits", replace(MODELS[model], max_drafts=3))
     monkeypatch.setattr(Engine, "speculation", speculation)
     SEEN.clear()
-    Engine.TestCase.settings = settings(
-        max_examples=int(os.environ.get("N", 8)), stateful_step_count=40
-    )
+    Engine.TestCase.settings = settings(max_examples=8, stateful_step_count=40)
     Engine.TestCase().runTest()
     assert all(SEEN[kind] for kind in ("accepted", "rejected", "abort", "length"))
     assert SEEN["late drafts"] or model == "few states"
+    assert SEEN["moved back"] or speculation[1]  # a step was dispatched before the last was read
     assert SEEN["model's"] or speculation[0] == "guesses"
 
 
@@ -306,6 +304,16 @@ def test_a_next_turn_starts_from_the_reply_or_else_from_the_prompt(recurrent):
     (reply,), _ = cached_tokens_of(recurrent, prompt, wanted=8)
     assert cached_tokens_of(recurrent, prompt + reply + [3])[1] == [16]
     assert cached_tokens_of(recurrent, prompt[:-2] + [3] * 9)[1] == [6]
+
+
+def test_a_reply_made_of_drafts_leaves_a_snapshot_for_the_next_turn(recurrent, monkeypatch):
+    monkeypatch.setattr("tokenloom.engine.scheduler.scheduler.SNAPSHOT_TOKENS", 8)
+    monkeypatch.setattr(Engine, "limits", replace(Engine.limits, max_drafts=3))
+    monkeypatch.setattr(Engine, "speculation", ("draft model", False))
+    engine, prompt = Engine(), [0] * 8 + [1, 2]
+    (reply,), _ = cached_tokens_of(engine, prompt, wanted=8)
+    assert engine.scheduler.stats.accepted_tokens
+    assert cached_tokens_of(engine, prompt + reply + [3])[1] == [16]
 
 
 def test_a_long_reply_leaves_one_snapshot_of_its_own(recurrent):

@@ -52,6 +52,7 @@ class Model:
         unpacked = jitted_unpack(packed, self.tables, recent, limits)
         batch, self.tables = jax.tree.map(np.array, unpacked)
         starts, slots, positions = batch.query_starts, batch.token_slots, batch.positions
+        SEEN["moved back"] += batch.unsure @ recent.rejected if limits.max_drafts else 0
         rows = [range(starts[row], starts[row + 1]) for row in range(batch.counts[0])]
         assert [positions[row[-1]] + 1 for row in rows] == [*batch.context_lengths[: len(rows)]]
         written = [
