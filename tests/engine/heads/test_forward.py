@@ -91,9 +91,8 @@ def draft_logits(model, speculation, reference, kernels, devices, **settings):
     ("family", "stacked", "kernels", "devices"),
     [
         ("qwen3_5", True, "cpu", 1),
-        slow("qwen3_5_text", True, "xla", 4),
         slow("qwen3_5_moe", False, "cpu", 2),
-        slow("qwen3_next", True, "xla", 1),
+        slow("qwen3_next", True, "xla", 4),
     ],
 )
 def test_mtp_matches_torch(tmp_path, caplog, family, stacked, kernels, devices):

@@ -88,8 +88,8 @@ def test_a_head_of_floats_in_a_quantised_checkpoint_is_planned_as_floats(qwen, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quantization", [None, "int8", "fp8"])
-def test_a_converted_checkpoint_keeps_the_head(qwen, tmp_path, quantization):
+@pytest.mark.parametrize("quantization", ["int8", "fp8"])
+def test_a_convert_keeps_a_quantised_head(qwen, tmp_path, quantization):
     model, out = shutil.copytree(qwen, tmp_path / "model"), tmp_path / "out"
     if quantization == "fp8":
         checkpoints.add_mtp(model, checkpoints.in_fp8(model, load_file(qwen / MTP_SHARD)))
@@ -99,16 +99,17 @@ def test_a_converted_checkpoint_keeps_the_head(qwen, tmp_path, quantization):
         for each in (out, model)
     )
     assert found.resolve() == expected.resolve()
-    assert bool(found.head.arch.layers[0].methods) == bool(quantization)
+    assert found.head.arch.layers[0].methods
     loaded = (source.load(XLA, mesh_of(1)).leaves for source in (found, expected))
     for one, other in zip(*loaded, strict=True):
         np.testing.assert_array_equal(one, other)
 
 
 @pytest.mark.slow
-def test_a_head_that_cannot_be_read_does_not_stop_a_convert(qwen, tmp_path, caplog):
+def test_a_convert_keeps_a_head_of_floats_and_goes_on_without_a_broken_one(qwen, tmp_path, caplog):
     model, out = shutil.copytree(qwen, tmp_path / "model"), tmp_path / "out"
     convert(EngineConfig(model=str(model)), str(out), overwrite=False)
+    np.testing.assert_equal(tensors_of(opened(out, "mtp")), tensors_of(opened(qwen, "mtp")))
     save_file(load_file(qwen / MTP_SHARD) | {"mtp.fc.weight": torch.ones(4, 4)}, model / MTP_SHARD)
     convert(EngineConfig(model=str(model)), str(out), overwrite=True)
     assert "The MTP head is left out" in caplog.text
