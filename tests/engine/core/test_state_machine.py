@@ -242,6 +242,19 @@ def test_any_order_of_arrivals_hang_ups_masks_and_steps(model, monkeypatch):
     assert SEEN["preemptions"] or model in ("few states", "only recurrent")
 
 
+def busy_day(engine):
+    """Long replies that overlap, which a few of Hypothesis's examples may not have."""
+    rng = random.Random(0)
+    for _ in range(30):
+        prompt = rng.choices([0, 0, 0, 1], k=rng.randint(1, 9))
+        engine.arrive(prompt, 23, guided=rng.random() < 0.4, ignore_eos=rng.random() < 0.8)
+        for _ in range(rng.randint(0, 24)):
+            engine.run(1)
+            if rng.random() < 0.7:
+                engine.masks_come()
+    engine.teardown()
+
+
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(
     "speculation", [("guesses", False), ("guesses", True), ("draft model", False)], ids=str
@@ -252,10 +265,10 @@ def test_any_order_of_those_with_drafts(model, speculation, monkeypatch):
     monkeypatch.setattr(Engine, "limits", replace(MODELS[model], max_drafts=3))
     monkeypatch.setattr(Engine, "speculation", speculation)
     SEEN.clear()
-    Engine.TestCase.settings = settings(max_examples=8, stateful_step_count=40)
+    busy_day(Engine())
+    Engine.TestCase.settings = settings(max_examples=6, stateful_step_count=40)
     Engine.TestCase().runTest()
-    assert all(SEEN[kind] for kind in ("accepted", "rejected", "abort", "length"))
-    assert SEEN["late drafts"] or model == "few states"
+    assert all(SEEN[kind] for kind in ("accepted", "rejected", "late drafts", "stop", "length"))
     assert SEEN["moved back"] or speculation[1]  # a step was dispatched before the last was read
     assert SEEN["model's"] or speculation[0] == "guesses"
 
