@@ -1,4 +1,6 @@
 import os
+from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "b
 SMALL |= {"tensor_parallel_size": 1}
 
 UNOPTIMISED = "jax_disable_most_optimizations"
+# XLA's older code generator for a CPU compiles in a third of the time. Only jax 0.10 still has it.
+HAS_OLD_EMITTERS = version("jaxlib").startswith("0.10.")
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("quick")
@@ -28,6 +32,8 @@ def pytest_configure(config):
     from tokenloom.engine.distributed.devices import has_tpu, keep_libtpu_offline
 
     jax.config.update("jax_num_cpu_devices", 8)  # in this process; a server has one
+    # Every program is kept from the first test on, so the sanitizer's runs need compile none.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if not has_tpu():
         keep_libtpu_offline()
 
@@ -44,15 +50,21 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Real models, and anything on an accelerator, are compiled as they are for users.
+    """Real models, tests marked `optimised` and all on an accelerator are compiled as for users.
 
-    Tiny ones skip LLVM's optimiser, which would take most of the suite's time.
+    The rest skip LLVM's optimiser, and their engines' steps skip XLA's fusion emitters too. Those
+    two would take most of the suite's time.
     """
     import jax
 
-    quick = jax.default_backend() == "cpu" and not item.get_closest_marker("real_model")
+    from tokenloom.engine.runner.programs.on_mesh import _COMPILER_OPTIONS
+
+    marked = item.get_closest_marker("real_model") or item.get_closest_marker("optimised")
+    quick = jax.default_backend() == "cpu" and not marked
     jax.config.update(UNOPTIMISED, quick)
     os.environ[UNOPTIMISED.upper()] = str(int(quick))
+    if HAS_OLD_EMITTERS:
+        _COMPILER_OPTIONS["cpu"]["xla_cpu_use_fusion_emitters"] = not quick
     return (yield)
 
 
@@ -62,6 +74,29 @@ def one_bucket(monkeypatch):
     from tokenloom.engine.runner import memory
 
     monkeypatch.setattr(memory, "_buckets", lambda first, limit: (limit,))
+
+
+@pytest.fixture(scope="session")
+def sandboxes():
+    from tokenloom.sampling.grammar.sandbox import Sandbox
+
+    started = {}
+
+    def lend(pieces):
+        sandbox = started.setdefault(tuple(pieces), Sandbox(pieces))
+        return SimpleNamespace(fork=sandbox.fork, close=lambda: None)
+
+    yield lend
+    for sandbox in started.values():
+        sandbox.close()
+
+
+@pytest.fixture
+def shared_sandbox(sandboxes, monkeypatch):
+    """Engines with one vocabulary share the process that checks grammars, as it starts slowly."""
+    from tokenloom.sampling.grammar import compiler
+
+    monkeypatch.setattr(compiler, "Sandbox", sandboxes)
 
 
 @pytest.fixture(scope="session")

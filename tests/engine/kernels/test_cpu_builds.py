@@ -60,6 +60,10 @@ def test_the_kernels_pass_under_the_address_sanitizer(target):
         "TOKENLOOM_CXXFLAGS": f"{flags_for(target)} -O1 -fsanitize=address",
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",
+        # XLA compiles slowly under the sanitizer, which checks none of the code that it makes. With
+        # this process's settings, the run finds the programs that the quick tier kept.
+        "JAX_NUM_CPU_DEVICES": str(jax.device_count()),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     script = (
         "import sys, pytest; from tokenloom.engine.kernels.cpu import build; "

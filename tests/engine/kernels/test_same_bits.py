@@ -3,7 +3,6 @@
 import dataclasses
 import random
 
-import jax
 import pytest
 import torch
 
@@ -15,7 +14,8 @@ from tokenloom.engine.kernels.cpu import build
 from tokenloom.engine.runner import memory
 from tokenloom.sampling import SamplingParams
 
-pytestmark = needs_cpu_kernels
+# The optimiser is what would round XLA's share of the work differently in each bucket.
+pytestmark = [needs_cpu_kernels, pytest.mark.optimised]
 FORMATS = {
     "auto": {},
     "float32": {"dtype": "float32"},
@@ -41,9 +41,7 @@ LATER_FAMILIES = (
 
 
 @pytest.fixture(autouse=True)
-def as_compiled_for_users():
-    """The optimiser is what would round XLA's share of the work differently in each bucket."""
-    jax.config.update("jax_disable_most_optimizations", False)
+def usual_threads_afterwards():
     yield
     build.load().tokenloom_set_threads(build.thread_count())
 

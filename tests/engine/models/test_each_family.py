@@ -30,6 +30,8 @@ VARIANTS = (
     *("gemma3", "gemma4_unified", "gemma4_unified_text", "glm", "glm4v", "glm4v_moe", "kimi_k25"),
     *("ministral3", "qwen3_5", "qwen3_5_moe_text"),
 )
+# This one has attention, recurrent state and experts, so XLA compiles it as it would for users.
+OPTIMISED = {"qwen3_5_moe": [pytest.mark.optimised]}
 
 
 def test_every_family_has_a_checkpoint():
@@ -81,12 +83,17 @@ def check_late_masks(llm, reference):
         check_logprobs(reference, result)
 
 
+@pytest.mark.usefixtures("shared_sandbox")
 @pytest.mark.parametrize(
     ("family", "backend", "devices"),
     [
         *((pytest.param if name in QUICK else slow)(name, "auto", 1) for name in families.CONFIGS),
         # The CPU kernels give four devices the bits of one, as test_same_bits.py shows.
-        *(slow(name, "xla", 4) for name in families.CONFIGS if name not in VARIANTS),
+        *(
+            pytest.param(name, "xla", 4, marks=[pytest.mark.slow, *OPTIMISED.get(name, ())])
+            for name in families.CONFIGS
+            if name not in VARIANTS
+        ),
     ],
 )
 def test_a_family_matches_transformers(family, backend, devices, family_model, one_bucket, caplog):
@@ -99,7 +106,7 @@ def test_a_family_matches_transformers(family, backend, devices, family_model, o
         check_against_transformers(llm, reference, random_prompts(0, [1, 8, 30, 200]))
         check_preemption_and_reused_slots(llm, reference)
         check_choices_and_a_next_turn(llm, reference)
-        # Grammars are slow to start, and lateness differs by family only with recurrent state.
+        # This waits for each mask, and lateness differs by family only with recurrent state.
         if llm._engine.layout.limits.state_entries or family in QUICK:
             check_late_masks(llm, reference)
         assert compilation_count() == compiled
