@@ -27,7 +27,8 @@ token_ids = st.integers(0, VOCAB - 1)
 filters = {
     "top_k": maybe(st.integers(-1, 80) | st.integers(80, 2 * VOCAB)),
     "top_p": maybe(st.floats(0.01, 1)),
-    "min_p": maybe(st.floats(0, 1) | st.floats(0, 1e-3)),
+    # A `min_p` below float32's range counts as 0, which the float64 reference would notice.
+    "min_p": maybe(st.just(0) | st.floats(1e-30, 1) | st.floats(1e-30, 1e-3)),
 }
 OPTION_VALUES = dict(
     temperature=maybe(st.just(0) | st.floats(0.1, 3)),
