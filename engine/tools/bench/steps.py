@@ -22,6 +22,7 @@ from ...models.tensors import specs
 from ...runner.layout import ModelLayout
 from ..roofline import decode_bytes
 from .ceilings import Ceilings, measure_ceilings
+from .drafts import FixedPlanner, fix_drafts
 from .sampler import sampler_seconds
 
 Options = Mapping[str, Any]
@@ -34,17 +35,16 @@ def bench_engine(
     steps: int,
     sampling: Mapping[str, Options],
 ) -> Iterator[dict[str, Any]]:
-    """Yields a record for the device, for prefill, and for each batch size and `sampling`."""
-    if config.speculative_config is not None:
-        raise StartupError(
-            "--speculative-config does not apply to `bench engine`, which times steps of one "
-            "token on random prompts; give it to `serve`, and time that on real text"
-        )
+    """Yields a record for the device, for prefill, and for each batch size and `sampling`.
+
+    With speculation, each of the latter is followed by some for steps with drafts.
+    """
     set_gpu_share(config)
     device = find_devices()[0]
     ceilings = measure_ceilings()
     with closing(start_engine(config)) as engine:
         layout = engine.layout
+        planner = fix_drafts(engine.client.core) if layout.limits.max_drafts else None
         yield {
             "device": f"{layout.mesh.size} x {device.device_kind}",
             "attention": type(layout.backend).__name__,
@@ -63,6 +63,10 @@ def bench_engine(
                     "sampler_ms": round(sampler_ms, 3),
                     "sampler_share_of_step": round(sampler_ms / record["step_ms"], 3),
                 }
+                if planner:
+                    for each in bench_drafts(engine, planner, size, context, steps, options):
+                        each["times_plain"] = round(each["step_ms"] / record["step_ms"], 2)
+                        yield {"decode_rows": size, "sampling": name, **each}
 
 
 def bench_prefill(engine: Engine, ceilings: Ceilings, context: int) -> dict[str, Any]:
@@ -94,6 +98,28 @@ def bench_decode(
     }
 
 
+def bench_drafts(
+    engine: Engine, planner: FixedPlanner, rows: int, context: int, steps: int, options: Options
+) -> Iterator[dict[str, Any]]:
+    """Times steps in which each row has 1, 2, 4 and so on drafts, as far as a step has room.
+
+    `drafts_made` is the mean that a row really had, over the steps in which it had any.
+    """
+    most = min(engine.layout.limits.max_drafts, planner.most_rows // rows - 1)
+    for drafts in sorted({min(1 << shift, most) for shift in range(most.bit_length() + 1)} - {0}):
+        planner.drafts, before = drafts, engine.client.stats()
+        step, host, length = _time_decoding(engine, rows, context, steps, options, drafts)
+        planner.drafts, after = 0, engine.client.stats()
+        made = (after.draft_tokens - before.draft_tokens) / max(1, after.drafts - before.drafts)
+        yield {
+            "drafts": drafts,
+            "drafts_made": round(made, 1),
+            "mean_context": length,
+            "step_ms": round(1000 * step, 2),
+            "thread_ms": round(1000 * host, 2),
+        }
+
+
 def _operations_per_token(layout: ModelLayout) -> float:
     """Counts the layers' matrices. Attention is left out, so the share of the rate errs low."""
     arch = layout.arch
@@ -120,12 +146,13 @@ def _requests(engine: Engine, count: int, length: int, options: Options) -> list
 
 
 def _time_decoding(
-    engine: Engine, rows: int, context: int, steps: int, options: Options
+    engine: Engine, rows: int, context: int, steps: int, options: Options, drafts: int = 0
 ) -> tuple[float, float, int]:
     """Returns a step's median wall time and engine-thread CPU time, and the mean context."""
     limits = engine.layout.limits
     # The first rows decode while the last are still prefilled.
     length = steps + 3 + 2 * -(-rows * context // max(1, limits.max_num_batched_tokens - rows + 1))
+    length *= 1 + drafts  # all may be accepted
     if rows > min(limits.max_num_seqs, limits.requests_at(context + length + limits.page_size)):
         raise StartupError(
             f"{rows} rows of {context + length:,} tokens cannot run at once; raise --max-num-seqs, "
@@ -150,7 +177,7 @@ def _run(
         nonlocal seen
         seen += sum(len(output.tokens) for output in outputs)
         errors.extend(output.error for output in outputs if output.error)
-        if len(outputs) == len(requests):
+        if len({output.request_id for output in outputs}) == len(requests):
             marks.append((time.perf_counter(), time.thread_time(), seen))
         if errors or seen == tokens or 0 < full_steps <= len(marks):
             done.set()

@@ -85,9 +85,18 @@ def test_bench_engine_needs_no_server_or_grammar_library(byte_model):
 
 
 @pytest.mark.slow
-def test_bench_engine_refuses_speculation(bench):
-    with pytest.raises(SystemExit, match="--speculative-config does not apply"):
-        bench("engine", "m", "--speculative-config", '{"method": "ngram"}')
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_bench_engine_times_steps_by_their_drafts(method, bench, byte_model, one_bucket):
+    settings = {"method": method, "num_speculative_tokens": 3}
+    settings |= {"model": str(byte_model)} if method == "draft_model" else {}
+    flags = [*SMALL_FLAGS, "--rows=2", "--context=20", "--steps=8", "--load-format=dummy"]
+    flags.append(f"--speculative-config={json.dumps(settings)}")
+    *_, plain, one, two, three = bench("engine", byte_model, *flags)
+    assert "drafts" not in plain
+    for count, step in enumerate([one, two, three], 1):
+        assert step["drafts"] == count
+        assert count - 0.5 < step["drafts_made"] <= count
+        assert step["times_plain"] == pytest.approx(step["step_ms"] / plain["step_ms"], abs=0.01)
 
 
 def test_bench_sampler_times_each_option(bench):
