@@ -69,6 +69,7 @@ bench-gpu: CONFIG ?= v6e-1-llama-3.1-8b
 bench-gpu:
 	$(PYTHON) -m pip install --no-deps --no-build-isolation -e .
 	$(GPU_ENGINE) --sampling greedy everything
+	$(GPU_ENGINE) --rows 1 8 --speculative-config '{"method": "ngram"}'
 	$(GPU_ENGINE) --attention-backend xla
 	$(PYTHON) -m tokenloom.server bench sampler --rows 64 --vocab 128256
 	$(PYTHON) -m benchmarks.transformers_rate $(CONFIG) $(GPU_LOAD)
@@ -87,6 +88,7 @@ compile-h100-%:
 	$(VENV)-$*/bin/python -m tests.compiled h100 v6e-1-llama-3.1-8b v6e-4-gemma-3-27b
 	$(VENV)-$*/bin/python -m tests.compiled h100-2 v6e-4-qwen3-30b-a3b v5e-16-llama-3.3-70b-int8
 	$(VENV)-$*/bin/python -m tests.compiled h100-2 families
+	$(VENV)-$*/bin/python -m tests.compiled h100-2 speculation
 
 $(VENV)/created:
 	$(if $(PYTHON),,$(error Python 3.11 or later was not found; name it with PYTHON=...))

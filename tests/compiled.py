@@ -1,9 +1,11 @@
 """What must hold of a config's programs, as the real compiler builds them for its target.
 
 It switches JAX to a compile-only mode, so it runs in a process of its own. By hand:
-python -m tests.compiled TARGET NAME..., with the names of `settings_for`, or `families`.
+python -m tests.compiled TARGET NAME..., with the names of `settings_for`, `families` or
+`speculation`.
 """
 
+import functools
 import json
 import math
 import re
@@ -11,9 +13,10 @@ import sys
 
 import jax
 
-from tests.real_shapes import FAMILIES, settings_for, widened
-from tests.thunks import check_that_nothing_waits, compile_and_find_waits
+from tests.real_shapes import FAMILIES, SPECULATION, settings_for, widened
+from tests.thunks import check_that_nothing_waits, compile_and_find_waits, speculation_helpers
 from tokenloom.engine.config import EngineConfig
+from tokenloom.engine.runner.layout import count_bytes
 from tokenloom.engine.runner.precompile import Tracer
 from tokenloom.engine.runner.programs import Programs
 from tokenloom.engine.tools.plan.offline import compile_step, layout_for
@@ -59,6 +62,47 @@ def check_family(name, target):
             assert not widened(each.lower().as_text())
 
 
+def check_speculation(name, target):
+    """Compiles a GPU's every kind of program with drafts, for the fewest tokens and the most."""
+    settings = settings_for(name)
+    del settings["slice"]
+    layout = layout_for(EngineConfig(**settings, load_format="dummy"), Target.named(target))
+    tracer, limits, devices = Tracer(layout, Programs(layout)), layout.limits, layout.mesh.size
+
+    @functools.cache
+    def built(program):
+        compiled, waits = compile_and_find_waits(program)
+        assert not waits, (program.fun_name, waits)
+        return compiled
+
+    for tokens in limits.token_buckets[0], limits.token_buckets[-1]:
+        _, *layers, _ = map(built, tracer.forward(tokens))
+        drafter = [*map(built, tracer.drafter_forward(tokens))]
+        if layout.draft:
+            check_layers(layout.draft, drafter[1:-1], "gpu")
+        if layout.head:  # it has a share of the cache, and may gather its merged features
+            check_layers(layout, layers + drafter, "gpu", tokens * layout.head.arch.hidden_size)
+            assert drafter[0].memory_analysis().alias_size_in_bytes >= head_cache_bytes(layout)
+        else:
+            check_layers(layout, layers, "gpu")
+    for program in speculation_helpers(tracer):
+        built(program)
+
+    draws = [(tracer.sample, limits.row_buckets[0]), (tracer.sample, limits.row_buckets[-1])]
+    if layout.head or layout.draft:
+        draws.append((tracer.propose, limits.slot_buckets[-1]))
+    vocab, counts = layout.arch.vocab_size, tracer._state.counts
+    for trace, rows in draws:
+        program = built(trace(rows))
+        assert max(sizes_of("sort", program), default=0) < vocab * rows // devices / 32
+        assert max(sizes_of(MOVES, program), default=0) < 1.1 * vocab * rows / devices  # logits
+        assert math.prod(counts.shape) not in sizes_of("copy", program)  # the penalties' counts
+
+
+def head_cache_bytes(layout):
+    return count_bytes(layout.buffers[layout.cache.places[-1].buffer]) // layout.mesh.size
+
+
 def check_two_layers(name, target=None):
     settings = settings_for(name)
     target, _ = Target.named(target or settings["slice"]), settings.pop("slice")
@@ -87,6 +131,8 @@ def check_two_layers(name, target=None):
 
 
 if __name__ == "__main__":
-    for config in FAMILIES if sys.argv[2:] == ["families"] else sys.argv[2:]:
-        (check_family if config in FAMILIES else check_two_layers)(config, sys.argv[1])
+    checks = dict.fromkeys(FAMILIES, check_family) | dict.fromkeys(SPECULATION, check_speculation)
+    groups = {"families": FAMILIES, "speculation": SPECULATION}
+    for config in groups.get(sys.argv[2], sys.argv[2:]):
+        checks.get(config, check_two_layers)(config, sys.argv[1])
         print(f"{config} compiles for {sys.argv[1]}", flush=True)

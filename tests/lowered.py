@@ -11,8 +11,11 @@ import sys
 import jax
 
 from tests.real_shapes import layers_for_few_tokens, settings_for, widened
+from tests.thunks import speculation_helpers
 from tests.tpu_interpreter import standing_in_for
 from tokenloom.engine.config import EngineConfig
+from tokenloom.engine.runner.precompile import Tracer
+from tokenloom.engine.runner.programs import Programs
 from tokenloom.engine.tools.plan.offline import layout_for, trace_step
 from tokenloom.engine.tools.plan.targets import Target
 
@@ -34,6 +37,8 @@ def lower_for_tpu(name):
         # The kernels' blocks differ for few tokens.
         few = layers_for_few_tokens(layout)
         lowered = {program: text(program) for program in {*step.layers, *few}}
+        if layout.limits.max_drafts:
+            lower_drafter(layout)
     for program, source in lowered.items():
         writes = [line for line in source.splitlines() if '= "kv_cache_write"' in line]
         assert all("output_operand_aliases" in line for line in writes)  # in place
@@ -52,6 +57,22 @@ def lower_for_tpu(name):
     assert layout.mesh.size == len(target.devices())
     assert layout.limits.max_model_len == config.max_model_len
     print(name)
+
+
+def lower_drafter(layout):
+    """The rest of speculation. `Step.sample` was the verifier."""
+    tracer, limits = Tracer(layout, Programs(layout)), layout.limits
+    small = [*speculation_helpers(tracer)]
+    if layout.head or layout.draft:
+        tokens = limits.token_buckets[0]
+        small += [tracer.forward(tokens)[-1], tracer.propose(limits.slot_buckets[0])]
+        source = "".join(map(text, set(tracer.drafter_forward(tokens))))
+        writes = [line for line in source.splitlines() if '= "kv_cache_write"' in line]
+        assert writes
+        assert all("output_operand_aliases" in line for line in writes)
+        assert re.search(r'kernel_name = "\w*paged_attention', source)
+    for program in small:
+        assert "stablehlo.sort" not in text(program)
 
 
 def text(program):

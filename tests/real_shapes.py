@@ -4,9 +4,12 @@ A family's shapes are the defaults of its config in transformers. Between them t
 quantized format, and an FP8 cache.
 """
 
+import functools
 import json
 import math
 import re
+import tempfile
+from pathlib import Path
 
 import transformers
 
@@ -55,11 +58,20 @@ FAMILIES = {
     "olmo3": {"layer_types": LOCAL_AND_GLOBAL},
 }
 FP8_CACHE = "glm4", "qwen3_next"
+# Each method of speculation, with its family and the config of its drafter, if that has its own.
+SPECULATION = {
+    "ngram": ("gpt_oss", None),
+    "mtp": ("qwen3_5_moe_text", None),
+    "draft_model": ("qwen3_5_text", {"model_type": "qwen3", "hidden_size": 1024}),
+    "eagle3": ("ministral", {"model_type": "llama", "hidden_size": 4096, "draft_vocab_size": 8000}),
+}
 WIDE = 2**21  # fewer elements than any large matrix has, and more than a few tokens' activations
 
 
 def settings_for(name):
-    """`name` is one of `FAMILIES`, or a shipped config with perhaps `:int8` after it."""
+    """`name` is in `FAMILIES` or `SPECULATION`, or is a shipped config with perhaps `:int8`."""
+    if name in SPECULATION:
+        return speculating(name)
     if name not in FAMILIES:
         file, _, quantization = name.partition(":")
         return read_config(file) | ({"quantization": quantization} if quantization else {})
@@ -68,6 +80,26 @@ def settings_for(name):
     settings = {"model": name, "slice": "v6e-4", "architecture": json.dumps(config.to_dict())}
     settings |= {"max_model_len": 2048, "max_num_seqs": 64, "max_num_batched_tokens": 512}
     return settings | {"kv_cache_dtype": "fp8" if name in FP8_CACHE else "auto"}
+
+
+def speculating(method):
+    family, drafter = SPECULATION[method]
+    settings, speculation = settings_for(family), {"method": method}
+    if drafter:
+        own = {"vocab_size": json.loads(settings["architecture"])["vocab_size"]}
+        own |= {"num_hidden_layers": 1, "num_attention_heads": 16, "num_key_value_heads": 8}
+        own |= {"intermediate_size": 3072, "head_dim": 128, "max_position_embeddings": 4096}
+        if method == "eagle3":
+            own["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 1]}
+        (folder := Path(scratch().name) / method).mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(own | drafter))
+        speculation["model"] = str(folder)
+    return settings | {"speculative_config": speculation}
+
+
+@functools.cache
+def scratch():
+    return tempfile.TemporaryDirectory()
 
 
 def layers_for_few_tokens(layout):

@@ -34,9 +34,21 @@ def every_program(layout):
     pages = sum(table.shape[1] for table in tables)
     row = np.pad(flatten_row(idle_row(layout.arch.vocab_size)), (1 + pages, 0))
     yield programs.admit.trace(row, tables, state)
+    yield from speculation_helpers(tracer)
     yield programs.hold.trace(tracer._hidden, pack_pairs([], limits.max_num_seqs, 0), tracer._held)
     yield programs.recount.trace(np.zeros(1 + RECOUNT_TOKENS, np.int32), state)
     yield from tracer.every_bucket()
+
+
+def speculation_helpers(tracer):
+    """The small programs that only speculation has."""
+    programs, limits = tracer._programs, tracer._limits
+    if limits.max_drafts:
+        guesses = pack_pairs([], limits.max_num_seqs, 0, 3 + 2 * limits.max_drafts)
+        yield programs.guess.trace(guesses, tracer._state.rows.position, tracer._recent)
+    if draft := tracer._draft:
+        pages = np.zeros(1 + sum(table.shape[1] for table in draft._page_tables), np.int32)
+        yield programs.draft.set_pages.trace(pages, draft._page_tables)
 
 
 def callbacks(lowered):

@@ -7,6 +7,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from tests.device.test_attention import PLATFORM, needs_triton
+from tests.device.test_speculation import HYBRID
 from tests.thunks import callbacks, check_that_nothing_waits, every_program
 from tokenloom.engine import LLM
 from tokenloom.engine.config import EngineConfig
@@ -18,10 +19,11 @@ from tokenloom.engine.tools.plan.targets import Target
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(params=MODELS)
+@pytest.fixture(params=[*MODELS, "speculation"])
 def settings(request):
-    architecture, quantization = MODELS[request.param]
+    architecture, quantization = MODELS.get(request.param, (HYBRID, None))
     return {
+        "speculative_config": None if request.param in MODELS else {"method": "mtp"},
         "model": "tiny",
         "architecture": json.dumps(architecture | {"vocab_size": 128_256}),
         "quantization": quantization,
