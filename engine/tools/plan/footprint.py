@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from ...runner.executor import initial_state
-from ...runner.layout import ModelLayout, count_bytes
+from ...runner.executor import empty_page_tables, initial_head_outputs, initial_state
+from ...runner.layout import ModelLayout, count_bytes, shard_shapes
 from ...runner.memory import forward_temporaries, sampler_temporaries
 from ...runner.programs import Programs
 from .offline import Step
@@ -13,7 +13,7 @@ from .offline import Step
 
 def compiled_footprint(layout: ModelLayout, step: Step[jax.stages.Compiled]) -> dict[str, int]:
     """Arguments stay resident, while programs share scratch space."""
-    programs = {step.prepare_inputs, *step.layers, step.sample, step.score_prompt}
+    programs = {step.prepare_inputs, *step.layers, step.sample, step.score_prompt, *step.drafter}
     sizes: dict[Any, Any] = {program: program.memory_analysis() for program in programs}
     passed = sum(sizes[program].alias_size_in_bytes for program in step.layers)
     # Every group of layers is also passed the hidden states, which exist only once.
@@ -32,12 +32,13 @@ def compiled_footprint(layout: ModelLayout, step: Step[jax.stages.Compiled]) -> 
     )
     code = sum(each.generated_code_size_in_bytes for each in sizes.values())
     weights = layout.shapes.bytes_per_device
-    return {
+    own = {
         "weights": weights,
         "cache": cache,
         "other": resident - weights - cache + code * len(layout.limits.token_buckets),
         "temporaries": scratch,
     }
+    return _with_drafter(layout, own)
 
 
 def estimated_footprint(layout: ModelLayout) -> dict[str, int]:
@@ -46,13 +47,42 @@ def estimated_footprint(layout: ModelLayout) -> dict[str, int]:
     state = jax.eval_shape(lambda: initial_state(layout))
     hidden = 4 * limits.max_num_batched_tokens * arch.hidden_size
     prompt_logits = 4 * arch.vocab_size * limits.prompt_logprobs_rows // devices
-    return {
+    drafter = layout.head or layout.draft
+    models = [arch, drafter.arch] if drafter else [arch]
+    own = {
         "weights": layout.shapes.bytes_per_device,
         "cache": layout.cache_bytes_per_device,
         "other": hidden + count_bytes(state),
         "temporaries": max(
-            forward_temporaries(arch, limits.max_num_batched_tokens, devices),
+            *(forward_temporaries(each, limits.max_num_batched_tokens, devices) for each in models),
             sampler_temporaries(arch, limits.row_buckets[-1], devices),
             prompt_logits if devices == 1 else 2 * prompt_logits,  # the all-to-all copies them
         ),
+    }
+    return _with_drafter(layout, own)
+
+
+def _with_drafter(layout: ModelLayout, own: dict[str, int]) -> dict[str, int]:
+    """Adds the arrays that a draft model or a head keeps. They are counted by their shapes."""
+    tokens, cache = layout.limits.max_num_batched_tokens, own["cache"]
+    if draft := layout.draft:
+        weights, pages = draft.shapes.bytes_per_device, draft.cache_bytes_per_device
+        other = 4 * tokens * draft.arch.hidden_size + count_bytes(empty_page_tables(draft))
+    elif head := layout.head:
+        (state,) = head.arch.states(layout.mesh.size)
+        page = count_bytes(shard_shapes(state, 1, layout.backend, layout.numerics))
+        weights = head.shapes.bytes_per_device
+        pages = page * layout.cache_tokens // layout.limits.page_size
+        cache -= pages  # a head is one more layer in the model's cache
+        tapped_and_features = len(head.taps) * layout.arch.hidden_size + head.arch.hidden_size
+        other = 4 * tokens * tapped_and_features + initial_head_outputs(layout).nbytes
+    else:
+        return own
+    return {
+        "weights": own["weights"],
+        "cache": cache,
+        "drafter_weights": weights,
+        "drafter_cache": pages,
+        "other": own["other"] + other,
+        "temporaries": own["temporaries"],
     }

@@ -44,9 +44,14 @@ class Plan:
             basis = "estimated from shapes, not compiled" if self.estimate else "compiled, not run"
             lines.append(f"Memory of each device ({basis})")
             lines += [f"  {k:24}{gigabytes(v):>9}" for k, v in self.bytes_per_device.items()]
+            if "speculative_method" in self.settings:
+                lines.append("Speculation's programs are counted in other and temporaries.")
             lines.append(f"The cache holds {self.cache_tokens:,} tokens.")
             lines.append(f"Requests of max_model_len that fit: {self.requests_at_max_model_len:,}")
-            lines.append("Decode ceiling, from memory bandwidth alone; real speed is lower")
+            drafts = " with no drafts" * ("speculative_method" in self.settings)
+            lines.append(
+                f"Decode ceiling{drafts}, from memory bandwidth alone; real speed is lower"
+            )
         lines += [
             "  {rows:>4} x {context:,} tokens: {tokens_per_second:,} tokens a second".format(**each)
             for each in self.decode_ceiling
@@ -96,6 +101,11 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
     }
     if limits.state_entries:
         plan.settings["recurrent_states"] = limits.state_entries
+    if speculation := config.speculative_config:
+        plan.settings["speculative_method"] = speculation.method
+        plan.settings["num_speculative_tokens"] = limits.max_drafts
+        if speculation.model:
+            plan.settings["drafter"] = speculation.model
     context = min(CEILING_CONTEXT, limits.max_model_len)
     for rows in sorted({1, min(limits.max_num_seqs, limits.requests_at(context))}):
         rate = int(rows * target.chip.bandwidth / decode_bytes(layout, rows, context))

@@ -168,6 +168,41 @@ def test_an_fp8_cache_holds_twice_the_tokens(estimate):
     assert fp8["cache_tokens"] == pytest.approx(2 * usual["cache_tokens"], rel=1e-2)
 
 
+LLAMA_LAYER = {"model_type": "llama", "vocab_size": 128_256, "num_key_value_heads": 8}
+LLAMA_LAYER |= {"num_attention_heads": 32, "max_position_embeddings": 131_072}
+SMALL_LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+HEAD = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 1}
+HEAD |= {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": 32_000}
+# Rows of 4,096: fc, the double-width q, k and v, the output, the MLP and the LM head.
+HEAD_ROWS = 3 * 4096 + 2 * (4096 + 2 * 1024) + 4096 + 3 * 14_336 + 32_000
+
+
+@pytest.mark.parametrize(
+    ("method", "config", "parameters", "token_bytes"),
+    [
+        ("draft_model", SMALL_LLAMA | {"tie_word_embeddings": True}, 1.236e9, 16 * 2 * 8 * 64 * 2),
+        ("eagle3", HEAD, 4096 * HEAD_ROWS, 2 * 8 * 128 * 2),
+    ],
+)
+def test_a_drafter_takes_its_memory_from_the_cache(
+    method, config, parameters, token_bytes, tmp_path, estimate
+):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_LAYER | config))
+    flags = "--config=v6e-1-llama-3.1-8b", "--target=h100"
+    drafting = f"--spec-method={method}", f"--spec-model={tmp_path}"
+    plain, report = (json.loads(estimate(*flags, *more, "--json")) for more in ((), drafting))
+    memory, before, tokens = (
+        *(r["bytes_per_device"] for r in (report, plain)),
+        report["cache_tokens"],
+    )
+    assert (report["fits"], memory["weights"]) == (True, before["weights"])
+    assert memory["drafter_weights"] == pytest.approx(2 * parameters, rel=1e-3)
+    assert memory["drafter_cache"] == pytest.approx(tokens * token_bytes, rel=1e-3)
+    assert memory["cache"] == pytest.approx(tokens * 32 * 2 * 8 * 128 * 2, rel=1e-3)
+    assert 0 <= memory["headroom"] - before["headroom"] < 0.5e9
+    assert f"speculative_method      {method}" in estimate(*flags, *drafting)
+
+
 def test_an_estimate_says_that_it_is_one_and_what_would_compile(estimate, caplog):
     text = estimate("--config=v6e-1-llama-3.1-8b", "--target=h100")
     assert text.splitlines()[0].endswith("on h100: fits (an estimate)")
