@@ -1,5 +1,6 @@
 """Two real processes, each with two CPU devices, as one slice on loopback."""
 
+import json
 import os
 import signal
 import socket
@@ -25,12 +26,12 @@ REQUESTS = [
 
 
 @contextmanager
-def two_hosts(model, folder, monkeypatch):
+def two_hosts(model, folder, monkeypatch, *more):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    flags = [*FLAGS, f"--coordinator-address={address}", "--num-processes=2"]
+    flags = [*FLAGS, *more, f"--coordinator-address={address}", "--num-processes=2"]
     # Only the leader may find programs in its cache, as when one host of a slice is replaced.
     own = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache"), "JAX_LOG_COMPILES": "1"}
     own["JAX_DUMP_IR_TO"] = str(folder / "follower")
@@ -68,9 +69,15 @@ def test_a_slice_gives_one_devices_replies_and_stops_together(
 
     texts, logprobs = ask(server)
     run_in_process("convert", piece_model, tmp_path / "converted")
-    with two_hosts(tmp_path / "converted", tmp_path, monkeypatch) as (leader, follower):
+    # The model drafts for itself in int8, so that most drafts are right and some are wrong.
+    drafter = {"model": str(piece_model), "quantization": "int8", "num_speculative_tokens": 2}
+    flag = f"--speculative-config={json.dumps(drafter | {'adaptive': False})}"
+    with two_hosts(tmp_path / "converted", tmp_path, monkeypatch, flag) as (leader, follower):
         compiled, logged = leader.metric("tokenloom:compilations_total"), followers_compiles()
         assert ask(leader) == (texts, pytest.approx(logprobs, abs=1e-3))
+        counters = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft"))
+        accepted, drafted = map(leader.metric, counters)
+        assert 0 < accepted < drafted
         assert leader.metric("tokenloom:compilations_total") == compiled
         time.sleep(SILENCE_SECONDS + 12)  # also past gloo's 30 seconds, and --step-timeout
         assert ask(leader)[0] == texts
@@ -84,8 +91,12 @@ def test_a_slice_gives_one_devices_replies_and_stops_together(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", ["follower", "leader"])
-def test_a_dead_host_fails_requests_and_ends_the_other(victim, piece_model, tmp_path, monkeypatch):
+def test_a_dead_host_fails_requests_and_ends_the_other(
+    victim, server, piece_model, tmp_path, monkeypatch
+):
+    texts, logprobs = ask(server)
     with two_hosts(piece_model, tmp_path, monkeypatch) as (leader, follower):
+        assert ask(leader) == (texts, pytest.approx(logprobs, abs=1e-3))  # with no speculation
         endless = {"n": 128, "max_tokens": 500, "extra_body": {"ignore_eos": True}}
         stream = leader.lenient.completions.create(model="m", prompt="a", stream=True, **endless)
         next(stream)
