@@ -63,7 +63,7 @@ SPECULATION = {
     "ngram": ("gpt_oss", None),
     "mtp": ("qwen3_5_moe_text", None),
     "draft_model": ("qwen3_5_text", {"model_type": "qwen3", "hidden_size": 1024}),
-    "eagle3": ("ministral", {"model_type": "llama", "hidden_size": 4096, "draft_vocab_size": 8000}),
+    "eagle3": ("smollm3", {"model_type": "llama", "hidden_size": 2048, "draft_vocab_size": 32000}),
 }
 WIDE = 2**21  # fewer elements than any large matrix has, and more than a few tokens' activations
 

@@ -2,7 +2,7 @@
 
 import random
 
-from ...core.step import EngineCore
+from ...engine import Engine
 from ...scheduler.sequence import Sequence
 from ...speculation.drafter import Offer
 from ...speculation.guesser import Guess, Guesser
@@ -39,10 +39,12 @@ class FixedPlanner(Planner):
         return counts
 
 
-def fix_drafts(core: EngineCore) -> FixedPlanner:
+def fix_drafts(engine: Engine) -> FixedPlanner:
     """Replaces an idle engine's planner. A draft model or a head still makes the drafts."""
+    core = engine.client.core
+    assert core is not None
     assert core.speculator is not None
-    layout, drafter = core.runner.executor.layout, core.speculator.drafters[-1]
+    layout, drafter = engine.layout, core.speculator.drafters[-1]
     if isinstance(drafter, HostDrafter):
         drafter = HostDrafter(core.runner, _RandomGuesser(layout.arch.vocab_size))
     limits, on_cpu = layout.limits, layout.numerics.platform == "cpu"

@@ -44,7 +44,7 @@ def bench_engine(
     ceilings = measure_ceilings()
     with closing(start_engine(config)) as engine:
         layout = engine.layout
-        planner = fix_drafts(engine.client.core) if layout.limits.max_drafts else None
+        planner = fix_drafts(engine) if layout.limits.max_drafts else None
         yield {
             "device": f"{layout.mesh.size} x {device.device_kind}",
             "attention": type(layout.backend).__name__,
