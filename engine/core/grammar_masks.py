@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from functools import partial
 
@@ -11,6 +11,7 @@ from ...sampling.grammar.threads import DaemonThreadPool
 
 SLOW_SECONDS = 0.002
 POLL_SECONDS = 0.001
+LOOKAHEAD_PATIENCE = 0.002  # for so long, masks for drafts are worth an idle device
 
 
 class GrammarMaskFiller:
@@ -18,6 +19,20 @@ class GrammarMaskFiller:
 
     def __init__(self, slots: int) -> None:
         self._pool = DaemonThreadPool(2 * slots, "tokenloom-mask")
+
+    def look_ahead(
+        self, drafts: Mapping[GrammarMatcher, list[int]], device_is_idle: Callable[[], bool]
+    ) -> None:
+        """Adds masks for drafts, while there is time, to matchers that have their own already."""
+        deadline = time.monotonic() + LOOKAHEAD_PATIENCE
+
+        def must_hurry(grace: float = 0) -> bool:
+            return time.monotonic() > deadline + grace and device_is_idle()
+
+        for matcher, tokens in drafts.items():
+            matcher.expect(tokens, must_hurry)
+        # A mask that was begun in time may finish, or its row would lose the step.
+        self.fill(list(drafts), partial(must_hurry, grace=2 * SLOW_SECONDS))
 
     def fill(self, matchers: Sequence[GrammarMatcher], device_is_idle: Callable[[], bool]) -> None:
         """Returns when every matcher has its mask, or the device is idle and the rest are slow."""

@@ -3,10 +3,7 @@
 import time
 from concurrent.futures import Future
 
-import numpy as np
-
 from ...sampling.grammar.compiler import Grammar, GrammarCompiler
-from ...sampling.ops.verifier import REJECTED
 from ..client import Sink
 from ..messages import EngineRequest, RequestId
 from ..runner.input_batch import HELD
@@ -87,6 +84,8 @@ class EngineCore:
 
     def close(self) -> None:
         self._masks.close()
+        if self.speculator:
+            self.speculator.close()
         self._profiler.close()
 
     def _add_compiled(self) -> None:
@@ -102,12 +101,11 @@ class EngineCore:
     def _read(self) -> None:
         flight, self._in_flight = self._in_flight, InFlight()
         if flight.drafts and flight.sampled and self.speculator:
-            reached = (np.asarray(flight.sampled.tokens) != REJECTED).tolist()
+            tokens = flight.sampled.tokens.tolist()
             for sequence, drafts in flight.drafts.items():
-                accepted = sum(
-                    reached[drafts.first_row + 1 : drafts.first_row + 1 + drafts.verified]
+                self.speculator.settle(
+                    sequence, drafts, tokens[drafts.rows.start : drafts.rows.stop]
                 )
-                self.speculator.settle(sequence, drafts, accepted)
         self._outputs.process(flight)
 
     def _fill_masks(
@@ -119,9 +117,13 @@ class EngineCore:
             if sequence.matcher and samples and not sequence.finished
         }:
             self._flush(deliver)  # step N's text need not wait for the masks
-            for sequence in matchers.keys() & drafts.keys():
-                matchers[sequence].expect(self.runner.read_drafts(sequence, drafts[sequence].count))
             self._masks.fill(list(matchers.values()), self.runner.forward_is_done)
+            expected = {}
+            for sequence, own in drafts.items():
+                if (matcher := matchers.get(sequence)) and matcher.mask is not None:
+                    own.tokens = expected[matcher] = self.runner.read_drafts(sequence, own.count)
+            if expected:
+                self._masks.look_ahead(expected, self.runner.forward_is_done)
 
     def _sample(self, step: SchedulerOutput, drafts: dict[Sequence, Drafts]) -> InFlight:
         flight, rows, masks, late, end = InFlight(), [], {}, [], 0
@@ -143,7 +145,7 @@ class EngineCore:
                 if mask is None:
                     late.append((index, sequence.slot))
                     if own and self.speculator:  # only its first token's hidden state is kept
-                        self.speculator.settle(sequence, own, accepted=0)
+                        self.speculator.settle(sequence, own, drawn=[])
                     continue
                 if matcher.error is not None:
                     self._outputs.fail(sequence, matcher.error)
@@ -155,12 +157,11 @@ class EngineCore:
                 flight.rows.append(sequence)
                 rows.append((index, sequence.slot, *no_drafts))
                 continue
-            own.first_row, own.verified = (
-                len(rows),
-                len(matcher.draft_masks) if matcher else own.count,
-            )
+            # Drafts beyond a grammar's last mask are not verified, and count as rejected.
+            verified = len(matcher.draft_masks) if matcher else own.count
+            own.rows = range(len(rows), len(rows) + 1 + verified)
             sequence.in_flight, flight.drafts[sequence] = 1 + own.count, own
-            for depth in range(1 + own.verified):
+            for depth in range(1 + verified):
                 flight.rows.append(sequence)
                 rows.append((index + depth, sequence.slot, depth, own.count - depth))
         if rows:

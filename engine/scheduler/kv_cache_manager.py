@@ -21,7 +21,9 @@ class KVCacheManager:
     def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
         self.pools = [PagePool(size) for size in limits.pool_sizes]
         self.states = (
-            SnapshotPool(limits.state_entries, limits.page_size) if limits.state_entries else None
+            SnapshotPool(limits.state_entries, limits.page_size, limits.max_drafts)
+            if limits.state_entries
+            else None
         )
         self.prefix_caching = prefix_caching
         self._limits, self._page_size = limits, limits.page_size

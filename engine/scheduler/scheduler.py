@@ -68,7 +68,7 @@ class Scheduler:
         self.kv_cache.begin_step()
         if self.limits.rotary_switch:
             self._restart_long(self.limits.rotary_switch)
-        if self._lacks_states:
+        if self.limits.max_drafts and self.limits.state_entries:
             self._free_spares()
         for sequence in self.running:  # preemption shortens the list from its end
             length, start = len(sequence.tokens) + sequence.in_flight, sequence.num_computed_tokens

@@ -14,6 +14,7 @@ from ..limits import RESERVED_PAGE
 from .page_pool import PagePool
 
 PINNED_ONE_IN = 8
+SPARE_ONE_IN = 4  # a spare entry may evict a snapshot, so drafts hold no more than this share
 
 
 @dataclass
@@ -43,7 +44,7 @@ class SnapshotPool:
     pool itself holds the last few snapshots that were reused, or that are about to be.
     """
 
-    def __init__(self, size: int, page_size: int) -> None:
+    def __init__(self, size: int, page_size: int, max_drafts: int = 0) -> None:
         self.pool, self._page_size = PagePool(size), page_size
         self._step_entries: list[int] = []
         self._step_users: list[StateEntries] = []
@@ -51,6 +52,7 @@ class SnapshotPool:
         self._pinned: dict[int, None] = {}  # least recently used first
         self._most_pinned = min(max(1, size // PINNED_ONE_IN), size - 2)
         self._sequences = 0
+        self._spares_left = max(max_drafts, size // SPARE_ONE_IN)
 
     def begin_step(self) -> None:
         self.pool.release(self._step_entries)
@@ -79,14 +81,16 @@ class SnapshotPool:
 
     def reserve_spares(self, entries: StateEntries, drafts: int) -> int:
         """Hold an entry for each of this step's drafts. Returns how many of them have one."""
-        missing = min(drafts - len(entries.spares), self.pool.available)
-        entries.spares += self.pool.acquire(max(missing, 0)) or []
+        missing = max(min(drafts - len(entries.spares), self.pool.available, self._spares_left), 0)
+        entries.spares += self.pool.acquire(missing) or []
+        self._spares_left -= missing
         entries.drafts = min(drafts, len(entries.spares))
         self._step_users.append(entries)
         return entries.drafts
 
     def free_spares(self, entries: StateEntries) -> None:
         self.pool.release(entries.spares)
+        self._spares_left += len(entries.spares)
         entries.spares = []
 
     def free(self, entries: StateEntries) -> None:

@@ -50,11 +50,11 @@ class Acceptance:
             rate = own.at(self.step).rate(rate, ENGINE_TRIALS)
         return [rate ** (1 + depth) for depth in range(count)]
 
-    def record(self, sequence: Sequence, verified: int, accepted: int) -> None:
+    def record(self, sequence: Sequence, accepted: int, missed: bool) -> None:
         own = self._sequences.setdefault(sequence, _Trials(SEQUENCE_HALF_LIFE))
         for trials in own, self._engine:
             trials.at(self.step).hits += accepted
-            trials.count += min(accepted + 1, verified)
+            trials.count += accepted + missed
 
     def forget(self, sequence: Sequence) -> None:
         self._sequences.pop(sequence, None)

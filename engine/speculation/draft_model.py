@@ -44,7 +44,10 @@ class ModelDrafter(Drafter):
         # Only the usual two tokens can be moved back by the device.
         if behind < 0 or (behind and sequence.drafts_in_flight):
             return None
-        chances, seconds = self._acceptance.chances(sequence, most), self._times.catching_up(behind)
+        chances, seconds = (
+            self._acceptance.chances(sequence, most),
+            behind * self._times.catching_up,
+        )
         horizon = min(
             sequence.max_length - len(sequence.tokens), max(HORIZON, sequence.output_length)
         )
@@ -91,8 +94,8 @@ class ModelDrafter(Drafter):
         self._catching_up, self._budget = [], self._limits.max_num_batched_tokens
         self.cache.begin_step()
 
-    def settle(self, sequence: Sequence, drafted: int, verified: int, accepted: int) -> None:
-        self._acceptance.record(sequence, verified, accepted)
+    def settle(self, sequence: Sequence, drafted: int, accepted: int, missed: bool) -> None:
+        self._acceptance.record(sequence, accepted, missed)
         self.cache.rewind(self._shadows[sequence], drafted - accepted)
 
     def release(self, sequence: Sequence) -> None:

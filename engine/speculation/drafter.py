@@ -14,6 +14,7 @@ class Offer(NamedTuple):
     runs_model: bool = False  # each draft takes a pass of the drafter's model
     overhead: float = 0.0  # seconds of this step that go to the row, if it has any drafts
     is_trial: bool = False  # some row should have a draft whatever it costs, to learn the chances
+    context: int = 0  # the tokens that each draft attends to
 
 
 class Drafter(ABC):
@@ -33,10 +34,16 @@ class Drafter(ABC):
         """Is told of each step, once its sampler has been dispatched."""
         return
 
-    def settle(self, sequence: Sequence, drafted: int, verified: int, accepted: int) -> None:
-        """Is told what became of its drafts, before the accepted ones join the sequence."""
+    def settle(self, sequence: Sequence, drafted: int, accepted: int, missed: bool) -> None:
+        """Is told what became of its drafts, before the accepted ones join the sequence.
+
+        `missed` says that the next one was wrong, and not just left unverified.
+        """
         return
 
     def release(self, sequence: Sequence) -> None:
         """Is told that a sequence has ended, or has been preempted."""
+        return
+
+    def close(self) -> None:
         return

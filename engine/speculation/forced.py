@@ -1,8 +1,8 @@
 """Reads ahead in a sequence's grammar, for the text that it forces and the tokens that it permits.
 
 xgrammar's `find_jump_forward_string` is not used, since nothing bounds it: it never returns for
-`root ::= "a" root`, and takes most of a second for the regex `(a{1000}){1000}`. This runs on the
-engine's thread, so it reads forced text a byte at a time, from the masks.
+`root ::= "a" root`, and takes most of a second for the regex `(a{1000}){1000}`. A step waits for
+its guesses, so forced text is read a byte at a time, from the masks.
 """
 
 from functools import lru_cache

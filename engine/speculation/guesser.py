@@ -165,8 +165,9 @@ class _Row:
 class Guesser:
     """`lookup` is the shortest and longest n-gram to match, or None for forced text alone.
 
-    Only the engine's thread may call it. The work of a call is bounded, whatever the length of
-    the sequence and however long ago the last call was.
+    The work of a call does not grow with the sequence's length, nor with the time since the last
+    call. Only xgrammar's part is unbounded. Calls for different sequences may overlap, if at most
+    one has a grammar: all that they share is counts.
     """
 
     def __init__(self, lookup: tuple[int, int] | None, tokenizer: Tokenizer | None) -> None:

@@ -46,8 +46,8 @@ class HeadDrafter(Drafter):
             else:
                 self._current.discard(sequence)
 
-    def settle(self, sequence: Sequence, drafted: int, verified: int, accepted: int) -> None:
-        self._acceptance.record(sequence, verified, accepted)
+    def settle(self, sequence: Sequence, drafted: int, accepted: int, missed: bool) -> None:
+        self._acceptance.record(sequence, accepted, missed)
 
     def release(self, sequence: Sequence) -> None:
         self._current.discard(sequence)

@@ -1,9 +1,12 @@
 """Adds drafts to a step's decodes, and takes back those that the verifier rejects."""
 
 import logging
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
+from ...sampling.ops.verifier import REJECTED
 from ..config import EngineConfig
+from ..runner.input_batch import bucket_for
 from ..runner.model_runner import ModelRunner
 from ..scheduler.scheduler import Chunk, Scheduler, SchedulerOutput
 from ..scheduler.sequence import Sequence
@@ -19,6 +22,7 @@ from .step_times import StepTimes, measure_steps
 logger = logging.getLogger(__name__)
 
 RECENT_STEPS = 32
+HOST_SHARE = 0.2  # of the shortest step's time, which the host may spend on guessing in each
 
 
 @dataclass
@@ -26,9 +30,11 @@ class Drafts:
     """One row's drafts in one step."""
 
     drafter: Drafter
-    count: int  # that the forward pass computed
-    verified: int = 0  # fewer, if a grammar had masks for fewer
-    first_row: int = 0  # among the sampler's
+    count: int
+    rows: range = range(0)  # its own among the sampler's
+    tokens: list[int] = field(
+        default_factory=list
+    )  # the host reads them only for a grammar's masks
 
 
 class Speculator:
@@ -74,35 +80,52 @@ class Speculator:
         for drafter in self.drafters:
             drafter.follow(step)
 
-    def settle(self, sequence: Sequence, drafts: Drafts, accepted: int) -> None:
-        """It must come before the step's tokens join the sequence."""
+    def settle(self, sequence: Sequence, drafts: Drafts, drawn: list[int]) -> None:
+        """Takes the tokens of the sequence's rows of the sampler, before they join the sequence."""
+        accepted = sum(token != REJECTED for token in drawn[1:])
+        missed = accepted + 1 < len(drawn)
+        if (
+            not missed and drawn and accepted < len(drafts.tokens)
+        ):  # the grammar had no mask after it
+            missed = drawn[accepted] != drafts.tokens[accepted]
         stats = self._scheduler.stats
-        stats.drafts += bool(drafts.verified)
-        stats.draft_tokens += drafts.verified
+        stats.drafts += 1
+        stats.draft_tokens += drafts.count
         stats.accepted_tokens += accepted
         if sequence.slot is not None:
             self._scheduler.kv_cache.rewind(sequence, drafts.count - accepted)
-            drafts.drafter.settle(sequence, drafts.count, drafts.verified, accepted)
+            drafts.drafter.settle(sequence, drafts.count, accepted, missed)
+
+    def close(self) -> None:
+        for drafter in self.drafters:
+            drafter.close()
 
     def _plan(self, step: SchedulerOutput) -> list[tuple[int, Drafter, int]]:
         """Returns the index of each chunk that should have drafts, its drafter and their count."""
         rows = len(step.resumed) + sum(chunk.samples for chunk in step.chunks)
-        if not (step.budget and self._planner.could_gain(rows)):
+        if not (self._planner.could_gain(rows) and (room := self._room(step))):
             return []
-        found: list[tuple[int, Drafter, Offer]] = []
+        offers: dict[tuple[int, Drafter], Offer] = {}
         for index, chunk in enumerate(step.chunks):
-            if (most := self._scheduler.most_drafts(chunk)) > 0:
-                offers = ((each, each.offer(chunk.sequence, most)) for each in self.drafters)
-                if chosen := next(((index, by, offer) for by, offer in offers if offer), None):
-                    found.append(chosen)
-        counts = (
-            self._planner.plan([offer for _, _, offer in found], rows, step.budget) if found else []
-        )
-        return [
-            (i, drafter, count)
-            for (i, drafter, _), count in zip(found, counts, strict=True)
-            if count
-        ]
+            sequence, most = chunk.sequence, self._scheduler.most_drafts(chunk)
+            if sequence.matcher and not self._planner.affords_masks(sequence.matcher.fill_seconds):
+                continue
+            for drafter in self.drafters if most > 0 else ():  # a row takes the first offer
+                if offer := drafter.offer(sequence, most):
+                    offers[index, drafter] = offer._replace(context=chunk.start)
+                    break
+        if not offers:
+            return []
+        context = sum(chunk.start for chunk in step.chunks)
+        counts = self._planner.plan(list(offers.values()), rows, room, context)
+        return [(*key, count) for key, count in zip(offers, counts, strict=True) if count]
+
+    def _room(self, step: SchedulerOutput) -> int:
+        """The planner knows the times of decodes, so beside a prompt drafts only fill padding."""
+        tokens = sum(chunk.size for chunk in step.chunks)
+        if tokens == len(step.chunks):
+            return step.budget
+        return min(step.budget, bucket_for(tokens, self._scheduler.limits.token_buckets) - tokens)
 
     def _release(self, sequence: Sequence) -> None:
         for drafter in self.drafters:
@@ -117,7 +140,8 @@ def start_speculator(
     layout, times = runner.executor.layout, measure_steps(runner)
     lookup = settings.prompt_lookup_min, settings.prompt_lookup_max
     guesser = Guesser(lookup if settings.method == "ngram" else None, tokenizer)
-    drafters: list[Drafter] = [HostDrafter(runner, guesser)]  # a row takes the first offer
+    allowance = HOST_SHARE * times.step[1] if settings.adaptive else math.inf
+    drafters: list[Drafter] = [HostDrafter(runner, guesser, allowance)]
     if layout.draft:
         context, caching = layout.draft.arch.context_length, config.enable_prefix_caching
         drafters.append(ModelDrafter(runner, times, context, prefix_caching=caching))
@@ -129,7 +153,7 @@ def start_speculator(
 
 
 def _report(method: str, most: int, times: StepTimes) -> None:
-    step, draft = times
+    step, draft = times.step, times.draft
     logger.info(
         "Speculation: %s, up to %d drafts; a step takes %.1f ms with none, and %.1f ms with all%s",
         *(method, most, 1e3 * step[1], 1e3 * step[: 2 + most][-1]),

@@ -1,8 +1,8 @@
 """Measures at start-up how long a step takes by its size, which decides what drafts are worth."""
 
+import math
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,71 +17,129 @@ from ..scheduler.sequence import Request, Sequence
 from ..scheduler.snapshots import StateEntries
 
 NATIVE_SIZES = 1, 2, 4, 6, 8, 16  # the CPU kernels skip padding, so their time is no staircase
-ROUNDS, ENOUGH_SECONDS = 5, 1.5
+NATIVE_PROMPT = 32  # tokens that keep those kernels as busy as any more would
+LONG_CONTEXT, SOME_DRAFTS = 4096, 3
+ROUNDS, ENOUGH_SECONDS = 5, 2.0
 
 
 class StepTimes(NamedTuple):
-    """Seconds, indexed by the number of rows."""
+    """Seconds. The lists are indexed by the number of rows, and are for rows with no context."""
 
     step: list[float]  # the forward pass and the verifier
     draft: list[float]  # one pass of the drafter's model, and its draw
+    catching_up: float = 0.0  # for each token of a prompt that the draft model reads
+    # These are added for each token of context: by a row, by each draft, and by a drafter's pass.
+    row_attention: float = 0.0
+    draft_attention: float = 0.0
+    drafter_attention: float = 0.0
 
-    def catching_up(self, tokens: int) -> float:
-        most = len(self.draft) - 1
-        return tokens * self.draft[most] / most
+
+class _Case(NamedTuple):
+    kind: Literal["step", "draft", "prompt"]
+    tokens: int
+    context: int = 0
 
 
 def measure_steps(runner: ModelRunner) -> StepTimes:
-    """It writes only to the reserved page, and to slots and states that admission rewrites."""
+    """It must come before any request, since it writes to whatever slots and pages it likes."""
     layout, limits = runner.executor.layout, runner.limits
     longest = min(1 + limits.max_drafts, limits.max_model_len)
-    most = min(limits.row_buckets[-1], limits.max_num_batched_tokens, limits.max_num_seqs * longest)
+    rows = min(limits.row_buckets[-1], limits.max_num_batched_tokens, limits.max_num_seqs * longest)
+    drafts = min(SOME_DRAFTS, longest - 1, rows - 1)
+    context = min(LONG_CONTEXT, limits.max_model_len - 1 - drafts)
+    prompt = NATIVE_PROMPT if layout.numerics.native else limits.max_num_batched_tokens
+    prompt = min(prompt, limits.max_num_batched_tokens, limits.max_model_len)
 
-    def step(rows: int) -> None:
-        runner.forward(_made_up_chunks(layout, rows, longest))
-        runner.sample([(row, 0, 0, 0) for row in range(rows)], {})
+    def sizes(most: int) -> list[int]:
+        wanted = (
+            NATIVE_SIZES if layout.numerics.native else limits.token_buckets + limits.row_buckets
+        )
+        return sorted({1, *(min(size, most) for size in wanted)})
 
-    def draft(rows: int) -> None:
-        chunks = _made_up_chunks(layout.draft or layout, rows, 1)
-        (runner.forward_draft if layout.draft else runner.forward_head)(chunks)
-        runner.propose([(row, row, 0) for row in range(rows)])
+    steps = [_Case("step", size) for size in sizes(rows)]
+    passes = [
+        _Case("draft", size) for size in sizes(limits.max_num_seqs) if layout.draft or layout.head
+    ]
+    others = [
+        _Case("step", 1 + drafts),
+        _Case("step", 1, context),
+        _Case("step", 1 + drafts, context),
+    ]
+    others += [_Case("draft", 1, context)] * bool(passes) + [_Case("prompt", prompt)] * bool(
+        layout.draft
+    )
+    seconds = _fastest(runner, [*steps, *passes, *others], longest)
 
-    drafts = _curve(draft, runner, limits.max_num_seqs) if layout.draft or layout.head else []
-    return StepTimes(_curve(step, runner, most), drafts)
+    def curve(cases: list[_Case], most: int) -> list[float]:
+        known, counts = [case.tokens for case in cases], np.arange(1, most + 1)
+        best = np.minimum.accumulate([seconds[case] for case in cases][::-1])[
+            ::-1
+        ]  # noise only adds
+        if not layout.numerics.native:
+            return [0.0, *best[np.searchsorted(known, counts)].tolist()]
+        return [0.0, *(np.interp(counts, known, best) * np.maximum(counts / known[-1], 1)).tolist()]
+
+    def attention(case: _Case) -> float:
+        added = seconds[case._replace(context=context)] - seconds[case]
+        return max(added, 0) / max(context, 1)
+
+    row = attention(_Case("step", 1))
+    return StepTimes(
+        step=curve(steps, rows),
+        draft=curve(passes, limits.max_num_seqs) if passes else [],
+        catching_up=seconds.get(_Case("prompt", prompt), 0) / prompt,
+        row_attention=row,
+        draft_attention=max(attention(_Case("step", 1 + drafts)) - row, 0) / max(drafts, 1),
+        drafter_attention=attention(_Case("draft", 1)) if passes else 0,
+    )
 
 
-def _curve(run: Callable[[int], None], runner: ModelRunner, most: int) -> list[float]:
-    """Times a few sizes, and fills in every size up to `most`."""
-    limits, native = runner.limits, runner.executor.layout.numerics.native
-    wanted = NATIVE_SIZES if native else (*limits.token_buckets, *limits.row_buckets)
-    sizes = sorted({min(size, most) for size in wanted})
-    best, started = np.full(len(sizes), np.inf), time.perf_counter()
+def _fastest(runner: ModelRunner, cases: list[_Case], longest: int) -> dict[_Case, float]:
+    """The cases take turns, so that a busy moment does not fall on every run of one."""
+    best, started = dict.fromkeys(cases, math.inf), time.perf_counter()
     for done in range(ROUNDS):
         if done > 1 and time.perf_counter() - started > ENOUGH_SECONDS:
             break
-        for index, size in enumerate(sizes):
-            before = time.perf_counter()
-            run(size)
-            runner.wait()
-            best[index] = min(best[index], time.perf_counter() - before)
-    best = np.minimum.accumulate(best[::-1])[::-1]  # noise only ever adds time
-    rows = np.arange(1, most + 1)
-    if not native:
-        return [0.0, *best[np.searchsorted(sizes, rows)].tolist()]
-    return [0.0, *(np.interp(rows, sizes, best) * np.maximum(rows / sizes[-1], 1)).tolist()]
+        for case in best:
+            best[case] = min(best[case], _time(runner, case, longest))
+    return best
 
 
-def _made_up_chunks(layout: ModelLayout, tokens: int, size: int) -> list[Chunk]:
+def _time(runner: ModelRunner, case: _Case, longest: int) -> float:
+    (kind, tokens, context), layout = case, runner.executor.layout
+    draft = None if kind == "step" else layout.draft
+    size = {"step": longest, "draft": 1, "prompt": tokens}[kind]
+    chunks = _made_up_chunks(draft or layout, tokens, size, context)
+    if draft:
+        runner.set_draft_pages(0, chunks[0].sequence.pages)
+    else:
+        runner.admit(chunks[0].sequence)
+    started = time.perf_counter()
+    if kind == "step":
+        runner.forward(chunks)
+        runner.sample([(row, 0, 0, 0) for row in range(tokens)], {})
+    else:
+        (runner.forward_draft if draft else runner.forward_head)(chunks)
+        runner.propose([(row, row, 0) for row in range(len(chunks))])
+    runner.wait()
+    return time.perf_counter() - started
+
+
+def _made_up_chunks(layout: ModelLayout, tokens: int, size: int, context: int) -> list[Chunk]:
     """Their ids vary, so that a mixture of experts reads as many of them as it usually would."""
     limits, vocab_size = layout.limits, layout.arch.vocab_size
-    prepared = PreparedParams(ResolvedParams(), Vocabulary(vocab_size, vocab_size))
+    prepared = PreparedParams(ResolvedParams(temperature=0.0), Vocabulary(vocab_size, vocab_size))
     ids, chunks = np.random.default_rng(0).integers(vocab_size, size=tokens).tolist(), []
+    count = limits.pages_for(context + min(size, tokens))
     for slot, first in enumerate(range(0, tokens, size)):
-        own = ids[first : first + size]
+        own = [0] * context + ids[first : first + size]
         sequence = Sequence(Request(EngineRequest(prompt=own, prepared=prepared, max_tokens=1)), 0)
         sequence.slot = slot
-        sequence.pages = [[RESERVED_PAGE] * limits.pages_for(size) for _ in limits.tables]
+        sequence.pages = [
+            [1 + column % limits.pool_sizes[table.pool] for column in range(count)]
+            for table in limits.tables
+        ]
         if limits.state_entries:
             sequence.state = StateEntries(1 + slot % limits.state_entries, RESERVED_PAGE, {})
-        chunks.append(Chunk(sequence, 0, len(own), True))
+        chunks.append(Chunk(sequence, context, len(own) - context, True))
     return sorted(chunks, key=lambda chunk: chunk.size)

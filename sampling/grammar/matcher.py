@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,10 @@ STOP_CHECK_SECONDS = 0.02  # the only matching that the engine's thread does
 # No draft's mask is started after the first of these times, and one is given up at the second.
 LOOKAHEAD_SECONDS = 0.005
 LOOKAHEAD_LIMIT_SECONDS = 0.02
+
+
+def _never() -> bool:
+    return False
 
 
 class _Checkpoint(NamedTuple):
@@ -68,22 +73,24 @@ class GrammarMatcher:
         # The lengths at which the text is complete: in characters, to the same length in bytes.
         self._complete_lengths = {0: 0} if self._matcher.is_completed() else {}
         self._expected: list[int] = []
+        self._must_hurry: Callable[[], bool] = _never
         self._ahead: deque[_Draft] = deque()
         self._known_mask: np.ndarray | None = None  # for the text so far
         self.wants_fill = True
         # These five are the results of `fill`.
         self.complete = False  # the text so far satisfies the grammar
-        self.fill_seconds = 0.0
+        self.fill_seconds = 0.0  # for the last mask that was not a draft's
         self.error: Exception | None = None
         self.draft_masks: list[np.ndarray] = []  # the one at j follows the drafts up to j
         self.mask: np.ndarray | None = None
 
-    def expect(self, drafts: list[int]) -> None:
+    def expect(self, drafts: list[int], must_hurry: Callable[[], bool] = _never) -> None:
         """Asks the next `fill` for the mask after each draft too.
 
         `draft_masks` stops short at a draft that is not permitted or would end the reply, at an
-        error, and when the time is up.
+        error, when the time is up, and once `must_hurry` says so.
         """
+        self._must_hurry = must_hurry
         self._expected, self.mask, self.wants_fill = drafts, None, True
 
     def advance(self, token: int) -> None:
@@ -115,12 +122,12 @@ class GrammarMatcher:
             if self._known_mask is None:
                 limit = FILL_SECONDS * self.grammar.vocabulary.scale
                 self._known_mask = self._next_mask(started + limit)
+                self.fill_seconds = time.thread_time() - started
             if drafts and self.error is None:
                 self._look_ahead(drafts, self._known_mask)
                 self.draft_masks = [draft.mask for draft in self._ahead]
         except Exception as error:
             self.error, self._known_mask = error, np.zeros(0, np.int32)
-        self.fill_seconds = time.thread_time() - started
         self.mask = self._known_mask  # set last, since the engine waits for it
 
     def _look_ahead(self, drafts: list[int], mask: np.ndarray) -> None:
@@ -129,7 +136,7 @@ class GrammarMatcher:
         size, tokens, complete = len(self._bytes), self._tokens, self.complete
         for token in drafts:
             is_late = time.thread_time() - started > LOOKAHEAD_SECONDS * vocabulary.scale
-            if is_late or not self._continues(token, mask):
+            if is_late or self._must_hurry() or not self._continues(token, mask):
                 break
             before = self._save()
             self._bytes += vocabulary.pieces[token]

@@ -122,7 +122,11 @@ def _describe_layer(config: Config, target: Architecture) -> Architecture:
             raise StartupError(f"config.json: {key} {options[key]!r} is not supported")
     for level in config, options:
         refuse_if_set(level, "parallel_drafting", "kv_lora_rank")
-    config = {**config, "num_hidden_layers": 1}
+    if options.get("parallel_draft_step", 1) != 1:
+        raise StartupError("config.json: a parallel_draft_step above 1 is not supported")
+    # Some heads copy the layer types of their model.
+    types = (config.get("layer_types") or ["full_attention"])[:1]
+    config = {**config, "num_hidden_layers": 1, "layer_types": types}
     (slides,) = read_sliding_layers(config, lambda _: False)
     arch = describe_plain(config, read_window(config) if slides else None, partial_rotary=True)
     heads, kv_heads = arch.layers[0].mixer.head_counts

@@ -26,12 +26,12 @@ class FixedPlanner(Planner):
     """Gives each row `drafts`, whatever their chances."""
 
     def __init__(self, most_rows: int) -> None:
-        self.most_rows, self.drafts = most_rows, 0
+        self.most_rows, self.drafts, self._adaptive = most_rows, 0, False
 
     def could_gain(self, rows: int) -> bool:
         return self.drafts > 0
 
-    def plan(self, offers: list[Offer], rows: int, room: int) -> list[int]:
+    def plan(self, offers: list[Offer], rows: int, room: int, context: int = 0) -> list[int]:
         counts, room = [], min(room, self.most_rows - rows)
         for offer in offers:
             counts.append(min(self.drafts, len(offer.chances), room))

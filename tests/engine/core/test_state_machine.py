@@ -83,15 +83,15 @@ class Oracle:
 
 
 class CheckedDrafter(ModelDrafter):
-    def settle(self, sequence, drafted, verified, accepted):
+    def settle(self, sequence, drafted, accepted, missed):
         """A draft model that reads the right cache is wrong only where it is meant to be."""
-        if accepted < verified and not self._limits.rotary_switch:
+        if missed and not self._limits.rotary_switch:
             tokens = list(sequence.tokens)
             for _ in range(accepted + 1):
                 tokens.append(next_token(visible(self._limits, tokens)))
             assert errs_at(len(tokens) - 1) or tokens[-1] < 0
         SEEN["model's"] += accepted
-        super().settle(sequence, drafted, verified, accepted)
+        super().settle(sequence, drafted, accepted, missed)
 
 
 def speculator_for(scheduler, runner, method, reads_first):
@@ -107,18 +107,18 @@ def speculator_for(scheduler, runner, method, reads_first):
 class SlowMatcher:
     """It allows every token, and its masks come when the test says so."""
 
-    mask, error, wants_fill, complete = None, None, False, False
+    mask, error, wants_fill, complete, fill_seconds = None, None, False, False, 0
 
     class grammar:
         validate = None
 
     def advance(self, token):
-        self.mask = None
+        self.mask = np.zeros(1) if token % 3 else None
 
-    def expect(self, drafts):
+    def expect(self, drafts, must_hurry):
         """Each draft's mask is that draft, so that the device can check it. It refuses a 5."""
         self.draft_masks = [np.array([each]) for each in takewhile(lambda t: t != 5, drafts)]
-        self.mask = np.zeros(1) if sum(drafts) % 3 else None
+        self.mask = np.zeros(1) if drafts[0] % 3 else None
         SEEN["late drafts"] += self.mask is None
 
 
@@ -127,9 +127,9 @@ class Engine(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.scheduler = Scheduler(self.limits, EngineStats(), prefix_caching=True)
         sizes = (self.limits.max_num_batched_tokens,)
         runner = Runner(replace(self.limits, token_buckets=sizes, row_buckets=sizes))
+        self.scheduler = Scheduler(runner.limits, EngineStats(), prefix_caching=True)
         speculator = self.speculation and speculator_for(self.scheduler, runner, *self.speculation)
         self.core = EngineCore(self.scheduler, runner, None, None, Profiler(None), speculator)
         self.requests, self.cancelled, self.events = [], set(), defaultdict(list)
@@ -247,8 +247,8 @@ def busy_day(engine):
     rng = random.Random(0)
     for _ in range(30):
         prompt = rng.choices([0, 0, 0, 1], k=rng.randint(1, 9))
-        engine.arrive(prompt, 23, guided=rng.random() < 0.4, ignore_eos=rng.random() < 0.8)
-        for _ in range(rng.randint(0, 24)):
+        engine.arrive(prompt, 23, guided=rng.random() < 0.5, ignore_eos=rng.random() < 0.8)
+        for _ in range(rng.randint(0, 36)):
             engine.run(1)
             if rng.random() < 0.7:
                 engine.masks_come()
@@ -262,13 +262,15 @@ def busy_day(engine):
 def test_any_order_of_those_with_drafts(model, speculation, monkeypatch):
     monkeypatch.setattr("tokenloom.engine.core.step.POLL_SECONDS", 0)
     monkeypatch.setattr("tokenloom.engine.scheduler.scheduler.SNAPSHOT_TOKENS", 8)
-    monkeypatch.setattr(Engine, "limits", replace(MODELS[model], max_drafts=3))
+    entries = MODELS[model].state_entries
+    limits = replace(MODELS[model], max_drafts=3, state_entries=entries and entries + 1)
+    monkeypatch.setattr(Engine, "limits", limits)
     monkeypatch.setattr(Engine, "speculation", speculation)
     SEEN.clear()
     busy_day(Engine())
     Engine.TestCase.settings = settings(max_examples=6, stateful_step_count=40)
     Engine.TestCase().runTest()
-    assert all(SEEN[kind] for kind in ("accepted", "rejected", "late drafts", "stop", "length"))
+    assert {"accepted", "rejected", "late drafts", "stop", "length"} <= set(+SEEN)
     assert SEEN["moved back"] or speculation[1]  # a step was dispatched before the last was read
     assert SEEN["model's"] or speculation[0] == "guesses"
 

@@ -55,6 +55,14 @@ def test_a_models_passes_and_its_catching_up_count_against_its_drafts():
     assert count(0.7, overhead=10) == 0
 
 
+def test_a_long_context_makes_drafts_dearer_where_each_attends_anew():
+    def count(**attention):
+        planner = Planner(TIMES._replace(row_attention=0.001, **attention), adaptive=True)
+        return planner.plan([offer(0.4, runs_model=True, context=8000)], 1, 99, context=8000)[0]
+
+    assert [count(), count(draft_attention=0.001), count(drafter_attention=0.001)] == [2, 0, 0]
+
+
 def test_a_trial_goes_to_the_row_that_is_cheapest_to_draft_for():
     offers = [offer(0.1, runs_model=True, overhead=each, is_trial=True) for each in (3, 1, 2)]
     assert PLANNER.plan(offers, 3, 99) == [0, 1, 0]
@@ -69,8 +77,8 @@ def test_each_row_has_its_own_rate_and_a_new_one_starts_from_the_engines():
     acceptance = Acceptance()
     for _ in range(100):
         acceptance.step += 1
-        acceptance.record("good", verified=2, accepted=2)
-        acceptance.record("bad", verified=4, accepted=0)
+        acceptance.record("good", accepted=2, missed=False)
+        acceptance.record("bad", accepted=0, missed=True)
     good, new, bad = (acceptance.chances(row, 1)[0] for row in ("good", "new", "bad"))
     assert bad < 0.3 < 0.9 < good
     assert new == pytest.approx(2 / 3, abs=0.01)
@@ -80,8 +88,8 @@ def test_a_drafter_that_always_fails_is_tried_again_in_few_steps():
     acceptance, tried = Acceptance(), []
     for acceptance.step in range(20_000):
         offers = [Offer(acceptance.chances("row", 4), True, is_trial=acceptance.needs_trials)]
-        if count := PLANNER.plan(offers, 1, 99)[0]:
-            acceptance.record("row", count, 0)
+        if PLANNER.plan(offers, 1, 99)[0]:
+            acceptance.record("row", accepted=0, missed=True)
             tried.append(acceptance.step)
     assert tried[-1] > 18_000
     assert len(tried) < 20_000 / 40

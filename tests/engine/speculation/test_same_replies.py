@@ -17,6 +17,7 @@ from tests.engine.helpers import (
 from tokenloom.engine import LLM
 from tokenloom.engine.distributed.compilations import compilation_count
 from tokenloom.engine.speculation.guesser import Guess, Guesser
+from tokenloom.engine.speculation.step_times import StepTimes
 from tokenloom.sampling import SamplingParams
 
 pytestmark = needs_cpu_kernels
@@ -97,7 +98,8 @@ def guessing_from(expected, params):
 
 
 @pytest.fixture
-def start(one_bucket):
+def start(one_bucket, shared_sandbox, monkeypatch):
+    monkeypatch.setattr("tokenloom.engine.core.grammar_masks.LOOKAHEAD_PATIENCE", 1)
     with ExitStack() as stack:
 
         def start(model, speculation=None, **settings):
@@ -137,6 +139,7 @@ def plain(llm):
     return requests, expected
 
 
+@pytest.mark.optimised
 def test_right_wrong_and_adversarial_drafts(plain, byte_model, start, monkeypatch):
     requests, expected = plain
     llm = start(byte_model, {"method": "ngram"})
@@ -155,6 +158,22 @@ def test_a_model_that_drafts_for_itself_has_every_draft_accepted(plain, byte_mod
     stats = llm._client.stats()
     assert stats.accepted_tokens == stats.draft_tokens > stats.generation_tokens / 2
     check_each_way(llm, requests, expected, 0.3)
+
+
+def test_drafts_that_a_grammar_refuses_are_soon_given_up(llm, byte_model, start, monkeypatch):
+    """The draft model does not see the grammar, and would go on paying for drafts as if right."""
+    times = StepTimes(step=[0, *(1 + rows / 10 for rows in range(20))], draft=[0, *[0.3] * 4])
+    monkeypatch.setattr("tokenloom.engine.speculation.speculator.measure_steps", lambda _: times)
+    drafter = {"method": "draft_model", "model": str(byte_model), "adaptive": True}
+    request = (
+        [[5, 6]],
+        SamplingParams(seed=0, max_tokens=200, structured_outputs={"regex": "[0-9]{200}"}),
+    )
+    adaptive = start(byte_model, drafter)
+    assert replies(adaptive, *request) == replies(llm, *request)
+    stats = adaptive._client.stats()
+    assert stats.accepted_tokens < stats.draft_tokens / 3
+    assert 0 < stats.draft_tokens < 60
 
 
 @pytest.mark.parametrize(
