@@ -160,6 +160,7 @@ def test_each_spelling_of_the_usual_layers_gives_the_same_taps(tmp_path, config)
         ({"speculators_model_type": "dflash"}, "dflash"),
         ({"parallel_drafting": True}, "parallel_drafting"),
         ({"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm"),
+        ({"eagle_config": {"parallel_draft_step": 3}}, "parallel_draft_step"),
         ({"eagle_config": "yes"}, "cannot be used"),
         ({"num_key_value_heads": 3}, "3 KV heads"),
     ],
