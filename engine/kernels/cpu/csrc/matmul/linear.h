@@ -32,6 +32,13 @@ class RowProduct : Product {
   using Sum = typename Format::Sum;
   static constexpr int kShortRows = kAccumulators / 4;  // the most that fit beside four panels
 
+  // A tile's widened columns need registers too. Where those are few, a wide tile that used every
+  // accumulator would spill, and three rows would take longer than five.
+  static constexpr int width_for(int rows, int streams) {
+    const int width = tile_width(rows, streams);
+    return kRegisters > 1 && width > 1 && rows * width == kAccumulators ? width / 2 : width;
+  }
+
   void pack(Rows tile) {
     const int64_t padded = lines_ * Format::kDepth;
     float* packed = job_.packed + tile.first * words_;
@@ -54,11 +61,12 @@ class RowProduct : Product {
       const int64_t stride = ceil_div(Format::kLineBytes, block.tiles);
       for (int64_t t = 0; t < block.tiles; ++t) {
         const Rows tile = tiles_[block.first_tile + t];
-        const int64_t ahead = block.tiles == 1 ? 2048 / Streams : panel_bytes + t * stride * lines_;
         prefetch_outputs(tile, panels);
         Floats sums[MostRows * Streams];
         with_constant<MostRows>(tile.count, [&](auto rows) {
-          constexpr int kRows = decltype(rows)::value, kWidth = tile_width(kRows, Streams);
+          constexpr int kRows = decltype(rows)::value, kWidth = width_for(kRows, Streams);
+          const int64_t ahead =
+              block.tiles == 1 ? 2048 / kWidth : panel_bytes + t * stride * lines_;
           for (int v = 0; v < Streams; v += kWidth) {
             accumulate<kRows, kWidth, Streams>(job_.packed + tile.first * words_, weights + v * gap,
                                                lines_, gap, ahead, stride, sums + v);
