@@ -37,6 +37,7 @@ class Command(IntEnum):
     DRAFT_PAGES = 8
     DRAFT_FORWARD = 9
     HEAD = 10
+    DRAFT_LOOP = 11
 
 
 def idle_row(vocab_size: int) -> Rows:
@@ -170,6 +171,15 @@ class Executor(LoadedModel):
     def _draft_forward(self, packed: np.ndarray) -> None:
         assert self.draft is not None
         self.draft.forward(packed, self.recent)
+
+    def _draft_loop(self, *arrays: np.ndarray) -> jax.Array:
+        draft = self.draft
+        assert self.programs.draft_loop is not None
+        assert draft is not None
+        count, self.recent, draft.page_tables, draft.caches = self.programs.draft_loop(
+            draft.weights, *arrays, self._state, self.recent, draft.page_tables, draft.caches
+        )
+        return count
 
     def _head(self, packed: np.ndarray, follows: Int[np.ndarray, "1"]) -> None:
         # A pass that follows the model's step moves its rows back as far as that step did.

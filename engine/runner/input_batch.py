@@ -148,6 +148,29 @@ def with_next_ids(packed: np.ndarray, chunks: Sequence[Chunk], limits: Limits) -
     return packed
 
 
+class StoppingRule(NamedTuple):
+    """When a draft model stops drafting for a lone request."""
+
+    most: int
+    floor: float  # a draft's chance is this, plus the rest times the draft model's own probability
+    enough: float  # it goes on while all its drafts together have at least this chance
+
+
+def pack_draft_loop(
+    passes: Sequence[Chunk], rule: StoppingRule, limits: Limits
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each pass has one or two tokens. Returns their steps, their rows to draw, and the rule."""
+    bucket, padding = bucket_for(2, limits.token_buckets), limits.padding_slot
+    steps = [pack_step([chunk], limits, bucket) for chunk in passes] or [
+        pack_step([], limits, bucket)
+    ]
+    rows = np.stack([pack_pairs([], limits.row_buckets[0], padding, 3)] * limits.max_drafts)
+    for depth, chunk in enumerate(passes):
+        rows[depth, 0] = chunk.size - 1, chunk.sequence.slot, depth
+    steps += steps[-1:] * (limits.max_drafts - len(steps))
+    return np.stack(steps), rows, np.array(rule, np.float32).view(np.int32)
+
+
 def sample_width(limits: Limits) -> int:
     """With speculation, a sampled row also counts its slot's drafts before it and after it."""
     return 4 if limits.max_drafts else 2

@@ -56,6 +56,12 @@ class ModelLayout:
     head: HeadLayout | None = None
     draft: "ModelLayout | None" = None  # the draft model, which has a cache of its own
 
+    @property
+    def has_draft_loop(self) -> bool:
+        """A recurrent state's entries depend on a round's length, so it must be known ahead."""
+        draft = self.draft
+        return bool(draft and draft.numerics.native and not draft.limits.state_entries)
+
     def embed_and_head(self, weights: Leaves) -> EmbedAndHead:
         return self.shapes.embed_and_head.structure.unflatten(weights)
 

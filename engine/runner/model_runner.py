@@ -15,7 +15,15 @@ from ..limits import Limits
 from ..scheduler.scheduler import Chunk
 from ..scheduler.sequence import Sequence
 from .executor import Command, Executor, idle_row
-from .input_batch import bucket_for, pack_pairs, pack_step, sample_width, with_next_ids
+from .input_batch import (
+    StoppingRule,
+    bucket_for,
+    pack_draft_loop,
+    pack_pairs,
+    pack_step,
+    sample_width,
+    with_next_ids,
+)
 
 RECOUNT_TOKENS = 1024
 
@@ -114,6 +122,10 @@ class ModelRunner:
     def forward_draft(self, chunks: list[Chunk]) -> None:
         self._run(Command.DRAFT_FORWARD, _pack(chunks, self.draft_limits))
 
+    def draft_while_sure(self, passes: list[Chunk], rule: StoppingRule) -> int:
+        """Runs these passes of the draft model until `rule` stops it, and waits for their count."""
+        return int(self._run(Command.DRAFT_LOOP, *pack_draft_loop(passes, rule, self.draft_limits)))
+
     def follow_with_head(self, chunks: list[Chunk]) -> None:
         """Runs the head over the last step's chunks, once their tokens have been sampled."""
         self._run_head(with_next_ids(self._packed, chunks, self.limits), follows=True)
@@ -143,6 +155,8 @@ class ModelRunner:
                 self._run_head(pack_step([], limits, bucket))
         for bucket in limits.slot_buckets if layout.draft or layout.head else ():
             self.propose([], bucket)
+        if layout.has_draft_loop:
+            self.draft_while_sure([], StoppingRule(1, 0, 0))
         self.wait()
 
     def _run_head(self, packed: np.ndarray, follows: bool = False) -> None:

@@ -15,7 +15,7 @@ from ...sampling.bitmask import grammar_word_count
 from ..distributed.devices import free_host_memory, usable_cores
 from ..distributed.sharding import REPLICATED, SHARDED
 from .executor import initial_head_outputs, initial_state
-from .input_batch import pack_pairs, pack_step, sample_width
+from .input_batch import StoppingRule, pack_draft_loop, pack_pairs, pack_step, sample_width
 from .layout import ModelLayout
 from .programs import Programs
 
@@ -34,6 +34,8 @@ class Tracer:
         self._caches: Any = layout.buffers
         self._embed_and_head = layout.shapes.embed_and_head.leaves
         self._head = layout.head.shapes.leaves if layout.head else []
+        layers = [layer.leaves for layer in layout.shapes.layers]
+        self._weights = programs.arrange(self._embed_and_head, layers, self._head)
         state = jax.eval_shape(lambda: initial_state(layout))
         self._state, self._page_tables, self._recent, self._held = self._replicated(state)
         self._hidden = self._array(
@@ -54,10 +56,9 @@ class Tracer:
             outputs = calls[-1].out_info
             return jax.tree.map(lambda x: self._array(x.shape, x.dtype, x.sharding.spec), outputs)
 
-        layers = [layer.leaves for layer in self._layout.shapes.layers]
         self._programs.forward(
             trace,
-            self._programs.arrange(self._embed_and_head, layers, self._head),
+            self._weights,
             pack_step([], self._limits, tokens),
             self._page_tables,
             self._recent,
@@ -106,6 +107,10 @@ class Tracer:
             yield from dict.fromkeys(self.forward(tokens) + self.drafter_forward(tokens))
         if self._layout.head or self._draft:
             yield from map(self.propose, self._limits.slot_buckets)
+        if (loop := self._programs.draft_loop) and (draft := self._draft):
+            arrays = pack_draft_loop([], StoppingRule(1, 0, 0), draft._limits)
+            state = self._state, self._recent, draft._page_tables, draft._caches
+            yield loop.trace(draft._weights, *arrays, *state)
         yield from map(self.sample, self._limits.row_buckets)
         yield self.score_prompt()
 

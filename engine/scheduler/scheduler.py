@@ -108,6 +108,14 @@ class Scheduler:
         sequence.num_computed_tokens += drafts
         return chunk._replace(size=1 + drafts)
 
+    def shorten(self, chunk: Chunk, drafts: int) -> Chunk:
+        """Leaves a decode only this many of its drafts, before it is dispatched."""
+        sequence = chunk.sequence
+        sequence.num_computed_tokens = chunk.start + 1 + drafts
+        if sequence.state:
+            sequence.state.drafts = drafts
+        return chunk._replace(size=1 + drafts)
+
     def update_gauges(self) -> None:
         self.stats.running, self.stats.waiting = len(self.running), len(self.waiting)
         self.stats.cache_usage = self.kv_cache.usage

@@ -4,6 +4,7 @@ import copy
 from itertools import accumulate
 
 from ..limits import RESERVED_PAGE
+from ..runner.input_batch import StoppingRule
 from ..runner.model_runner import ModelRunner
 from ..scheduler.kv_cache_manager import KVCacheManager
 from ..scheduler.scheduler import Chunk
@@ -15,6 +16,8 @@ from .step_times import StepTimes
 # A round starts from the last two tokens, since the round before never read its last draft.
 ROUND_START = 2
 HORIZON = 128  # a reply is expected to go on for this many tokens, or for as many as it has
+USUAL_PROBABILITY = 0.5  # about what a draft model gives its own draws
+AFTER_DOUBT = 0.85  # a draft that follows a doubtful one has this share of the usual chance
 TRIAL_STEPS = 20  # the most time, in steps, that goes to catching up only to learn the chances
 
 
@@ -26,9 +29,16 @@ class ModelDrafter(Drafter):
     """
 
     def __init__(
-        self, runner: ModelRunner, times: StepTimes, context: int, *, prefix_caching: bool
+        self,
+        runner: ModelRunner,
+        times: StepTimes,
+        context: int,
+        *,
+        prefix_caching: bool,
+        stops_early: bool = False,
     ) -> None:
         self._runner, self._times, self._limits = runner, times, runner.draft_limits
+        self.stops_early = stops_early
         self.cache = KVCacheManager(
             self._limits, prefix_caching=prefix_caching and not self._limits.state_entries
         )
@@ -41,9 +51,10 @@ class ModelDrafter(Drafter):
         if (shadow := self._shadow(sequence)) is None or _length(sequence) + most > self._context:
             return None
         behind = _length(sequence) - shadow.num_computed_tokens - ROUND_START
-        # Only the usual two tokens can be moved back by the device.
-        if behind < 0 or (behind and sequence.drafts_in_flight):
+        # The device moves back only a round's usual two tokens, and a recurrent state needs both.
+        if (behind and sequence.drafts_in_flight) or (behind < 0 and shadow.state):
             return None
+        behind = max(behind, 0)
         chances, seconds = (
             self._acceptance.chances(sequence, most),
             behind * self._times.catching_up,
@@ -69,7 +80,6 @@ class ModelDrafter(Drafter):
         return count
 
     def draft(self, chunks: list[Chunk]) -> None:
-        self._acceptance.step += 1
         rows = [
             (self._shadows[sequence], start + 1, size - 1) for sequence, start, size, _ in chunks
         ]
@@ -91,17 +101,42 @@ class ModelDrafter(Drafter):
             rows = [row for row in rows if row[2] > depth + 1]
             own = [Chunk(shadow, length + depth, 1, True) for shadow, length, _ in rows]
             depth += 1
+        self._acceptance.step += 1
         self._catching_up, self._budget = [], self._limits.max_num_batched_tokens
         self.cache.begin_step()
 
+    def draft_alone(self, chunk: Chunk) -> int:
+        shadow, length, most = self._shadows[chunk.sequence], chunk.start + 1, chunk.size - 1
+        if shadow.num_computed_tokens < length - ROUND_START:
+            self._runner.forward_draft([self._advance(shadow, length - ROUND_START)])
+        passes = [self._advance(shadow, length + depth) for depth in range(most)]
+        made = self._runner.draft_while_sure(passes, self._stopping_rule(chunk))
+        shadow.num_computed_tokens -= most - made
+        return made
+
     def settle(self, sequence: Sequence, drafted: int, accepted: int, missed: bool) -> None:
         self._acceptance.record(sequence, accepted, missed)
-        self.cache.rewind(self._shadows[sequence], drafted - accepted)
+        shadow, rejected = self._shadows[sequence], drafted - accepted
+        # After a rejection one token starts a round, unless two have been dispatched already.
+        if rejected and not shadow.state and shadow.num_computed_tokens < _length(sequence):
+            rejected -= 1
+        self.cache.rewind(shadow, rejected)
 
     def release(self, sequence: Sequence) -> None:
         self._acceptance.forget(sequence)
         if shadow := self._shadows.pop(sequence, None):
             self.cache.free(shadow)
+
+    def _stopping_rule(self, chunk: Chunk) -> StoppingRule:
+        """Another draft pays if its chance, times the time of a token, is more than it costs."""
+        times, context, most = self._times, chunk.start, chunk.size - 1
+        chances = self._acceptance.chances(chunk.sequence, most)
+        step = times.step[1] + context * times.row_attention
+        cost = times.draft[1] + (times.step[1 + most] - times.step[1]) / most
+        cost += context * (times.draft_attention + times.drafter_attention)
+        token = min((step + n * cost) / (1 + sum(chances[:n])) for n in range(most + 1))
+        floor = max(chances[0] - USUAL_PROBABILITY, 0) / (1 - USUAL_PROBABILITY)
+        return StoppingRule(most, floor, enough=min(cost / (AFTER_DOUBT * chances[0] * token), 1))
 
     def _shadow(self, sequence: Sequence) -> Sequence | None:
         if sequence not in self._shadows:

@@ -18,6 +18,8 @@ class Offer(NamedTuple):
 
 
 class Drafter(ABC):
+    stops_early = False  # for a lone request, it decides for itself how many drafts to make
+
     @abstractmethod
     def offer(self, sequence: Sequence, most: int) -> Offer | None:
         """Offers up to `most` drafts, to follow the sequence's tokens and those in flight."""
@@ -29,6 +31,10 @@ class Drafter(ABC):
     @abstractmethod
     def draft(self, chunks: list[Chunk]) -> None:
         """Has the device fill in these decodes' drafts. It is called once in every step."""
+
+    def draft_alone(self, chunk: Chunk) -> int:
+        """If it `stops_early`, makes some of a lone request's drafts, and returns how many."""
+        raise NotImplementedError
 
     def follow(self, step: SchedulerOutput) -> None:
         """Is told of each step, once its sampler has been dispatched."""

@@ -45,31 +45,39 @@ class Speculator:
     ) -> None:
         self._scheduler, self._planner, self._shares_cores = scheduler, planner, shares_cores
         self.drafters = drafters
-        self._steps_since_guess = RECENT_STEPS
+        self._steps_since_need = RECENT_STEPS
         scheduler.on_leaving = self._release
 
     @property
     def wants_tokens_first(self) -> bool:
         """Whether the last step should be read before the next is scheduled.
 
-        The host guesses better from the latest tokens, and a CPU has no idle device to lose by it.
+        The host guesses better from the latest tokens, and a drafter that stops early waits for
+        them anyway. On a CPU this leaves no device idle.
         """
-        return self._shares_cores and self._steps_since_guess < RECENT_STEPS
+        return self._shares_cores and self._steps_since_need < RECENT_STEPS
 
     def draft(self, step: SchedulerOutput) -> dict[Sequence, Drafts]:
         """Lengthens the step's decodes, and dispatches the drafters that fill them in."""
         drafts: dict[Sequence, Drafts] = {}
         by_drafter: dict[Drafter, list[Chunk]] = {drafter: [] for drafter in self.drafters}
-        self._steps_since_guess += 1
+        self._steps_since_need += 1
+        is_alone = len(step.chunks) == 1 and not step.resumed
         for index, drafter, wanted in self._plan(step):
-            chunk = step.chunks[index]
+            chunk, stops_early = step.chunks[index], is_alone and drafter.stops_early
+            if stops_early:
+                wanted = min(self._scheduler.most_drafts(chunk), self._planner.most_rows - 1)
             if count := drafter.reserve(chunk.sequence, wanted):
-                step.chunks[index] = chunk = self._scheduler.add_drafts(chunk, count)
-            if chunk.size > 1:
-                drafts[chunk.sequence] = Drafts(drafter, chunk.size - 1)
+                chunk = self._scheduler.add_drafts(chunk, count)
+            if chunk.size == 1:
+                continue
+            if stops_early:
+                chunk = self._scheduler.shorten(chunk, drafter.draft_alone(chunk))
+            else:
                 by_drafter[drafter].append(chunk)
-                if isinstance(drafter, HostDrafter):
-                    self._steps_since_guess = 0
+            if stops_early or isinstance(drafter, HostDrafter):
+                self._steps_since_need = 0
+            step.chunks[index], drafts[chunk.sequence] = chunk, Drafts(drafter, chunk.size - 1)
         for drafter, chunks in by_drafter.items():
             drafter.draft(chunks)
         if drafts:  # the kernels for short rows take the leading ones
@@ -144,7 +152,10 @@ def start_speculator(
     drafters: list[Drafter] = [HostDrafter(runner, guesser, allowance)]
     if layout.draft:
         context, caching = layout.draft.arch.context_length, config.enable_prefix_caching
-        drafters.append(ModelDrafter(runner, times, context, prefix_caching=caching))
+        early = settings.adaptive and layout.has_draft_loop
+        drafters.append(
+            ModelDrafter(runner, times, context, prefix_caching=caching, stops_early=early)
+        )
     elif layout.head:
         drafters.append(HeadDrafter(runner))
     _report(settings.method, settings.num_speculative_tokens, times)

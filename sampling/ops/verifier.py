@@ -43,13 +43,13 @@ def propose(
     state: SamplerState,
     slots: Int[Array, "rows"],
     kernels: SamplerKernels,
-) -> Int[Array, "rows"]:
+    logprobs: Logprobs = Logprobs.NONE,
+) -> Sampled:
     """Draw the next draft from a drafter's logits, with the request's own options and noise."""
     rows = _after(drafts, rows_of(state, slots))
-    rows = rows._replace(logprobs=jnp.full_like(rows.logprobs, Logprobs.NONE))
+    rows = rows._replace(logprobs=jnp.full_like(rows.logprobs, logprobs))
     no_grammar = jnp.full_like(rows.allowed_mask, bitmask.ALL_ONES)
-    tokens = _choose(rows, drafts, logits, state, no_grammar, slots, kernels).tokens
-    return jnp.maximum(tokens, 0)  # a drafter's failure is only a wrong draft
+    return _choose(rows, drafts, logits, state, no_grammar, slots, kernels)
 
 
 def accept(

@@ -14,6 +14,7 @@ from ...distributed.sharding import REPLICATED, SHARDED
 from ...models.decoder import Hidden
 from ..layer_groups import LayerGroup, Wiring, fewest_groups, group_layers
 from ..layout import Leaves, ModelLayout
+from .draft_loop import draft_loop
 from .forward import Caches, ForwardPass
 from .on_mesh import (
     GRAMMAR_MASK,
@@ -70,6 +71,13 @@ class Programs:
             outputs=(REPLICATED, REPLICATED, SHARDED),
         )
         self.draft = layout.draft and Programs(layout.draft)
+        self.draft_loop = None
+        if self.draft and layout.has_draft_loop:
+            self.draft_loop = jit(
+                draft_loop(self.draft._whole_forward, sampling),
+                [WEIGHTS, *[INPUT] * 5, PAGE_TABLES, KV_CACHES],
+                outputs=(REPLICATED, REPLICATED, REPLICATED, SHARDED),
+            )
 
         # Calls to the native CPU kernels compile in no time, and each dispatch takes a core from
         # them. So there the forward pass is one fused program, and elsewhere it runs in stages.
@@ -82,6 +90,7 @@ class Programs:
             stages = _Stages(model.prepare_inputs, layers, model.finish)
             return self._run_stages(stages, operator.call, weights, *step)
 
+        self._whole_forward = forward
         self._fused_forward = jit(
             forward,
             [WEIGHTS, INPUT, PAGE_TABLES, INPUT, KV_CACHES],

@@ -8,6 +8,7 @@ from ....sampling.ops.blocks import pad_vocab
 from ....sampling.ops.logprobs import TokenLogprobs
 from ....sampling.ops.sampler import XLA_KERNELS, Sampled, advance, choose
 from ....sampling.ops.state import SamplerState, count_tokens, write_slot
+from ....sampling.rows import Logprobs
 from ....sampling.shapes import Array, Float, Int
 from ...distributed.sharding import all_gather_rows, shard_rows
 from ...kernels.cpu.sampler import SAMPLER_KERNELS
@@ -76,6 +77,19 @@ class Sampling:
 
         `ends` are the draft model's, or else the model's own, which its `head` uses.
         """
+        return self.draw_drafts(ends, head, hidden, rows, state, recent, Logprobs.NONE)[0]
+
+    def draw_drafts(
+        self,
+        ends: Leaves,
+        head: Leaves,
+        hidden: Hidden,
+        rows: Int[Array, "rows 3"],
+        state: SamplerState,
+        recent: Recent,
+        logprobs: Logprobs,
+    ) -> tuple[Recent, Float[Array, "rows"]]:
+        """`propose`, which also returns the drafter's logprob of each draft."""
         layout, (indexes, slots, depths) = self._layout, rows.T
         x, num_valid = hidden[indexes], self._count_valid(slots)
         if layout.head is not None:
@@ -90,8 +104,9 @@ class Sampling:
             )
         lengths = state.rows.position[slots]
         drafts = shard_rows(recent.drafts(slots, lengths, depths, self._limits.max_drafts))
-        tokens = verifier.propose(drafts, logits, state, shard_rows(slots), self._kernels)
-        return recent.write(slots, lengths + depths, all_gather_rows(tokens), where=True)
+        drawn = verifier.propose(drafts, logits, state, shard_rows(slots), self._kernels, logprobs)
+        tokens, scores = all_gather_rows(drawn.tokens), all_gather_rows(drawn.logprobs)
+        return recent.write(slots, lengths + depths, tokens, where=True), scores
 
     def guess(self, rows: Int[Array, "rows 3+2k"], lengths: Array, recent: Recent) -> Recent:
         """Take the host's drafts. A row is a position, a slot, and the ids guessed from there on.

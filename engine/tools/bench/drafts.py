@@ -47,6 +47,7 @@ def fix_drafts(engine: Engine) -> FixedPlanner:
     layout, drafter = engine.layout, core.speculator.drafters[-1]
     if isinstance(drafter, HostDrafter):
         drafter = HostDrafter(core.runner, _RandomGuesser(layout.arch.vocab_size))
+    drafter.stops_early = False
     limits, on_cpu = layout.limits, layout.numerics.platform == "cpu"
     planner = FixedPlanner(min(limits.row_buckets[-1], limits.max_num_batched_tokens))
     core.speculator = Speculator(core.scheduler, [drafter], planner, shares_cores=on_cpu)

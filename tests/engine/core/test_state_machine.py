@@ -3,7 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from dataclasses import replace
-from itertools import takewhile
+from itertools import product, takewhile
 
 import numpy as np
 import pytest
@@ -100,6 +100,7 @@ def speculator_for(scheduler, runner, method, reads_first):
     drafters = [HostDrafter(runner, Oracle(limits, 0.9 if method == "guesses" else 0.2))]
     if method == "draft model":
         drafters.append(CheckedDrafter(runner, times, limits.max_model_len, prefix_caching=True))
+        drafters[-1].stops_early = reads_first and not limits.state_entries
     planner = Planner(times, adaptive=False)
     return Speculator(scheduler, drafters, planner, shares_cores=reads_first)
 
@@ -257,7 +258,7 @@ def busy_day(engine):
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(
-    "speculation", [("guesses", False), ("guesses", True), ("draft model", False)], ids=str
+    "speculation", [*product(["guesses", "draft model"], [False, True])], ids=str
 )
 def test_any_order_of_those_with_drafts(model, speculation, monkeypatch):
     monkeypatch.setattr("tokenloom.engine.core.step.POLL_SECONDS", 0)
@@ -272,6 +273,7 @@ def test_any_order_of_those_with_drafts(model, speculation, monkeypatch):
     Engine.TestCase().runTest()
     assert {"accepted", "rejected", "late drafts", "stop", "length"} <= set(+SEEN)
     assert SEEN["moved back"] or speculation[1]  # a step was dispatched before the last was read
+    assert bool(SEEN["stopped early"]) == (speculation == ("draft model", True) and not entries)
     assert SEEN["model's"] or speculation[0] == "guesses"
 
 

@@ -116,6 +116,7 @@ class Device(Model):
             Command.FORWARD,
             Command.DRAFT_PAGES,
             Command.DRAFT_FORWARD,
+            Command.DRAFT_LOOP,
         ):
             arrays = (
                 [row for row in arrays[0].tolist() if row[1] != self.limits.padding_slot],
@@ -163,6 +164,14 @@ class Device(Model):
 
     def _draft_forward(self, packed):
         self.drafted = self.draft.forward(packed, self.recent)
+
+    def _draft_loop(self, steps, rows, rule):
+        count = 1 + self.lengths[rows[0, 0, 1]] % int(rule.view(np.float32)[0])
+        for packed, (row, *_) in zip(steps[:count], rows, strict=False):
+            self._draft_forward(packed)
+            self._propose([row])
+        SEEN["stopped early"] += 1
+        return int(count)
 
     def _propose(self, rows):
         for index, slot, depth in rows:

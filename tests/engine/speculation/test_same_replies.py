@@ -3,6 +3,7 @@
 import random
 from contextlib import ExitStack
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -16,6 +17,8 @@ from tests.engine.helpers import (
 )
 from tokenloom.engine import LLM
 from tokenloom.engine.distributed.compilations import compilation_count
+from tokenloom.engine.runner.input_batch import StoppingRule
+from tokenloom.engine.speculation.draft_model import ModelDrafter
 from tokenloom.engine.speculation.guesser import Guess, Guesser
 from tokenloom.engine.speculation.step_times import StepTimes
 from tokenloom.sampling import SamplingParams
@@ -160,20 +163,41 @@ def test_a_model_that_drafts_for_itself_has_every_draft_accepted(plain, byte_mod
     check_each_way(llm, requests, expected, 0.3)
 
 
-def test_drafts_that_a_grammar_refuses_are_soon_given_up(llm, byte_model, start, monkeypatch):
-    """The draft model does not see the grammar, and would go on paying for drafts as if right."""
+@pytest.fixture
+def adaptive(byte_model, start, monkeypatch):
     times = StepTimes(step=[0, *(1 + rows / 10 for rows in range(20))], draft=[0, *[0.3] * 4])
     monkeypatch.setattr("tokenloom.engine.speculation.speculator.measure_steps", lambda _: times)
-    drafter = {"method": "draft_model", "model": str(byte_model), "adaptive": True}
+    return start(byte_model, {"method": "draft_model", "model": str(byte_model), "adaptive": True})
+
+
+def test_drafts_that_a_grammar_refuses_are_soon_given_up(llm, adaptive):
+    """The draft model does not see the grammar, and would go on paying for drafts as if right."""
     request = (
         [[5, 6]],
         SamplingParams(seed=0, max_tokens=200, structured_outputs={"regex": "[0-9]{200}"}),
     )
-    adaptive = start(byte_model, drafter)
     assert replies(adaptive, *request) == replies(llm, *request)
     stats = adaptive._client.stats()
     assert stats.accepted_tokens < stats.draft_tokens / 3
     assert 0 < stats.draft_tokens < 60
+
+
+def test_a_lone_requests_drafts_go_on_while_the_draft_model_is_sure(llm, adaptive):
+    """The model drafts for itself, so every draft is right, however few it makes."""
+    compiled, counts, rule = compilation_count(), [], StoppingRule(4, floor=0, enough=0)
+    prompts, params = random_requests(2, 6, CONSTRAINTS[:2])
+    for enough in 0, 0.01, 1:
+        before = adaptive._client.stats()
+        with patch.object(ModelDrafter, "_stopping_rule") as stop:
+            stop.side_effect = lambda c, e=enough: rule._replace(most=c.size - 1, enough=e)
+            for prompt, options in zip(prompts, params, strict=True):
+                request = [prompt], replace(options, n=1)
+                assert replies(adaptive, *request) == replies(llm, *request)
+        after = adaptive._client.stats()
+        counts.append((after.draft_tokens - before.draft_tokens) / (after.drafts - before.drafts))
+    assert after.accepted_tokens == after.draft_tokens
+    assert counts[0] > counts[1] > counts[2] == 1
+    assert compilation_count() == compiled
 
 
 @pytest.mark.parametrize(
