@@ -54,11 +54,8 @@ class ModelDrafter(Drafter):
         # The device moves back only a round's usual two tokens, and a recurrent state needs both.
         if (behind and sequence.drafts_in_flight) or (behind < 0 and shadow.state):
             return None
-        behind = max(behind, 0)
-        chances, seconds = (
-            self._acceptance.chances(sequence, most),
-            behind * self._times.catching_up,
-        )
+        chances = self._acceptance.chances(sequence, most)
+        seconds = max(behind, 0) * self._times.catching_up
         horizon = min(
             sequence.max_length - len(sequence.tokens), max(HORIZON, sequence.output_length)
         )

@@ -5,7 +5,7 @@ from collections import Counter
 from .drafter import Offer
 from .step_times import StepTimes
 
-MIN_GAIN = 1.02  # the chances and the times are estimates, so drafts must promise more than a tie
+MIN_GAIN = 1.04  # chances and times are estimates, and drafts cost a dispatch that neither counts
 
 
 class Planner:

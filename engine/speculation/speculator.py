@@ -21,7 +21,8 @@ from .step_times import StepTimes, measure_steps
 
 logger = logging.getLogger(__name__)
 
-RECENT_STEPS = 32
+# On a CPU, a guess that promises so many tokens has the next so many steps read first.
+GOOD_GUESS, RECENT_STEPS = 0.7, 24
 HOST_SHARE = 0.2  # of the shortest step's time, which the host may spend on guessing in each
 
 
@@ -32,9 +33,7 @@ class Drafts:
     drafter: Drafter
     count: int
     rows: range = range(0)  # its own among the sampler's
-    tokens: list[int] = field(
-        default_factory=list
-    )  # the host reads them only for a grammar's masks
+    tokens: list[int] = field(default_factory=list)  # read only for a grammar's masks
 
 
 class Speculator:
@@ -63,7 +62,7 @@ class Speculator:
         by_drafter: dict[Drafter, list[Chunk]] = {drafter: [] for drafter in self.drafters}
         self._steps_since_need += 1
         is_alone = len(step.chunks) == 1 and not step.resumed
-        for index, drafter, wanted in self._plan(step):
+        for index, drafter, offer, wanted in self._plan(step):
             chunk, stops_early = step.chunks[index], is_alone and drafter.stops_early
             if stops_early:
                 wanted = min(self._scheduler.most_drafts(chunk), self._planner.most_rows - 1)
@@ -75,7 +74,7 @@ class Speculator:
                 chunk = self._scheduler.shorten(chunk, drafter.draft_alone(chunk))
             else:
                 by_drafter[drafter].append(chunk)
-            if stops_early or isinstance(drafter, HostDrafter):
+            if stops_early or (not offer.runs_model and sum(offer.chances) > GOOD_GUESS):
                 self._steps_since_need = 0
             step.chunks[index], drafts[chunk.sequence] = chunk, Drafts(drafter, chunk.size - 1)
         for drafter, chunks in by_drafter.items():
@@ -92,9 +91,8 @@ class Speculator:
         """Takes the tokens of the sequence's rows of the sampler, before they join the sequence."""
         accepted = sum(token != REJECTED for token in drawn[1:])
         missed = accepted + 1 < len(drawn)
-        if (
-            not missed and drawn and accepted < len(drafts.tokens)
-        ):  # the grammar had no mask after it
+        # A grammar has no mask after a draft that it refuses, so the verifier never saw that one.
+        if drawn and not missed and accepted < len(drafts.tokens):
             missed = drawn[accepted] != drafts.tokens[accepted]
         stats = self._scheduler.stats
         stats.drafts += 1
@@ -108,8 +106,8 @@ class Speculator:
         for drafter in self.drafters:
             drafter.close()
 
-    def _plan(self, step: SchedulerOutput) -> list[tuple[int, Drafter, int]]:
-        """Returns the index of each chunk that should have drafts, its drafter and their count."""
+    def _plan(self, step: SchedulerOutput) -> list[tuple[int, Drafter, Offer, int]]:
+        """Returns each chunk's index, drafter, offer and count of drafts, where it has any."""
         rows = len(step.resumed) + sum(chunk.samples for chunk in step.chunks)
         if not (self._planner.could_gain(rows) and (room := self._room(step))):
             return []
@@ -126,7 +124,7 @@ class Speculator:
             return []
         context = sum(chunk.start for chunk in step.chunks)
         counts = self._planner.plan(list(offers.values()), rows, room, context)
-        return [(*key, count) for key, count in zip(offers, counts, strict=True) if count]
+        return [(*key, offers[key], n) for key, n in zip(offers, counts, strict=True) if n]
 
     def _room(self, step: SchedulerOutput) -> int:
         """The planner knows the times of decodes, so beside a prompt drafts only fill padding."""

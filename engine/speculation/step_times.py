@@ -1,6 +1,6 @@
 """Measures at start-up how long a step takes by its size, which decides what drafts are worth."""
 
-import math
+import statistics
 import time
 from typing import Literal, NamedTuple
 
@@ -19,7 +19,7 @@ from ..scheduler.snapshots import StateEntries
 NATIVE_SIZES = 1, 2, 4, 6, 8, 16  # the CPU kernels skip padding, so their time is no staircase
 NATIVE_PROMPT = 32  # tokens that keep those kernels as busy as any more would
 LONG_CONTEXT, SOME_DRAFTS = 4096, 3
-ROUNDS, ENOUGH_SECONDS = 5, 2.0
+ROUNDS, ENOUGH_SECONDS = 5, 3.0
 
 
 class StepTimes(NamedTuple):
@@ -68,13 +68,12 @@ def measure_steps(runner: ModelRunner) -> StepTimes:
     others += [_Case("draft", 1, context)] * bool(passes) + [_Case("prompt", prompt)] * bool(
         layout.draft
     )
-    seconds = _fastest(runner, [*steps, *passes, *others], longest)
+    seconds = _usual_times(runner, [*steps, *passes, *others], longest)
 
     def curve(cases: list[_Case], most: int) -> list[float]:
         known, counts = [case.tokens for case in cases], np.arange(1, most + 1)
-        best = np.minimum.accumulate([seconds[case] for case in cases][::-1])[
-            ::-1
-        ]  # noise only adds
+        # More rows never take less time, so a dip is noise.
+        best = np.minimum.accumulate([seconds[case] for case in reversed(cases)])[::-1]
         if not layout.numerics.native:
             return [0.0, *best[np.searchsorted(known, counts)].tolist()]
         return [0.0, *(np.interp(counts, known, best) * np.maximum(counts / known[-1], 1)).tolist()]
@@ -94,15 +93,16 @@ def measure_steps(runner: ModelRunner) -> StepTimes:
     )
 
 
-def _fastest(runner: ModelRunner, cases: list[_Case], longest: int) -> dict[_Case, float]:
-    """The cases take turns, so that a busy moment does not fall on every run of one."""
-    best, started = dict.fromkeys(cases, math.inf), time.perf_counter()
+def _usual_times(runner: ModelRunner, cases: list[_Case], longest: int) -> dict[_Case, float]:
+    """The cases take turns, so that a busy or a quiet moment does not decide the time of one."""
+    times: dict[_Case, list[float]] = {case: [] for case in cases}
+    started = time.perf_counter()
     for done in range(ROUNDS):
         if done > 1 and time.perf_counter() - started > ENOUGH_SECONDS:
             break
-        for case in best:
-            best[case] = min(best[case], _time(runner, case, longest))
-    return best
+        for case, own in times.items():
+            own.append(_time(runner, case, longest))
+    return {case: statistics.median_low(own) for case, own in times.items()}
 
 
 def _time(runner: ModelRunner, case: _Case, longest: int) -> float:
