@@ -56,10 +56,11 @@ class ModelDrafter(Drafter):
             return None
         chances = self._acceptance.chances(sequence, most)
         seconds = max(behind, 0) * self._times.catching_up
-        horizon = min(
-            sequence.max_length - len(sequence.tokens), max(HORIZON, sequence.output_length)
-        )
-        trial = self._acceptance.needs_trials and seconds <= TRIAL_STEPS * self._times.step[1]
+        left = sequence.max_length - len(sequence.tokens)
+        horizon = min(left, max(HORIZON, sequence.output_length))
+        # A reply that is about to end would give few trials for its catching up.
+        affordable = min(TRIAL_STEPS, left / 8) * self._times.step[1]
+        trial = self._acceptance.needs_trials and seconds <= affordable
         overhead = seconds * (1 + sum(chances)) / horizon
         return Offer(chances, runs_model=True, overhead=overhead, is_trial=trial)
 
