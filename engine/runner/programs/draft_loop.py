@@ -19,7 +19,7 @@ from .sampling import Sampling
 
 
 class _Round(NamedTuple):
-    count: Int[Array, ""]
+    made: Int[Array, ""]
     chance: Float[Array, ""]  # that all the drafts so far are accepted
     recent: Recent
     page_tables: list[Array]
@@ -43,19 +43,19 @@ def draft_loop(forward: Callable[..., Any], sampling: Sampling) -> Callable[...,
         most, floor, enough = lax.bitcast_convert_type(rule, jnp.float32)
 
         def one_pass(so_far: _Round) -> _Round:
-            count, chance, recent, tables, caches = so_far
-            (hidden, _), tables, caches = forward(weights, packed[count], tables, recent, caches)
+            made, chance, recent, tables, caches = so_far
+            (hidden, _), tables, caches = forward(weights, packed[made], tables, recent, caches)
             recent, logprobs = sampling.draw_drafts(
-                weights.embed_and_head, [], hidden, rows[count], state, recent, Logprobs.RAW
+                weights.embed_and_head, [], hidden, rows[made], state, recent, Logprobs.RAW
             )
             chance *= floor + (1 - floor) * jnp.exp(logprobs[0])
-            return _Round(count + 1, chance, recent, tables, caches)
+            return _Round(made + 1, chance, recent, tables, caches)
 
-        count, _, recent, page_tables, caches = lax.while_loop(
-            lambda so_far: (so_far.count < most) & (so_far.chance >= enough),
+        made, _, recent, page_tables, caches = lax.while_loop(
+            lambda so_far: (so_far.made < most) & (so_far.chance >= enough),
             one_pass,
             _Round(jnp.int32(0), jnp.float32(1), recent, page_tables, caches),
         )
-        return count, recent, page_tables, caches
+        return made, recent, page_tables, caches
 
     return draft_while_sure
