@@ -20,6 +20,7 @@ from tests.heads import training
 from tests.heads.reference import draft
 from tokenloom.engine import LLM
 from tokenloom.sampling import SamplingParams
+from tokenloom.sampling.ops.verifier import REJECTED
 
 pytestmark = needs_cpu_kernels
 
@@ -57,10 +58,11 @@ def recording_steps(llm):
     speculator, steps = llm._client.core.speculator, []
     settle = speculator.settle
 
-    def record(sequence, drafts, accepted):
+    def record(sequence, drafts, drawn):
+        accepted = sum(token != REJECTED for token in drawn[1:])
         if sequence.slot is not None:
-            steps.append((list(sequence.tokens), drafts.verified, accepted))
-        settle(sequence, drafts, accepted)
+            steps.append((list(sequence.tokens), drafts.count, accepted))
+        settle(sequence, drafts, drawn)
 
     with patch.object(speculator, "settle", record):
         yield steps
