@@ -21,7 +21,7 @@ from tokenloom.engine.distributed.multihost import Hosts
 from tokenloom.engine.kernels import gpu as gpu_kernels
 from tokenloom.engine.llm import layout_of
 from tokenloom.engine.loader.checkpoint import Checkpoint
-from tokenloom.engine.runner import memory, programs, startup
+from tokenloom.engine.runner import memory, startup
 from tokenloom.engine.runner.backends import backend_selector, fallback
 from tokenloom.engine.tools.doctor import kernels as doctor
 from tokenloom.engine.tools.doctor import report
@@ -180,7 +180,7 @@ def test_a_full_device_is_not_blamed_on_a_kernel(
 def test_an_error_outside_the_kernels_is_raised(
     byte_model, past_the_self_test, monkeypatch, caplog
 ):
-    monkeypatch.setattr(programs, "rotary_cos_sin", fail)
+    monkeypatch.setattr("tokenloom.engine.runner.programs.forward.rotary_cos_sin", fail)
     with pytest.raises(ArithmeticError, match="on purpose"):
         LLM(byte_model, **SETTINGS)
     assert "A KERNEL FAILED" not in caplog.text
