@@ -49,6 +49,9 @@ def test_greedy_tokens_are_the_plain_engines_and_nothing_compiles(architecture, 
         assert layout_of(llm).backend.name == backend_named("auto", 16, PLATFORM).name
         compiled = compilation_count()
         results = llm.generate(prompts[-1:], greedy) + llm.generate(prompts, greedy)
+        # A random model seldom repeats itself, so this reply is the one that n-grams can guess.
+        only = SamplingParams(max_tokens=NEW_TOKENS, allowed_token_ids=[5], ignore_eos=True)
+        assert llm.generate([[5] * 8], only)[0].choices[0].token_ids == [5] * NEW_TOKENS
         assert compilation_count() == compiled
         stats = llm._client.stats()
     assert stats.accepted_tokens < stats.draft_tokens
