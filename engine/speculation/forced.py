@@ -1,17 +1,11 @@
-"""Reads ahead in a sequence's grammar, for the text that it forces and the tokens that it permits.
-
-xgrammar's `find_jump_forward_string` is not used, since nothing bounds it: it never returns for
-`root ::= "a" root`, and takes most of a second for the regex `(a{1000}){1000}`. A step waits for
-its guesses, so forced text is read a byte at a time, from the masks.
-"""
+"""Reads ahead in a sequence's grammar, for the text that it forces and the tokens it permits."""
 
 from functools import lru_cache
 from time import thread_time
 
-import numpy as np
-
 from ...sampling.grammar.compiler import Grammar
 from ...sampling.grammar.escapes import EscapeCounter
+from ...sampling.grammar.forced import ByteTokens, permits
 from ..tokenizer.tokenizer import Tokenizer
 
 MOST_BYTES = 64  # of forced text that is read at once
@@ -19,9 +13,6 @@ MOST_BYTES = 64  # of forced text that is read at once
 GUESS_SECONDS = 0.004  # after which a guess is cut short
 TOKEN_SECONDS = 0.001  # the credit that each token of the output earns
 MOST_CREDIT_SECONDS = 0.05
-# Where two of these may come next, nothing is forced. That spares the masks of free text, which
-# are the costly ones.
-_PROBES = (b" ", b"e", b"1", b"\n", b'"', b"a", b"0")
 
 
 class Speller:
@@ -29,16 +20,8 @@ class Speller:
 
     def __init__(self, tokenizer: Tokenizer, pieces: list[bytes]) -> None:
         self._tokenizer, self._pieces = tokenizer, pieces
-        self._byte_tokens = {piece[0]: t for t, piece in enumerate(pieces) if len(piece) == 1}
-        self._bytes = bytes(self._byte_tokens)
-        tokens = np.array([*self._byte_tokens.values()], int)
-        self._words, self._bits = tokens // 32, (1 << tokens % 32).astype(np.int32)
+        self.byte_tokens = ByteTokens(pieces)
         self.spell = lru_cache(4096)(self._spell)
-
-    def only_byte(self, mask: np.ndarray) -> bytes:
-        """The byte that every permitted token starts with, if there is one."""
-        (found,) = (mask[self._words] & self._bits).nonzero()
-        return self._bytes[found[0] : found[0] + 1] if len(found) == 1 else b""
 
     def _spell(self, text: bytes) -> tuple[int, ...]:
         """The tokens that a model would write for `text`, or its start, in the middle of a reply.
@@ -47,7 +30,8 @@ class Speller:
         """
         if not text:
             return ()
-        best, longest = ((self._byte_tokens[text[0]],) if text[0] in self._byte_tokens else ()), 0
+        of_byte = self.byte_tokens.of_byte
+        best, longest = ((of_byte[text[0]],) if text[0] in of_byte else ()), 0
         for anchor in b"", b"\n":
             tokens = self._tokenizer.encode((anchor + text).decode(errors="ignore"))
             pieces = [self._pieces[t] if t < len(self._pieces) else b"" for t in tokens]
@@ -75,7 +59,6 @@ class Scout:
         self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
         self._feed, self._speller = EscapeCounter(self._matcher), speller
         self.pieces, self._scale = grammar.vocabulary.pieces, grammar.vocabulary.scale
-        self._mask = np.zeros(len(self.pieces) // 32 + 1, np.int32)
         self._followed, self._ahead = prompt_length, 0
         self._credit, self._started = MOST_CREDIT_SECONDS, 0.0
 
@@ -101,7 +84,7 @@ class Scout:
         return True
 
     def permits(self, token: int) -> bool:
-        return bool(piece := self.pieces[token]) and self._permits(piece)
+        return bool(piece := self.pieces[token]) and permits(self._matcher, piece)
 
     def accept(self, token: int) -> bool:
         accepted = self._matcher.accept_string(self.pieces[token])
@@ -110,19 +93,11 @@ class Scout:
 
     def forced(self, after: bytes = b"") -> bytes:
         """The text that must come next, or that must come after the text `after`."""
-        matcher, text = self._matcher, b""
-        if after and not matcher.accept_string(after):
+        if after and not self._matcher.accept_string(after):
             return b""
-        permitted = filter(self._permits, _PROBES)
-        if not (next(permitted, None) and next(permitted, None)):
-            while len(text) < MOST_BYTES and not (matcher.is_completed() or self.is_late):
-                matcher.fill_next_token_bitmask(self._mask)
-                byte = self._speller.only_byte(self._mask)
-                if not (byte and matcher.accept_string(byte)):
-                    break
-                text += byte
-        if steps := len(text) + bool(after):
-            matcher.rollback(steps)
+        text = self._speller.byte_tokens.forced(self._matcher, MOST_BYTES, lambda: self.is_late)
+        if after:
+            self._matcher.rollback()
         return text
 
     def rewind(self) -> None:
@@ -130,11 +105,6 @@ class Scout:
         if self._ahead:
             self._matcher.rollback(self._ahead)
         self._ahead, self._credit = 0, min(self._credit - self._spent(), MOST_CREDIT_SECONDS)
-
-    def _permits(self, text: bytes) -> bool:
-        if accepted := self._matcher.accept_string(text):
-            self._matcher.rollback()
-        return accepted
 
     def _spent(self) -> float:
         return (thread_time() - self._started) / self._scale

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ...constraints import GrammarError
+from ..forced import ByteTokens
 from . import CAPTURE
 from .scanner import Scanner
 
@@ -43,7 +44,7 @@ class TokenIndex:
     """The vocabulary, arranged for the guard."""
 
     def __init__(self, pieces: list[bytes]) -> None:
-        self.pieces = pieces
+        self.pieces, self.byte_tokens = pieces, ByteTokens(pieces)
         order = sorted(range(len(pieces)), key=pieces.__getitem__)
         self._order, self._sorted = np.array(order), [pieces[token] for token in order]
         quoting = {token: piece for token, piece in enumerate(pieces) if b'"' in piece}
@@ -181,8 +182,9 @@ class DistinctGuard:
         return self._viable[key]
 
     def _ways_on(self, state: Scanner) -> list[bytes]:
-        if forced := self._matcher.find_jump_forward_string():
-            return [forced.encode()]
+        # Every earlier item lies within the text, so no repeat can be longer than that.
+        if forced := self._index().byte_tokens.forced(self._matcher, len(state.text)):
+            return [forced]
         if not state.in_string and b"." in state.scalar and len(state.scalar) > _FLOAT_DIGITS:
             return [b",", b"]", b"}"]
         return [bytes([b]) for b in (_INSIDE_STRINGS if state.in_string else _OUTSIDE_STRINGS)]

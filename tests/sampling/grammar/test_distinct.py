@@ -10,6 +10,7 @@ pytest.importorskip("xgrammar")
 
 from tests.sampling.grammar.walks import END, PARAMS, PIECES, accepts, compiled, permitted, texts
 from tokenloom.sampling import InvalidRequestError
+from tokenloom.sampling.grammar.distinct import CAPTURE
 from tokenloom.sampling.grammar.matcher import GrammarMatcher
 
 COLOURS = {"enum": ["red", "re", "green", 'a"', "語", "誤"]}
@@ -106,3 +107,12 @@ def test_any_order_is_permitted_and_only_the_set_is_guarded_even_inside_tags():
     call = '<f>{"set": ["誤", "green", "red", "re", "語"], "list": ["re", "re"]}</f>'
     assert accepts(grammar, f'["a", "a"] {call} and {call}')
     assert not accepts(grammar, call + call.replace("green", "red"))
+
+
+def test_a_grammar_that_forces_text_for_ever_still_gets_its_masks():
+    rules = [r'root ::= open "\"a\",\"" more', 'more ::= "a" more']
+    rules.append(f'open[capture="{CAPTURE}"] ::= "["')
+    matcher = GrammarMatcher(compiled("grammar", "\n".join(rules)), PARAMS)
+    for byte in b'["a","aa':
+        assert byte in permitted(matcher)
+        matcher.advance(byte)
