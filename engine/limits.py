@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 RESERVED_PAGE = 0  # padding tokens write here, and no sequence is given it
+ENTRIES_PER_REQUEST = 3  # of recurrent state: its own, and the snapshots that it usually leaves
+SPARE_ONE_IN = 4  # the share of the entries that drafts may hold, however few there are
 
 
 class Table(NamedTuple):
@@ -47,6 +49,12 @@ class Limits:
     def slot_buckets(self) -> tuple[int, ...]:
         """The row buckets that serve one row for each slot. The larger ones are for drafts."""
         return self.row_buckets[: bisect_left(self.row_buckets, self.max_num_seqs) + 1]
+
+    @property
+    def spare_entries(self) -> int:
+        """The most entries of recurrent state that drafts hold, since each may evict a snapshot."""
+        surplus = self.state_entries - ENTRIES_PER_REQUEST * self.max_num_seqs
+        return max(surplus, self.state_entries // SPARE_ONE_IN, self.max_drafts)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

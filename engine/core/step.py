@@ -66,6 +66,7 @@ class EngineCore:
         speculator = self.speculator
         if speculator and speculator.wants_tokens_first:
             self._read()
+            self._flush(deliver)  # a drafter that stops early keeps the host waiting
         step = self.scheduler.schedule()
         for sequence in step.admitted:
             self.runner.admit(sequence)

@@ -4,10 +4,9 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..limits import Table, pages_by_pool
+from ..limits import ENTRIES_PER_REQUEST, Table, pages_by_pool
 
 MIN_ENTRIES = 2  # a sequence reads a snapshot while it writes its own entry
-ENTRIES_PER_REQUEST = 3  # its own, and the snapshots that it usually leaves
 
 
 class CacheCosts(NamedTuple):

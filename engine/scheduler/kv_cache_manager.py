@@ -21,7 +21,7 @@ class KVCacheManager:
     def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
         self.pools = [PagePool(size) for size in limits.pool_sizes]
         self.states = (
-            SnapshotPool(limits.state_entries, limits.page_size, limits.max_drafts)
+            SnapshotPool(limits.state_entries, limits.page_size, limits.spare_entries)
             if limits.state_entries
             else None
         )

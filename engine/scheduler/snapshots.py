@@ -14,7 +14,6 @@ from ..limits import RESERVED_PAGE
 from .page_pool import PagePool
 
 PINNED_ONE_IN = 8
-SPARE_ONE_IN = 4  # a spare entry may evict a snapshot, so drafts hold no more than this share
 
 
 @dataclass
@@ -44,7 +43,7 @@ class SnapshotPool:
     pool itself holds the last few snapshots that were reused, or that are about to be.
     """
 
-    def __init__(self, size: int, page_size: int, max_drafts: int = 0) -> None:
+    def __init__(self, size: int, page_size: int, most_spares: int = 0) -> None:
         self.pool, self._page_size = PagePool(size), page_size
         self._step_entries: list[int] = []
         self._step_users: list[StateEntries] = []
@@ -52,7 +51,7 @@ class SnapshotPool:
         self._pinned: dict[int, None] = {}  # least recently used first
         self._most_pinned = min(max(1, size // PINNED_ONE_IN), size - 2)
         self._sequences = 0
-        self._spares_left = max(max_drafts, size // SPARE_ONE_IN)
+        self._spares_left = most_spares
 
     def begin_step(self) -> None:
         self.pool.release(self._step_entries)

@@ -48,6 +48,8 @@ class ModelDrafter(Drafter):
         self._budget = self._limits.max_num_batched_tokens
 
     def offer(self, sequence: Sequence, most: int) -> Offer | None:
+        if not sequence.output_length:  # its first token would wait while the prompt is read
+            return None
         if (shadow := self._shadow(sequence)) is None or _length(sequence) + most > self._context:
             return None
         behind = _length(sequence) - shadow.num_computed_tokens - ROUND_START
@@ -102,6 +104,11 @@ class ModelDrafter(Drafter):
         self._acceptance.step += 1
         self._catching_up, self._budget = [], self._limits.max_num_batched_tokens
         self.cache.begin_step()
+        if self.cache.states:
+            drafting = {chunk.sequence for chunk in chunks}
+            for sequence, shadow in self._shadows.items():
+                if shadow.state and not (sequence.drafts_in_flight or sequence in drafting):
+                    self.cache.states.free_spares(shadow.state)
 
     def draft_alone(self, chunk: Chunk) -> int:
         shadow, length, most = self._shadows[chunk.sequence], chunk.start + 1, chunk.size - 1

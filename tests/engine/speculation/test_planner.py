@@ -73,6 +73,12 @@ def test_without_adapting_only_room_limits_the_drafts():
     assert Planner(TIMES, adaptive=False).plan([offer(0.01)] * 9, 9, 99) == [3] * 5 + [2] * 4
 
 
+def test_a_grammar_whose_masks_take_about_a_step_gets_no_drafts():
+    step = TIMES.step[1]
+    assert [PLANNER.affords_masks(step * share) for share in (0.1, 0.9)] == [True, False]
+    assert Planner(TIMES, adaptive=False).affords_masks(9 * step)
+
+
 def test_each_row_has_its_own_rate_and_a_new_one_starts_from_the_engines():
     acceptance = Acceptance()
     for _ in range(100):
