@@ -52,14 +52,13 @@ def empty_page_tables(layout: ModelLayout) -> list[Any]:
     return [np.zeros(shape, np.int32) for _ in limits.tables]
 
 
-def initial_state(layout: ModelLayout) -> tuple[SamplerState, list[Any], Any, Any]:
-    """An idle engine's sampler state, page tables, recent tokens and held hidden states."""
+def initial_state(layout: ModelLayout) -> tuple[SamplerState, Any, Any]:
+    """An idle engine's sampler state, recent tokens and held hidden states."""
     limits, vocab_size = layout.limits, layout.arch.vocab_size
     slots = limits.max_num_seqs + 1  # one more for padding
     zeros: Any = np.zeros
     return (
         stack_rows([idle_row(vocab_size)] * slots, vocab_size),
-        empty_page_tables(layout),
         Recent(zeros((slots, ring_size(limits)), np.int32), zeros(slots, np.int32)),
         np.zeros((slots, layout.arch.hidden_size), np.float32),
     )
@@ -118,7 +117,7 @@ class Executor(LoadedModel):
         self.draft: LoadedModel | None = None
         if isinstance(drafter, Weights) and layout.draft and programs.draft:
             self.draft = LoadedModel(layout.draft, programs.draft, drafter, [])
-        state, _, recent, held = initial_state(layout)
+        state, recent, held = initial_state(layout)
         self._state, self.recent, self._held, self._head_outputs = _replicate(
             (state, recent, held, initial_head_outputs(layout)), layout
         )

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ...sampling.bitmask import grammar_word_count
 from ..distributed.devices import free_host_memory, usable_cores
 from ..distributed.sharding import REPLICATED, SHARDED
-from .executor import initial_head_outputs, initial_state
+from .executor import empty_page_tables, initial_head_outputs, initial_state
 from .input_batch import StoppingRule, pack_draft_loop, pack_pairs, pack_step, sample_width
 from .layout import ModelLayout
 from .programs import Programs
@@ -37,7 +37,8 @@ class Tracer:
         layers = [layer.leaves for layer in layout.shapes.layers]
         self._weights = programs.arrange(self._embed_and_head, layers, self._head)
         state = jax.eval_shape(lambda: initial_state(layout))
-        self._state, self._page_tables, self._recent, self._held = self._replicated(state)
+        self._state, self._recent, self._held = self._replicated(state)
+        self._page_tables = self._replicated(empty_page_tables(layout))
         self._hidden = self._array(
             (self._limits.max_num_batched_tokens, layout.arch.hidden_size), "float32"
         )

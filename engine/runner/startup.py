@@ -17,7 +17,8 @@ from ..distributed.sharding import choose_mesh
 from ..loader.assemble import FlatModule, Reader, Weights, load_weights
 from ..loader.checkpoint import Checkpoint
 from ..loader.dummy import dummy_reader
-from ..loader.heads import HeadCheckpoint
+from ..loader.heads import DrafterSource, open_drafter
+from ..loader.heads.checkpoint import HeadCheckpoint
 from .backends.backend_selector import (
     BARE_TPU_KERNEL,
     TPU_OPTIONS,
@@ -27,7 +28,8 @@ from .backends.backend_selector import (
 from .backends.fallback import KernelError, on_all_hosts, report_fallback
 from .executor import Command, Executor
 from .input_batch import pack_step
-from .layout import DrafterSource, ModelLayout, open_drafter, plan_layout
+from .layout import ModelLayout
+from .layout_planner import plan_layout
 from .memory import gigabytes, report_share
 from .precompile import compile_ahead
 from .programs import Programs

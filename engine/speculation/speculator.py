@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ...sampling.ops.verifier import REJECTED
 from ..config import EngineConfig
+from ..config.speculation import SpeculativeConfig
 from ..runner.input_batch import bucket_for
 from ..runner.model_runner import ModelRunner
 from ..scheduler.scheduler import Chunk, Scheduler, SchedulerOutput
@@ -150,23 +151,23 @@ def start_speculator(
     drafters: list[Drafter] = [HostDrafter(runner, guesser, allowance)]
     if layout.draft:
         context, caching = layout.draft.arch.context_length, config.enable_prefix_caching
-        early = settings.adaptive and layout.has_draft_loop
+        early = layout.has_draft_loop
         drafters.append(
             ModelDrafter(runner, times, context, prefix_caching=caching, stops_early=early)
         )
     elif layout.head:
         drafters.append(HeadDrafter(runner))
-    _report(settings.method, settings.num_speculative_tokens, times)
+    _report(settings, times)
     planner = Planner(times, adaptive=settings.adaptive)
     return Speculator(scheduler, drafters, planner, shares_cores=layout.numerics.platform == "cpu")
 
 
-def _report(method: str, most: int, times: StepTimes) -> None:
-    step, draft = times.step, times.draft
+def _report(settings: SpeculativeConfig, times: StepTimes) -> None:
+    step, draft, most = times.step, times.draft, settings.num_speculative_tokens
     logger.info(
         "Speculation: %s, up to %d drafts; a step takes %.1f ms with none, and %.1f ms with all%s",
-        *(method, most, 1e3 * step[1], 1e3 * step[: 2 + most][-1]),
+        *(settings.method, most, 1e3 * step[1], 1e3 * step[: 2 + most][-1]),
         f"; each takes {1e3 * draft[1]:.1f} ms to make" if draft else "",
     )
-    if draft and draft[1] > step[1] / 2:
+    if settings.adaptive and draft and draft[1] > step[1] / 2:
         logger.warning("The drafter takes over half the model's time, so it will seldom be used")

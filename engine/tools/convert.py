@@ -13,7 +13,7 @@ from ..distributed.devices import find_devices
 from ..loader.assemble import Reader
 from ..loader.checkpoint import Checkpoint
 from ..loader.config_files import read_json
-from ..loader.heads import find_mtp
+from ..loader.heads.mtp import find_mtp
 from ..loader.manifest import MANIFEST, WEIGHTS, Manifest
 from ..loader.orbax import write_group
 from ..loader.quantization.methods import list_methods

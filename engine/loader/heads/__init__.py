@@ -4,10 +4,18 @@ from ...config import EngineConfig
 from ..checkpoint import Checkpoint
 from .checkpoint import HeadCheckpoint, drafter_config, naming
 from .eagle3 import Eagle3Checkpoint
-from .mtp import find_mtp, open_mtp
+from .mtp import open_mtp
 from .vocabulary import check_same_ids
 
-__all__ = ["HeadCheckpoint", "find_mtp", "open_draft_model", "open_head"]
+DrafterSource = Checkpoint | HeadCheckpoint | None
+
+
+def open_drafter(config: EngineConfig, source: Checkpoint) -> DrafterSource:
+    """The drafter's files, if it has any. Raises `StartupError` if it does not fit the model."""
+    method = config.speculative_config and config.speculative_config.method
+    if method == "draft_model":
+        return open_draft_model(config, source)
+    return open_head(config, source) if method in ("mtp", "eagle3") else None
 
 
 def open_head(config: EngineConfig, target: Checkpoint) -> HeadCheckpoint:

@@ -44,7 +44,7 @@ def compiled_footprint(layout: ModelLayout, step: Step[jax.stages.Compiled]) -> 
 def estimated_footprint(layout: ModelLayout) -> dict[str, int]:
     """It lacks what only a compiler knows: the programs' code, and the padding of arrays."""
     arch, limits, devices = layout.arch, layout.limits, layout.mesh.size
-    state = jax.eval_shape(lambda: initial_state(layout))
+    state = jax.eval_shape(lambda: (initial_state(layout), empty_page_tables(layout)))
     hidden = 4 * limits.max_num_batched_tokens * arch.hidden_size
     prompt_logits = 4 * arch.vocab_size * limits.prompt_logprobs_rows // devices
     drafter = layout.head or layout.draft

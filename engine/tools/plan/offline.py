@@ -12,9 +12,11 @@ from ...config import EngineConfig
 from ...distributed.sharding import choose_mesh
 from ...errors import StartupError
 from ...loader.checkpoint import Checkpoint
+from ...loader.heads import DrafterSource, open_drafter
 from ...runner.backends.backend_selector import backend_named, disabled_options, turn_off
 from ...runner.backends.fallback import KernelError, describe_failure
-from ...runner.layout import DrafterSource, ModelLayout, open_drafter, plan_layout
+from ...runner.layout import ModelLayout
+from ...runner.layout_planner import plan_layout
 from ...runner.precompile import Tracer, compile_each
 from ...runner.programs import Programs
 from .targets import Target

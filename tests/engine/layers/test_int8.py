@@ -11,7 +11,7 @@ from tokenloom.engine.config import Numerics
 from tokenloom.engine.kernels.vnni import unsigned_dot
 from tokenloom.engine.layers.linear import int8 as linear
 from tokenloom.engine.layers.quantization.int8 import quantize_activations, quantize_weights
-from tokenloom.engine.runner import layout
+from tokenloom.engine.runner import layout_planner
 
 
 def with_rounded_weights(model):
@@ -30,7 +30,9 @@ def test_the_accelerators_forms_are_exact_for_the_rounded_weights(
     platform, family_model, monkeypatch, one_bucket
 ):
     """Only weights are rounded there. A TPU's experts go through `ragged_dot`."""
-    monkeypatch.setattr(layout, "Numerics", lambda dtype, _, int8: Numerics(dtype, platform, int8))
+    monkeypatch.setattr(
+        layout_planner, "Numerics", lambda dtype, _, int8: Numerics(dtype, platform, int8)
+    )
     model = family_model("qwen3_moe")
     with LLM(model, **SMALL, quantization="int8", attention_backend="xla") as llm:
         for result in llm.generate(random_prompts(0, [1, 40]), greedy()):

@@ -26,7 +26,7 @@ from tokenloom.engine.loader.checkpoint import Checkpoint
 from tokenloom.engine.loader.quantization.layouts import StoredMatrix
 from tokenloom.engine.loader.safetensors import _stack
 from tokenloom.engine.models.tensors import methods_of, specs, weight_groups
-from tokenloom.engine.runner import layout
+from tokenloom.engine.runner import layout_planner
 from tokenloom.engine.runner.backends import backend_selector
 
 
@@ -132,9 +132,9 @@ def test_the_accelerators_kernels_match_transformers(
     platform, checkpoints, monkeypatch, one_bucket
 ):
     """Attention stays with XLA, since interpreting it is slow. A CPU interprets Triton."""
-    choose = layout._choose_numerics
+    choose = layout_planner._choose_numerics
     monkeypatch.setattr(
-        layout,
+        layout_planner,
         "_choose_numerics",
         lambda *given: replace(choose(*given), platform=platform, quantized_kernel=True),
     )

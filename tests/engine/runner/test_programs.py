@@ -12,7 +12,7 @@ from tokenloom.engine.loader.assemble import load_weights
 from tokenloom.engine.loader.checkpoint import Checkpoint
 from tokenloom.engine.runner.executor import Command, Executor, idle_row
 from tokenloom.engine.runner.input_batch import pack_pairs, pack_step
-from tokenloom.engine.runner.layout import plan_layout
+from tokenloom.engine.runner.layout_planner import plan_layout
 from tokenloom.engine.runner.programs import Programs
 from tokenloom.sampling.ops.state import flatten_row
 

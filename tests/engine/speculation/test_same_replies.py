@@ -164,9 +164,13 @@ def test_a_model_that_drafts_for_itself_has_every_draft_accepted(plain, byte_mod
 
 
 @pytest.fixture
-def adaptive(byte_model, start, monkeypatch):
+def cheap_drafts(monkeypatch):
     times = StepTimes(step=[0, *(1 + rows / 10 for rows in range(20))], draft=[0, *[0.3] * 4])
     monkeypatch.setattr("tokenloom.engine.speculation.speculator.measure_steps", lambda _: times)
+
+
+@pytest.fixture
+def adaptive(byte_model, start, cheap_drafts):
     return start(byte_model, {"method": "draft_model", "model": str(byte_model), "adaptive": True})
 
 
@@ -198,6 +202,25 @@ def test_a_lone_requests_drafts_go_on_while_the_draft_model_is_sure(llm, adaptiv
     assert after.accepted_tokens == after.draft_tokens
     assert counts[0] > counts[1] > counts[2] == 1
     assert compilation_count() == compiled
+
+
+@pytest.mark.slow
+def test_drafts_that_stop_early_on_a_mesh_and_for_a_recurrent_model(
+    family_model, byte_model, start, cheap_drafts, monkeypatch
+):
+    rng, model = random.Random(0), family_model("qwen3_5")
+    monkeypatch.setattr(
+        ModelDrafter, "_stopping_rule", lambda _, c: StoppingRule(rng.randint(1, c.size - 1), 0, 0)
+    )
+    drafter = {"method": "draft_model", "model": str(byte_model), "adaptive": True}
+    llm = start(model, drafter, tensor_parallel_size=2)
+    assert llm._client.core.runner.executor.layout.has_draft_loop
+    options = {"temperature": 2, "allowed_token_ids": [66, 67], "top_logprobs": 2}
+    for seed in range(4):
+        request = [[5 + seed] * 9], SamplingParams(seed=seed, max_tokens=60, **options)
+        with patch.object(llm._client.core.speculator, "_plan", return_value=[]):
+            expected = replies(llm, request[0], replace(request[1], cache_salt="no drafts"))
+        check(llm, request, expected, 0.1)
 
 
 @pytest.mark.parametrize(

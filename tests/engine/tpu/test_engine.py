@@ -15,7 +15,7 @@ from tests.reference import Reference
 from tokenloom.engine import LLM
 from tokenloom.engine.attention import tpu
 from tokenloom.engine.attention.tpu import TpuAttention
-from tokenloom.engine.runner import layout, memory, startup
+from tokenloom.engine.runner import layout_planner, memory, startup
 from tokenloom.engine.runner.backends import backend_selector, tpu_self_test
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("interpreter")]
@@ -39,7 +39,9 @@ def model(piece_model, tmp_path_factory):
 @contextmanager
 def on_a_tpu(model, **flags):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(startup, "plan_layout", functools.partial(layout.plan_layout, platform="tpu"))
+        patch.setattr(
+            startup, "plan_layout", functools.partial(layout_planner.plan_layout, platform="tpu")
+        )
         patch.setattr(memory, "_buckets", lambda first, limit: (limit,))
         # The self-tests' long rows would take minutes here.
         patch.setattr(tpu_self_test, "option_checks", lambda *_: ())

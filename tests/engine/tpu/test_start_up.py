@@ -14,7 +14,7 @@ from tokenloom.engine.distributed.sharding import AXIS
 from tokenloom.engine.kernels.tpu import grouped_matmul, jax_attention
 from tokenloom.engine.loader.checkpoint import Checkpoint
 from tokenloom.engine.runner.backends import backend_selector, quantized_self_test, tpu_self_test
-from tokenloom.engine.runner.layout import plan_layout
+from tokenloom.engine.runner.layout_planner import plan_layout
 from tokenloom.engine.tools.doctor.sharding import MODELS
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("interpreter")]
