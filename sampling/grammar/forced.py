@@ -35,23 +35,25 @@ class ByteTokens:
         self._words, self._bits = tokens // 32, (1 << tokens % 32).astype(np.int32)
 
     def forced(
-        self,
-        matcher: "xgrammar.GrammarMatcher",
-        most: int,
-        is_late: Callable[[], bool] | None = None,
+        self, matcher: "xgrammar.GrammarMatcher", most: int, is_late: Callable[[], bool | None]
     ) -> bytes:
-        """Up to `most` bytes of the text that must come next. The matcher ends where it began."""
+        """Up to `most` bytes of the text that must come next.
+
+        The matcher ends where it began, even if `is_late` raises an error.
+        """
         permitted = filter(partial(permits, matcher), _PROBES)
         if next(permitted, None) and next(permitted, None):
             return b""
         text, mask = b"", np.zeros(self._mask_words, np.int32)
-        while len(text) < most and not (matcher.is_completed() or (is_late and is_late())):
-            matcher.fill_next_token_bitmask(mask)
-            (found,) = (mask[self._words] & self._bits).nonzero()
-            byte = self._bytes[found[0] : found[0] + 1] if len(found) == 1 else b""
-            if not (byte and matcher.accept_string(byte)):
-                break
-            text += byte
-        if text:
-            matcher.rollback(len(text))
+        try:
+            while len(text) < most and not (matcher.is_completed() or is_late()):
+                matcher.fill_next_token_bitmask(mask)
+                (found,) = (mask[self._words] & self._bits).nonzero()
+                byte = self._bytes[found[0] : found[0] + 1] if len(found) == 1 else b""
+                if not (byte and matcher.accept_string(byte)):
+                    break
+                text += byte
+        finally:
+            if text:
+                matcher.rollback(len(text))
         return text

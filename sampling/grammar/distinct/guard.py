@@ -183,7 +183,8 @@ class DistinctGuard:
 
     def _ways_on(self, state: Scanner) -> list[bytes]:
         # Every earlier item lies within the text, so no repeat can be longer than that.
-        if forced := self._index().byte_tokens.forced(self._matcher, len(state.text)):
+        most, byte_tokens = len(state.text), self._index().byte_tokens
+        if forced := byte_tokens.forced(self._matcher, most, self._check_time):
             return [forced]
         if not state.in_string and b"." in state.scalar and len(state.scalar) > _FLOAT_DIGITS:
             return [b",", b"]", b"}"]
