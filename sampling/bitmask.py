@@ -19,6 +19,11 @@ def grammar_word_count(vocab_size: int) -> int:
     return -(-vocab_size // 32)
 
 
+def matcher_word_count(vocab_size: int) -> int:
+    """The words that an xgrammar matcher fills. It has a stop token after the real ones."""
+    return grammar_word_count(vocab_size + 1)
+
+
 def word_count(vocab_size: int) -> int:
     return padded_size(vocab_size) // 32
 

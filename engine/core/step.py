@@ -66,7 +66,7 @@ class EngineCore:
         speculator = self.speculator
         if speculator and speculator.wants_tokens_first:
             self._read()
-            self._flush(deliver)  # a drafter that stops early keeps the host waiting
+            self._flush(deliver)  # these tokens must not wait for a draft model's passes
         step = self.scheduler.schedule()
         for sequence in step.admitted:
             self.runner.admit(sequence)

@@ -105,6 +105,11 @@ class KVCacheManager:
             return self.states.reserve_spares(sequence.state, drafts)
         return drafts
 
+    def free_spares(self, sequence: Sequence) -> None:
+        """Gives back the entries of recurrent state that its drafts held. None may be in flight."""
+        if self.states and sequence.state:
+            self.states.free_spares(sequence.state)
+
     def rewind(self, sequence: Sequence, rejected: int) -> None:
         """Forgets rejected drafts. It must come before the accepted ones join `tokens`."""
         sequence.num_computed_tokens -= rejected

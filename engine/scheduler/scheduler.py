@@ -130,8 +130,8 @@ class Scheduler:
 
     def _free_spares(self) -> None:
         for sequence in self.running:
-            if self.kv_cache.states and sequence.state and not sequence.drafts_in_flight:
-                self.kv_cache.states.free_spares(sequence.state)
+            if not sequence.drafts_in_flight:
+                self.kv_cache.free_spares(sequence)
 
     def _next_landing(self, sequence: Sequence, length: int) -> int:
         """The next length at which the host must act, and which drafts therefore may not pass."""

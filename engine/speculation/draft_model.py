@@ -107,8 +107,8 @@ class ModelDrafter(Drafter):
         if self.cache.states:
             drafting = {chunk.sequence for chunk in chunks}
             for sequence, shadow in self._shadows.items():
-                if shadow.state and not (sequence.drafts_in_flight or sequence in drafting):
-                    self.cache.states.free_spares(shadow.state)
+                if not (sequence.drafts_in_flight or sequence in drafting):
+                    self.cache.free_spares(shadow)
 
     def draft_alone(self, chunk: Chunk) -> int:
         shadow, length, most = self._shadows[chunk.sequence], chunk.start + 1, chunk.size - 1

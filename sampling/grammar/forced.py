@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..bitmask import matcher_word_count
+
 if TYPE_CHECKING:
     import xgrammar
 
@@ -30,7 +32,7 @@ class ByteTokens:
 
     def __init__(self, pieces: list[bytes]) -> None:
         self.of_byte = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
-        self._bytes, self._mask_words = bytes(self.of_byte), len(pieces) // 32 + 1
+        self._bytes, self._mask_words = bytes(self.of_byte), matcher_word_count(len(pieces))
         tokens = np.array([*self.of_byte.values()], int)
         self._words, self._bits = tokens // 32, (1 << tokens % 32).astype(np.int32)
 

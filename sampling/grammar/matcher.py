@@ -190,7 +190,8 @@ class GrammarMatcher:
                 raise ValueError(f"the grammar refused the token {token}, though permitted")
         self._follow_bytes(deadline)
         size = len(vocabulary.pieces)
-        words, mask = -(-size // 32), np.zeros(size // 32 + 1, np.int32)
+        words = bitmask.grammar_word_count(size)
+        mask = np.zeros(bitmask.matcher_word_count(size), np.int32)
         self._matcher.fill_next_token_bitmask(mask)
         _check(deadline)
         text = (

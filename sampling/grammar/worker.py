@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xgrammar
 
+from ..bitmask import matcher_word_count
 from ..constraints import GrammarError, GrammarSource, ReplyStructure, ToolGrammarError
 from .ebnf import quoted
 from .json_schema.document import Document
@@ -44,7 +45,7 @@ class Compiler:
 class Jobs:
     def __init__(self, pieces: list[bytes]) -> None:
         self._compiler = Compiler(pieces)
-        self._words = len(pieces) // 32 + 1
+        self._words = matcher_word_count(len(pieces))
 
     def translate(self, kind: str, constraint: Any, structure: ReplyStructure) -> GrammarSource:
         """Converts a constraint to a grammar, and checks that it compiles and permits a token."""
