@@ -15,7 +15,7 @@ class EngineClient(Protocol):
     """Any thread may call these methods, and none of them waits for the engine."""
 
     def submit(self, requests: Sequence[EngineRequest], sink: Sink) -> None:
-        """Starts requests. Raises `EngineStoppedError` if the engine takes no more.
+        """Starts requests, or raises `EngineStoppedError` or `EngineUnavailableError`.
 
         Each choice gets exactly one output with a finish reason, unless its request is aborted.
         """
@@ -26,7 +26,7 @@ class EngineClient(Protocol):
         ...
 
     def call(self, message: Call) -> Future[Any]:
-        """Asks for anything but generation. Cancelling the future abandons the work."""
+        """Asks for anything but generation. Cancelling abandons work that has not begun."""
         ...
 
     def info(self) -> EngineInfo: ...

@@ -47,11 +47,16 @@ class Engine:
 
 
 def start_engine(
-    config: EngineConfig, hosts: Hosts | None = None, *, shares_process: bool = False
+    config: EngineConfig,
+    hosts: Hosts | None = None,
+    *,
+    shares_process: bool = False,
+    expects_updates: bool = False,
 ) -> Engine:
     """Raises `StartupError`. Cheap checks come before downloads, and those before compilation.
 
     `shares_process` leaves some of a GPU's pool for the arrays of the caller's own program.
+    `expects_updates` also compiles what weights of another dtype than the checkpoint's would need.
     """
     hosts, profiler = hosts or Hosts(), Profiler(config.profile_dir)
     set_gpu_share(config)
@@ -60,21 +65,25 @@ def start_engine(
     defaults = read_defaults(config, source.folder)
     for key, default in defaults.describe().items():
         logger.info("Default %s: %s (%s)", key, json.dumps(default["value"]), default["source"])
-    tokenizer = Tokenizer.load(source.folder, config.chat_template, MARKERS)
+    tokenizer = Tokenizer.load(source.tokenizer_folder, config.chat_template, MARKERS)
     if tokenizer is None:
         logger.warning(
             "%s has no tokenizer: prompts must be token ids, and text is empty", config.model
         )
     end_ids = source.end_token_ids() | defaults.end_token_ids
     vocabulary = _vocabulary(source.arch, tokenizer, end_ids)
+    default_adapter = source.adapter
+    adapters = {name: source.open_adapter(at) for name, at in (config.lora_modules or {}).items()}
     with _explaining_memory():
-        executor = start_executor(config, source, hosts, shares_process)
+        executor = start_executor(config, source, hosts, shares_process, expects_updates)
         runner = ModelRunner(executor, hosts.broadcast_command)
         runner.warm_up()
     _report(runner.executor.layout)
 
     limits = runner.limits
-    scheduler = Scheduler(limits, EngineStats(), prefix_caching=config.enable_prefix_caching)
+    stats = EngineStats(adapters=tuple(adapters))
+    scheduler = Scheduler(limits, stats, prefix_caching=config.enable_prefix_caching)
+    scheduler.default_adapter = default_adapter
     grammars = GrammarCompiler(lambda: _text_pieces(vocabulary, tokenizer))
     info = EngineInfo(
         vocabulary=vocabulary,
@@ -84,17 +93,20 @@ def start_engine(
     )
     speculator = start_speculator(config, scheduler, runner, tokenizer)
     core = EngineCore(scheduler, runner, tokenizer, grammars, profiler, speculator)
-    loop = EngineLoop(core, grammars, info, config.step_timeout, config.seed)
+    core.adapters = adapters
+    loop = EngineLoop(core, executor.updater, grammars, info, config.step_timeout, config.seed)
     if config.seed is not None:
         logger.info("Requests that have no seed take theirs from --seed %d", config.seed)
     hosts.on_host_lost = loop.fail
     return Engine(loop, tokenizer, runner.executor.layout)
 
 
-def follow(config: EngineConfig, hosts: Hosts) -> None:
+def follow(config: EngineConfig, hosts: Hosts, *, expects_updates: bool = False) -> None:
     """On a follower host, replays the leader's commands, from its warm-up until it stops."""
     with _explaining_memory():
-        executor = start_executor(config, Checkpoint(config), hosts)
+        executor = start_executor(
+            config, Checkpoint(config), hosts, expects_updates=expects_updates
+        )
     logger.info("Following the leader, which serves HTTP")
     for command, arrays in hosts.receive_commands():
         executor.run(Command(command), *arrays)
@@ -119,6 +131,14 @@ def _report(layout: ModelLayout) -> None:
         "Device: %d x %s, with %s",
         *(mesh.size, mesh.devices[0].device_kind, type(layout.backend).__name__),
     )
+    if layout.numerics.batch_invariant:
+        logger.info(
+            "Batch invariance: every step is padded to %d tokens and %d rows; `tokenloom doctor` "
+            "tests it on this device",
+            *(limits.token_buckets[0], limits.row_buckets[0]),
+        )
+    if lora := layout.numerics.lora:
+        logger.info("LoRA: %d adapters at once, of rank up to %d", lora.slots, lora.rank)
     if layout.numerics.native:
         logger.info("CPU kernels: %s", build.describe())
     logger.info(

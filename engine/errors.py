@@ -32,6 +32,10 @@ class EngineStoppedError(GenerationError):
     """The engine was closed, or its step failed. It accepts nothing more."""
 
 
+class EngineUnavailableError(GenerationError):
+    """The engine is asleep, or lacks whole weights. It takes requests again once that is mended."""
+
+
 def nearest(name: object, known: Iterable[str]) -> str:
     return f"the nearest is {difflib.get_close_matches(str(name), list(known), n=1, cutoff=0)[0]!r}"
 

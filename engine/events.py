@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from .messages import EngineOutput, EngineRequest
-from .results import FinishReason, TokenLogprob
+from .results import FinishReason, TokenLogprob, WeightVersion
 
 
 class RequestState:
@@ -22,11 +22,11 @@ class RequestState:
         """Takes in one of this request's outputs. One with no token gives one event."""
         if output.prefill is not None:
             self.cached_tokens, self.prompt_logprobs = output.prefill
-        choice = output.choice
+        choice, version = output.choice, output.weight_version
         events = [
-            Event(self, choice, t.id, t.text, t.piece, t.offset, t.logprob, t.drafted)
+            Event(self, choice, t.id, t.text, t.piece, t.offset, t.logprob, t.drafted, version)
             for t in output.tokens
-        ] or [Event(self, choice)]
+        ] or [Event(self, choice, weight_version=version)]
         if output.finish_reason:
             last = events[-1]
             last.text += output.final_text
@@ -47,6 +47,7 @@ class Event:
     offset: int = 0
     logprob: TokenLogprob | None = None
     drafted: bool = False
+    weight_version: WeightVersion = 0
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     error: Exception | None = None
@@ -59,6 +60,12 @@ def by_choice(
     for event in events:
         grouped[event.request][event.choice].append(event)
     return grouped
+
+
+def latest_version(events: Sequence[Event]) -> WeightVersion:
+    """That of the weights that made the last token, among events in the order of their arrival."""
+    with_tokens = (event for event in reversed(events) if event.token_id is not None)
+    return next(with_tokens, events[-1]).weight_version
 
 
 def has_logprobs(events: Sequence[Event]) -> bool:

@@ -36,6 +36,7 @@ class Limits:
     state_entries: int = 0  # of recurrent state, not counting the reserved one; 0 or at least 2
     rotary_switch: int | None = None  # as in `Architecture`
     max_drafts: int = 0  # of one row in one step; 0 with no speculation
+    adapter_slots: int = 0  # how many LoRA adapters one step can use
     token_buckets: tuple[int, ...]
     row_buckets: tuple[int, ...]
     prompt_logprobs_rows: int  # how many are computed at a time

@@ -5,17 +5,25 @@ message once it has been sent.
 """
 
 import itertools
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
+from ..sampling.checks import OneOf, check_integer, check_text
 from ..sampling.constraints import GrammarSource, ReplyStructure
+from ..sampling.errors import invalid, refuse
 from ..sampling.params import CONFIGURABLE, ResolvedParams, SamplingParams, resolve
 from ..sampling.rows import PreparedParams, Vocabulary
-from .results import FinishReason, TokenLogprob
+from .results import FinishReason, TokenLogprob, WeightVersion
+from .settings import TEXT
 
 RequestId = int
+# What becomes of earlier requests: they finish first, end with the finish reason "abort", or stop
+# where they are, to be computed again when the engine goes on.
+PauseMode = Literal["wait", "abort", "keep"]
+_MODES = OneOf(get_args(PauseMode))
 _next_request_id = itertools.count().__next__
 
 
@@ -30,6 +38,7 @@ class EngineRequest:
     structure: ReplyStructure = field(default_factory=ReplyStructure)
     grammar: GrammarSource | None = None  # the answer to `CompileGrammar`, if it is constrained
     keep_marker_tokens: bool = False  # the text keeps special tokens that a reply parser needs
+    lora: str | None = None  # the name of a loaded adapter
     arrived: float = field(default_factory=time.monotonic)
 
     @property
@@ -66,6 +75,7 @@ class EngineOutput:
     error: Exception | None = None  # set if the finish reason is "error"
     prefill: PrefillOutput | None = None  # comes with the request's first output
     request_finished: bool = False  # this is the last output of any of the request's choices
+    weight_version: WeightVersion = 0  # of the weights that made the choice's latest token
 
 
 @dataclass(frozen=True)
@@ -83,7 +93,92 @@ class Stop:
     reason: str
 
 
-Call = CompileGrammar | Stop
+@dataclass(frozen=True)
+class AbortRequests:
+    """Ends these requests, or all, with the finish reason "abort". The answer is their number."""
+
+    request_ids: Sequence[RequestId] | None = None
+
+
+@dataclass(frozen=True)
+class UpdateWeights:
+    """Replaces the model's weights. The answer is their version."""
+
+    source: Any  # a checkpoint's path, or a mapping from transformers' names to arrays
+    mode: PauseMode = "wait"
+    version: WeightVersion | None = None
+
+    def __post_init__(self) -> None:
+        _MODES.check("mode", self.mode)
+        if isinstance(source := self.source, Mapping):
+            source = dict(source)
+        elif not (isinstance(source, str | os.PathLike) and (source := os.fspath(source))):
+            raise refuse("source", "a path, or a mapping from names to arrays", source)
+        object.__setattr__(self, "source", source)
+        if not isinstance(self.version, str | None):
+            object.__setattr__(self, "version", check_integer("version", self.version, 0))
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Runs no step until `Resume`. Later requests queue."""
+
+    mode: PauseMode = "wait"
+
+
+@dataclass(frozen=True)
+class Resume:
+    pass
+
+
+@dataclass(frozen=True)
+class Sleep:
+    """Frees the cache, and at level 2 the weights too. Later requests are refused."""
+
+    level: int = 1
+    mode: PauseMode = "wait"
+
+    def __post_init__(self) -> None:
+        check_integer("level", self.level, 1, 2)
+        _MODES.check("mode", self.mode)
+
+
+@dataclass(frozen=True)
+class WakeUp:
+    pass
+
+
+@dataclass(frozen=True)
+class ResetPrefixCache:
+    pass
+
+
+@dataclass(frozen=True)
+class LoadLora:
+    name: str
+    path: Any
+    replace: bool = False  # the name may be loaded already
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", TEXT.check("path", self.path))
+        for name in "name", "path":
+            if not check_text(name, getattr(self, name)):
+                raise invalid(name, " is empty")
+
+
+@dataclass(frozen=True)
+class UnloadLora:
+    name: str
+
+    def __post_init__(self) -> None:
+        check_text("name", self.name)
+
+
+# These take effect between steps, in their order among themselves and among the requests.
+Operation = (
+    UpdateWeights | Pause | Resume | Sleep | WakeUp | ResetPrefixCache | LoadLora | UnloadLora
+)
+Call = CompileGrammar | Stop | AbortRequests | Operation
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """What callers of the Python API get back."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "repetition", "error"]
+FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
+# The number of updates so far, or the name that the last one was given.
+WeightVersion = int | str
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,7 @@ class Delta:
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     error: str | None
+    weight_version: WeightVersion = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,6 +38,8 @@ class Choice:
     finish_reason: FinishReason
     stop_reason: str | int | None  # a stop string, a stop token id or "repetition_detected"
     error: str | None  # the cause, when `finish_reason` is "error"
+    weight_version: WeightVersion = 0  # of the weights that made its last token
+    message: dict[str, Any] | None = None  # from `chat`: the reply, parsed into OpenAI's form
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,3 +48,4 @@ class Result:
     prompt_logprobs: list[TokenLogprob | None] | None  # the first token has none
     cached_tokens: int
     choices: list[Choice]
+    weight_version: WeightVersion = 0  # of the weights that made the last token of any choice

@@ -4,7 +4,7 @@ import os
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
-from ..sampling.checks import Checked, OneOf, ValueType
+from ..sampling.checks import Checked, OneOf, ValueType, check_list
 from ..sampling.errors import refuse
 
 
@@ -48,4 +48,5 @@ def _check_path_or_text(name: str, value: Any) -> str:
 
 
 TEXT = Checked(str, _check_path_or_text)
+TEXTS = Checked(list[str], check_list)
 QUANTIZATION = OneOf(("int8", "fp8", "compressed-tensors", "mxfp4", "awq", "gptq"))

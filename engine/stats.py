@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from .results import FinishReason
+from .results import FinishReason, WeightVersion
 
 SECONDS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75),
@@ -28,6 +28,14 @@ class EngineStats:
 
     stop_reason: str | None = None  # set once the engine takes no more requests
     failure: str | None = None  # set if it stopped without being asked to
+    paused: bool = False
+    sleeping: bool = False
+    has_weights: bool = (
+        True  # false from a sleep at level 2, or a failed update, to the next update
+    )
+    update_failed: bool = False
+    weight_version: WeightVersion = 0
+    adapters: tuple[str, ...] = ()  # the names of those that are loaded
     unfinished_choices: int = 0  # counted from `submit`, so it never lags as the next two can
     running: int = 0
     waiting: int = 0
@@ -43,12 +51,21 @@ class EngineStats:
     logprob_failures: int = 0
     compilations: int = 0
     finished: dict[str, int] = field(
-        default_factory=lambda: dict.fromkeys((*get_args(FinishReason), "abort"), 0)
+        default_factory=lambda: dict.fromkeys(get_args(FinishReason), 0)
     )
     time_to_first_token: Histogram = field(default_factory=Histogram)
     inter_token_latency: Histogram = field(default_factory=Histogram)
     request_latency: Histogram = field(default_factory=Histogram)
     queue_time: Histogram = field(default_factory=Histogram)
+
+    @property
+    def refusal(self) -> str | None:
+        """Why an engine that has not stopped takes no requests for now."""
+        if self.update_failed:
+            return "a weight update failed midway, so the engine needs a whole one"
+        if self.sleeping:
+            return "the engine is asleep; wake it up"
+        return None if self.has_weights else "the engine gave up its weights to sleep; update them"
 
     def snapshot(self) -> "EngineStats":
         copied = replace(self, finished=dict(self.finished))

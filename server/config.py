@@ -4,16 +4,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..engine.chat.formats import PARSER_NAMES
-from ..engine.chat.reasoning import REASONING_NAMES
+from ..engine.chat.config import ChatConfig
 from ..engine.errors import StartupError
-from ..engine.settings import TEXT, flag_of, setting, settings_of
-from ..sampling.checks import BOOLEAN, Checked, Integer, OneOf, check_list
+from ..engine.settings import TEXT, TEXTS, flag_of, setting, settings_of
+from ..sampling.checks import BOOLEAN, Integer
 from ..sampling.errors import InvalidRequestError
 
 KEY_VARIABLE = "TOKENLOOM_API_KEY"
 _BODY_MIB = 32
-_TEXTS = Checked(list[str], check_list)
 
 
 def _keys_from_environment() -> list[str]:
@@ -21,30 +19,12 @@ def _keys_from_environment() -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerConfig:
+class ServerConfig(ChatConfig):
     """The flags of `tokenloom serve` that are not the engine's."""
 
-    tool_call_parser: str = setting(
-        "auto",
-        OneOf(("auto", *PARSER_NAMES)),
-        "how the model writes tool calls (default: as its template suggests)",
-        group="chat",
-    )
-    reasoning_parser: str = setting(
-        "auto",
-        OneOf(("auto", "none", *REASONING_NAMES)),
-        "how the model marks its reasoning (default: as its template suggests)",
-        group="chat",
-    )
-    allow_special_tokens: bool = setting(
-        False,
-        BOOLEAN,
-        "read control tokens typed in user and tool text as tokens (default: as text)",
-        group="chat",
-    )
     served_model_name: Sequence[str] = setting(
         (),
-        _TEXTS,
+        TEXTS,
         "the names that clients may ask for (default: MODEL)",
         group="chat",
         metavar="NAME",
@@ -56,7 +36,7 @@ class ServerConfig:
     )
     api_key: Sequence[str] = setting(
         (),
-        _TEXTS,
+        TEXTS,
         f"clients must send one of these (default: {KEY_VARIABLE}, or else none)",
         group="HTTP",
         metavar="KEY",
@@ -65,10 +45,16 @@ class ServerConfig:
     )
     allowed_origins: Sequence[str] = setting(
         (),
-        _TEXTS,
+        TEXTS,
         "web pages that may call the server (default: none, so CORS is off)",
         group="HTTP",
         metavar="ORIGIN",
+    )
+    enable_admin_routes: bool = setting(
+        False,
+        BOOLEAN,
+        "let clients update weights, load adapters, pause, sleep and abort requests",
+        group="HTTP",
     )
     max_waiting_requests: int = setting(
         16_384,

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import fastapi
 
@@ -18,9 +19,10 @@ from ..engine.chat.parser import ReplyFormat
 from ..engine.chat.renderer import Renderer
 from ..engine.chat.truncation import drop_oldest_turns
 from ..engine.client import EngineClient
-from ..engine.errors import warn_of_lost_logprobs
+from ..engine.errors import StartupError, warn_of_lost_logprobs
+from ..engine.events import RequestState
 from ..engine.inputs.processor import InputOptions, InputProcessor
-from ..engine.messages import EngineRequest
+from ..engine.messages import EngineRequest, RequestId
 from ..engine.stats import EngineStats
 from ..engine.stream import EventStream
 from ..engine.tokenizer.tokenizer import Tokenizer
@@ -30,6 +32,7 @@ from .config import ServerConfig
 from .http.errors import ApiError
 from .http.limits import LARGE_BODY_BYTES, MAX_COUNTED_TOKENS, MAX_PROMPTS, check_prompts_size
 from .http.responses import while_connected
+from .logs import request_id
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +50,7 @@ class Job:
     inputs: InputOptions = field(default_factory=InputOptions)
     # The route's own names for the prompt and the options, which its errors must use.
     wire_names: Mapping[str, str] = field(default_factory=dict)
+    rids: Sequence[str] = ()  # the client's own name for each prompt's request, if it gave any
 
 
 class Accepted(NamedTuple):
@@ -61,6 +65,8 @@ class Service:
     ) -> None:
         self.engine, self.info, self.tokenizer = engine, engine.info(), tokenizer
         self.names = list(dict.fromkeys(flags.served_model_name or [model]))
+        for name in set(self.names) & set(engine.stats().adapters):
+            raise StartupError(f"--lora-modules: {name!r} is the name of the base model")
         self.renderer = Renderer(
             tokenizer, flags.tool_call_parser, flags.reasoning_parser, flags.allow_special_tokens
         )
@@ -70,24 +76,38 @@ class Service:
         self._capacity = self.info.max_num_seqs + flags.max_waiting_requests  # in choices
         self._preparing = 0  # choices that hold a place in the queue, but are not yet submitted
         self._logprob_failures = 0
+        # What /abort_request may call each request. It is kept only where that route is served.
+        self._rids = WeakKeyDictionary[RequestState, set[str | None]]()
+        self._keeps_rids = flags.enable_admin_routes
         self._large_threads = ThreadPoolExecutor(2, "tokenloom-large")
 
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        return self.engine.stats().adapters
+
+    def requests_named(self, rid: str) -> list[RequestId]:
+        return [request.id for request, rids in list(self._rids.items()) if rid in rids]
+
     def model_name(self, asked: str | None) -> str:
-        if asked is not None and asked not in self.names:
+        if asked is not None and asked not in self.names and asked not in self.adapters:
             message = f"the model {reprlib.repr(asked)} is not served here; try {self.names[0]!r}"
             raise ApiError(404, message, "model", "model_not_found")
         return asked or self.names[0]
 
     async def accept(self, job: Job, client: fastapi.Request) -> Accepted:
         """Bad input is refused here, before any header is sent."""
-        self.model_name(job.model)
+        if (model := self.model_name(job.model)) not in self.names:
+            job = replace(job, inputs=replace(job.inputs, lora=model))
         with _renaming_fields(job) as names, self.place_in_queue(job):
             requests, expected = await self.off_loop(lambda: self._prepare(job, names), client)
             if requests[0].params.structured_outputs:
                 compiling = self._inputs.compile_grammars_async(requests)
                 requests = await while_connected(compiling, client.receive)
         unenforced = grammar.unenforced if (grammar := requests[0].grammar) else ()
-        return Accepted(EventStream(self.engine, requests), expected, unenforced)
+        events = EventStream(self.engine, requests)
+        for index, request in enumerate(events.requests if self._keeps_rids else ()):
+            self._rids[request] = {request_id.get(), *job.rids[index : index + 1]}
+        return Accepted(events, expected, unenforced)
 
     async def tokenize(self, job: Job, client: fastapi.Request) -> list[int]:
         """The ids that the job's one prompt would have, whether or not they fit the context."""

@@ -84,6 +84,8 @@ class GpuAttention:
     wide: Tiling = WIDE
     few_tokens: int = 64  # a step of up to this many tokens uses only the narrow launch
     draft_rows: int = 32  # the query rows of a narrow tile, with speculation
+    # Every row then takes the narrow launch, in those taller tiles, and no context is split.
+    batch_invariant: bool = False
 
     def cache_shape(self, pages: int, state: PagedState, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         slabs = state.kv_heads * (1 if state.latent_size else 2)
@@ -170,7 +172,11 @@ class GpuAttention:
     ) -> list[Launch]:
         tokens, rows = len(batch.positions), len(batch.slots)
         group, drafts = self._tile_heads(state, dtype), batch.draft_count is not None
-        narrow = self.narrow._replace(rows=self.draft_rows) if drafts else self.narrow
+        narrow = (
+            self.narrow._replace(rows=self.draft_rows)
+            if drafts or self.batch_invariant
+            else self.narrow
+        )
 
         def sized(tiling: Tiling, prefills: bool, first_partial: int) -> Launch:
             tiling = _shrunk(tiling, state, dtype)
@@ -179,12 +185,14 @@ class GpuAttention:
             span = max(1, tiling.rows // group) if prefills or drafts else 1
             # Each row may end in a partly filled tile.
             tiles = rows + tokens // span if prefills else rows
-            spare_items = max(1, tiling.blocks * group // state.heads)
+            spare_items = (
+                0 if self.batch_invariant else max(1, tiling.blocks * group // state.heads)
+            )
             return Launch(
                 tiling, LaunchBounds(span, min(tokens, tiles), spare_items, first_partial)
             )
 
-        if tokens <= self.few_tokens:
+        if tokens <= self.few_tokens or self.batch_invariant:
             return [sized(narrow, prefills=True, first_partial=0)]
         decodes = sized(narrow, prefills=False, first_partial=0)
         return [

@@ -79,7 +79,8 @@ def plan_splits(
     blocks = jnp.where(filled, end - begin, 0)
     # A tile's split count is its share of `spare_items`, rounded up. Rounding adds less than one
     # item a tile, so the total fits in `tiles + spare_items`.
-    splits = -(-blocks // jnp.maximum(1, -(-blocks.sum() // bounds.spare_items)))
+    per_split = -(-blocks.sum() // bounds.spare_items) if bounds.spare_items else blocks
+    splits = -(-blocks // jnp.maximum(1, per_split))
     first_partial = bounds.first_partial + exclusive_cumsum(splits * size)
     tile, split, filled = assign_tiles(splits, bounds.tiles + bounds.spare_items)
     items = WorkItems(

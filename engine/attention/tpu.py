@@ -44,11 +44,6 @@ class Plan(NamedTuple):
     nonfinite: Bool[Array, "tokens"] | None = None  # known to the layer that wrote the tokens
 
 
-def needs_own_kernel(state: PagedState, cache_dtype: DTypeLike) -> bool:
-    """JAX's kernel has no sinks, always reads a value, and would pad one head of FP8 to two."""
-    return state.sinks or state.latent_size is not None or cache_dtype == FP8
-
-
 @dataclass(frozen=True)
 class TpuAttention:
     """Start-up turns off any of the options that fails on the chip."""
@@ -59,9 +54,16 @@ class TpuAttention:
     tuned_blocks: bool = True  # or else JAX's kernel has small ones
     expert_tiling: bool = True  # or else XLA chooses the tiles of the experts' product
     quantized_kernel: bool = True  # or else XLA multiplies by quantized matrices
+    # Our kernel then serves every layer, with one size of block and keys at fixed positions.
+    batch_invariant: bool = False
+
+    def needs_own_kernel(self, state: PagedState, cache_dtype: DTypeLike) -> bool:
+        """JAX's kernel has no sinks, always reads a value, and would pad one head of FP8 to two."""
+        lacks = state.sinks or state.latent_size is not None or cache_dtype == FP8
+        return lacks or self.batch_invariant
 
     def cache_shape(self, pages: int, state: PagedState, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        if needs_own_kernel(state, dtype):
+        if self.needs_own_kernel(state, dtype):
             token = (state.kv_heads * HeadColumns.of(state).width,)
         else:
             token = jax_attention.token_shape(state)
@@ -70,7 +72,7 @@ class TpuAttention:
     def plan(self, batch: AttentionMetadata, state: PagedState, dtype: str) -> Plan:
         tokens, rows = len(batch.positions), self._rows(batch, state.window)
         writes = batch.positions, batch.write_pages, batch.query_starts, self.page_size
-        block = block_tokens(state, tokens, dtype)
+        block = block_tokens(state, tokens, dtype, self.batch_invariant)
         segments = find_segments(rows.query_starts, rows.lengths, tokens, block)
         return Plan(batch, rows, find_runs(*writes), find_tile_runs(*writes), segments)
 
@@ -82,7 +84,8 @@ class TpuAttention:
         # all-padding batch is given one row: its first token, which is in the reserved page.
         lengths = batch.context_lengths[:tokens].at[0].max(1)
         starts = batch.query_starts[: tokens + 1].at[1:].max(1)
-        if window is not None:  # JAX's kernel reads from a row's first page, so drop those before
+        # JAX's kernel reads from a row's first page, so those before the window are dropped.
+        if window is not None and not self.batch_invariant:
             dropped = window_start(lengths - jnp.diff(starts), window) // self.page_size
             width = min(pl.cdiv(window + tokens - 2, self.page_size) + 1, table.shape[1])
             columns = jnp.asarray(dropped)[:, None] + jnp.arange(width)
@@ -99,7 +102,7 @@ class TpuAttention:
         state: PagedState,
     ) -> tuple[Array, Plan]:
         parts = to_stored(keys, values, state, cache.dtype)
-        if needs_own_kernel(state, cache.dtype):
+        if self.needs_own_kernel(state, cache.dtype):
             columns = HeadColumns.of(state)
             if values is not None:
                 parts[0] = pad_columns(parts[0], columns.value_start)
@@ -121,10 +124,12 @@ class TpuAttention:
         plan: Plan,
         state: PagedState,
     ) -> Float[Array, "tokens heads value_size"]:
-        if needs_own_kernel(state, cache.dtype):
+        if self.needs_own_kernel(state, cache.dtype):
             short = (1,) if plan.batch.draft_count is None else (1, DRAFT_TOKENS)
             segments, pages = plan.segments, plan.rows.pages
-            out = paged_attention(cache, queries, sinks, segments, pages, state, short)
+            out = paged_attention(
+                cache, queries, sinks, segments, pages, state, short, self.batch_invariant
+            )
         else:
             nonfinite = plan.nonfinite
             if nonfinite is None:  # another layer wrote this step's tokens, so read them back

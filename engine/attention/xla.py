@@ -36,9 +36,9 @@ class Tiles(NamedTuple):
 
 class Plan(NamedTuple):
     batch: AttentionMetadata
-    decode: Tiles
+    decode: Tiles | None
     drafts: Tiles | None
-    prefill: Tiles
+    prefill: Tiles | None
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,18 @@ class XlaAttention:
     draft_queries: int = 8
     prefill_queries: int = 512
     prefill_keys: int = 1024
+    # Every row is then cut into the tiles of drafts, so all tokens go through the same products.
+    # Blocks of keys always start at fixed positions, and one that is all masked adds exactly 0.
+    batch_invariant: bool = False
 
     def cache_shape(self, pages: int, state: PagedState, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         # The cache holds raw bits, since a CPU widens a whole bfloat16 array to scatter into it.
         return jax.ShapeDtypeStruct((pages, *self._page_shape(state)), bits_dtype(dtype))
 
     def plan(self, batch: AttentionMetadata, state: PagedState, dtype: str) -> Plan:
+        if self.batch_invariant:
+            tiles = _cut_rows(batch, 0, batch.row_count, self.draft_queries, self.draft_tiles)
+            return Plan(batch, None, tiles, None)
         first, drafts = batch.decode_count, None
         if batch.draft_count is not None:
             end = first + batch.draft_count
@@ -84,13 +90,15 @@ class XlaAttention:
         plan: Plan,
         state: PagedState,
     ) -> Float[Array, "tokens heads value_size"]:
-        out = self._attend_decodes(cache, queries, sinks, plan, state)
-        if len(queries) > 1:  # a lone token is always a decode
+        if self.batch_invariant:
+            out = jnp.zeros((*queries.shape[:2], state.value_size), jnp.float32)
+        else:
+            out = self._attend_decodes(cache, queries, sinks, plan, state)
+        if len(queries) > 1 or self.batch_invariant:  # a lone token is always a decode
             table, block = plan.batch.page_table, self.prefill_keys
             attend = partial(self._attend_group, cache, table, block, state, sinks)
-            if plan.drafts is not None:
-                out = self._attend_tiles(out, queries, plan.drafts, attend)
-            out = self._attend_tiles(out, queries, plan.prefill, attend)
+            for tiles in filter(None, (plan.drafts, plan.prefill)):
+                out = self._attend_tiles(out, queries, tiles, attend)
         return out.astype(queries.dtype)
 
     def _attend_decodes(
@@ -100,6 +108,7 @@ class XlaAttention:
         table, block = plan.batch.page_table, self.decode_keys
         attend = partial(self._attend_group, cache, table, block, state, sinks)
         out = jnp.zeros((*queries.shape[:2], state.value_size), jnp.float32)
+        assert plan.decode is not None
         return self._attend_tiles(out, queries, plan.decode, attend)
 
     # Only the next three methods know the cache layout.
@@ -207,7 +216,9 @@ class XlaAttention:
         return out.swapaxes(1, 2).reshape(tiles, query_count, heads, -1)
 
 
-def _cut_rows(batch: AttentionMetadata, begin: Array, end: Array, size: int, group: int) -> Tiles:
+def _cut_rows(
+    batch: AttentionMetadata, begin: Array | int, end: Array, size: int, group: int
+) -> Tiles:
     """Cut the rows from `begin` to `end` into tiles of `size` queries, in groups of `group`."""
     token_count, rows = len(batch.positions), jnp.arange(len(batch.slots))
     size, group = min(size, token_count), min(group, -(-token_count // 2))

@@ -1,6 +1,7 @@
 """A conversation in no protocol's form."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -35,6 +36,17 @@ class Conversation:
     allow_special_tokens: bool | None = None  # in user and tool text; `None` is the server's choice
     drop_oldest_turns: bool = False  # if the context cannot hold them all
     effort: str | None = None  # of reasoning; `template_variables` outrank it
+
+
+def make_call(id: str | int | None, name: str, arguments: Any, path: str) -> Call:
+    """An id that is missing follows from the call's place, so the prompt's prefix stays cached."""
+    id = "_".join(["call", *re.findall(r"\d+", path)]) if id in (None, "") else str(id)
+    return Call(id, name, "{}" if arguments in (None, "") else json_text(arguments))
+
+
+def json_text(value: Any) -> str:
+    """Reads a field that should hold JSON as text, where some clients send the value itself."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def parse_arguments(arguments: str) -> dict[str, Any] | str:

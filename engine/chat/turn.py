@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from ..events import Event
@@ -54,7 +55,11 @@ class Turn:
 
     @property
     def cut_off(self) -> bool:
-        return self.last is not None and self.last.finish_reason in ("length", "repetition")
+        return self.last is not None and self.last.finish_reason in (
+            "length",
+            "repetition",
+            "abort",
+        )
 
     @property
     def calls_tools(self) -> bool:
@@ -64,6 +69,18 @@ class Turn:
 
     def of_kind(self, kind: str) -> list[ContentBlock]:
         return [block for block in self.blocks if block.kind == kind]
+
+    def joined(self, kind: str) -> str:
+        """All of its text or reasoning, for a message that has one field for each."""
+        return "".join(self.lead(block) + block.text for block in self.of_kind(kind))
+
+    def lead(self, block: ContentBlock) -> str:
+        """In a joined text, a newline stands where calls came between its words."""
+        earlier = self.blocks[: block.index]
+        since = [*takewhile(lambda each: each.kind == "call", reversed(earlier))]
+        before = earlier[: len(earlier) - len(since)]
+        follows_text = block.kind == "text" and bool(before) and before[-1].kind == "text"
+        return "\n" * (follows_text and any(call.whole for call in since))
 
     def add(self, event: Event) -> list[Change]:
         self.last, was_reasoning = event, self._parser.is_reasoning

@@ -1,7 +1,7 @@
 """The engine's settings. Each one's default, range and help are declared here and nowhere else."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ from ...sampling.checks import BOOLEAN, Checked, Integer, Number, OneOf
 from ...sampling.errors import InvalidRequestError, refuse
 from ...sampling.params import OPTIONS, LogprobsMode
 from ..errors import StartupError, nearest
-from ..settings import QUANTIZATION, TEXT, setting, settings_of
+from ..settings import QUANTIZATION, TEXT, TEXTS, setting, settings_of
+from .lora import LoraShape, check_lora_modules
 from .speculation import SpeculativeConfig, check_speculation
 
 
@@ -21,6 +22,10 @@ class BatchSize(NamedTuple):
 # These defaults depend on the device, so start-up applies them to settings that are `None`.
 CPU_BATCH = BatchSize(tokens=256, seqs=32)
 ACCELERATOR_BATCH = BatchSize(tokens=2048, seqs=256)
+# Under --batch-invariant every step is padded to at least this. On an accelerator, a product of so
+# many tokens takes little longer than reading its weights.
+CPU_INVARIANT_BATCH = BatchSize(tokens=32, seqs=16)
+ACCELERATOR_INVARIANT_BATCH = BatchSize(tokens=256, seqs=128)
 CPU_CACHE_BYTES = 2 * 10**9
 ACCELERATOR_SHARE = 0.9  # of a device's memory
 PAGE_SIZE = 16
@@ -140,6 +145,28 @@ class EngineConfig:
         metavar="JSON",
     )
 
+    enable_lora: bool = setting(False, BOOLEAN, "keep room for LoRA adapters", group="LoRA")
+    lora_modules: Mapping[str, str] | None = setting(
+        None,
+        Checked(list[str], check_lora_modules),
+        "adapters to load at start-up, which requests choose by name; it implies --enable-lora",
+        group="LoRA",
+        metavar="NAME=PATH",
+    )
+    max_loras: int = setting(
+        4, Integer(1), "adapters that one step can use (default: %(default)s)", group="LoRA"
+    )
+    max_lora_rank: int = setting(
+        16, Integer(1), "the highest rank of any adapter (default: %(default)s)", group="LoRA"
+    )
+    lora_target_modules: Sequence[str] | None = setting(
+        None,
+        TEXTS,
+        "keep room only on these, such as q_proj v_proj (default: on every linear layer)",
+        group="LoRA",
+        metavar="MODULE",
+    )
+
     tensor_parallel_size: int | None = setting(
         None,
         Integer(1),
@@ -150,6 +177,12 @@ class EngineConfig:
         "auto",
         OneOf(("auto", "xla", "cpu", "tpu", "gpu")),
         "xla uses no kernel of ours (default: %(default)s, the platform's kernels)",
+        group="devices",
+    )
+    batch_invariant: bool = setting(
+        False,
+        BOOLEAN,
+        "give a request the same bits in any batch, as the CPU kernels always do",
         group="devices",
     )
     tpu_write_kernel: bool = setting(
@@ -256,6 +289,8 @@ class Numerics:
     stored_dtype: str | None = None  # set where the CPU kernels keep the checkpoint's own type
     quantized_kernel: bool = False  # quantized matrices use the GPU's or the TPU's own kernel
     fp8_cache: bool = False
+    lora: LoraShape | None = None
+    batch_invariant: bool = False  # never set with the CPU kernels, which need no help
 
     @property
     def native(self) -> bool:

@@ -5,27 +5,33 @@ import random
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import Any, NamedTuple, assert_never
+from typing import Any, NamedTuple
 
 from ...sampling.constraints import GrammarError, GrammarSource
 from ...sampling.grammar.compiler import Grammar, GrammarCompiler
 from ...sampling.grammar.threads import then
 from ..client import Sink
 from ..distributed.compilations import compilation_count
-from ..errors import EngineStoppedError, GenerationError
+from ..errors import EngineStoppedError, EngineUnavailableError, GenerationError
 from ..messages import (
+    AbortRequests,
     Call,
     CompileGrammar,
     EngineInfo,
     EngineOutput,
     EngineRequest,
+    LoadLora,
+    Operation,
     RequestId,
     Stop,
+    UpdateWeights,
 )
+from ..runner.weight_updates import WeightUpdater
 from ..stats import EngineStats
+from .control import Controller, PendingOperation, settle
 from .step import EngineCore
 
 logger = logging.getLogger(__name__)
@@ -34,6 +40,8 @@ logger = logging.getLogger(__name__)
 class _Inbound(NamedTuple):
     added: Sequence[EngineRequest] = ()
     aborted: Sequence[RequestId] = ()
+    ended: tuple[AbortRequests, Future[int]] | None = None
+    operation: PendingOperation | None = None
 
 
 class EngineLoop:
@@ -46,6 +54,7 @@ class EngineLoop:
     def __init__(
         self,
         core: EngineCore,
+        updater: WeightUpdater,
         grammars: GrammarCompiler,
         info: EngineInfo,
         step_timeout: int,
@@ -57,6 +66,9 @@ class EngineLoop:
         self._inbox: SimpleQueue[_Inbound] = SimpleQueue()
         self._lock = threading.RLock()
         self._unfinished: dict[RequestId, tuple[Sink, set[int]]] = {}
+        self._unanswered: set[Future[Any]] = set()
+        # Files are opened and checked on this thread, so that steps go on meanwhile.
+        self._updater, self._opener = updater, ThreadPoolExecutor(1, "tokenloom-open")
         self._seconds_in_step: int | None = None
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
@@ -68,6 +80,8 @@ class EngineLoop:
         with self._lock:
             if self._stats.stop_reason is not None:
                 raise EngineStoppedError(self._stats.stop_reason)
+            if refusal := self._stats.refusal:
+                raise EngineUnavailableError(refusal)
             for request in requests:
                 self._unfinished[request.id] = sink, set(range(request.params.n))
                 self._stats.unfinished_choices += request.params.n
@@ -97,8 +111,30 @@ class EngineLoop:
                 self._stop(reason)
                 (answer := Future[Any]()).set_result(None)
             case _:
-                assert_never(message)
+                answer = Future[Any]()
+                with self._lock:
+                    if self._stats.stop_reason is not None:
+                        answer.set_exception(EngineStoppedError(self._stats.stop_reason))
+                        return answer
+                    self._unanswered.add(answer)
+                    answer.add_done_callback(self._unanswered.discard)
+                    if isinstance(message, AbortRequests):
+                        self._inbox.put(_Inbound(ended=(message, answer)))
+                    else:
+                        self._opener.submit(self._open, message, answer)
         return answer
+
+    def _open(self, message: Operation, answer: Future[Any]) -> None:
+        operation = PendingOperation(message, answer)
+        try:
+            if isinstance(message, UpdateWeights):
+                operation.opened = self._updater.open(message.source)
+            elif isinstance(message, LoadLora):
+                operation.opened = self._updater.open_adapter(message.path)
+        except Exception as error:
+            settle(answer, error)
+        else:
+            self._inbox.put(_Inbound(operation=operation))
 
     def info(self) -> EngineInfo:
         return self._info
@@ -114,6 +150,7 @@ class EngineLoop:
             self._watchdog.join()  # it ends with the engine's thread, or on a failure
             if not self._stats.failure:  # a stalled thread may never end
                 self._thread.join()
+        self._opener.shutdown(wait=False, cancel_futures=True)
         self._grammars.close()
 
     def fail(self, reason: str) -> None:
@@ -132,6 +169,8 @@ class EngineLoop:
                     for choice in sorted(choices)
                 ]
             )
+            for answer in list(self._unanswered):
+                settle(answer, error)
             self._inbox.put(_Inbound())  # wakes an idle loop
 
     def _deliver(self, outputs: list[EngineOutput]) -> None:
@@ -154,15 +193,21 @@ class EngineLoop:
     def _run(self) -> None:
         core = self.core
         assert core is not None
+        control = Controller(core, self._deliver)
         try:
             while self._stats.stop_reason is None:
-                if not core.busy:
-                    self._seconds_in_step = None
-                    self._take_message(core)
+                self._seconds_in_step = None  # an update may take longer than any step
+                if control.has_due_operation:
+                    control.run_due_operation()
+                    continue
+                if not control.can_step:
+                    core.flush(self._deliver)
+                    self._take_message(control)
                 self._seconds_in_step = 0
                 for _ in range(self._inbox.qsize()):
-                    self._take_message(core)
-                core.step(self._deliver)
+                    self._take_message(control)
+                if control.can_step and not control.has_due_operation:
+                    core.step(self._deliver)
         except BaseException as error:  # a panic in a Rust library is not an `Exception`
             logger.exception("The engine's step failed")
             self.fail(f"the engine's step failed ({type(error).__name__})")
@@ -171,12 +216,17 @@ class EngineLoop:
             self.core = None
             self._ended.set()
 
-    def _take_message(self, core: EngineCore) -> None:
-        added, aborted = self._inbox.get()
+    def _take_message(self, control: Controller) -> None:
+        added, aborted, ended, operation = self._inbox.get()
         for request in added:
-            core.add(request)
+            control.add(request)
         for request_id in aborted:
-            core.abort(request_id)
+            control.abort(request_id)
+        if ended:
+            message, answer = ended
+            settle(answer, control.end(message))
+        if operation:
+            control.enqueue(operation)
 
     def _watch(self, timeout: int) -> None:
         # Ticks are counted, not read off a clock, so a suspended process does not look stalled.

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from ...sampling.grammar.compiler import Grammar
 from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import Failure, Sampled
 from ...sampling.ops.verifier import REJECTED
+from ..adapter import Adapter
 from ..errors import GenerationError, ReplyValidationError, warn_of_lost_logprobs
 from ..messages import EngineOutput, EngineRequest, PrefillOutput, RequestId
 from ..scheduler.scheduler import Scheduler
@@ -54,16 +55,20 @@ class OutputProcessor:
     def has_unfinished(self) -> bool:
         return bool(self._unfinished)
 
-    def add(self, message: EngineRequest, grammar: Future[Grammar] | None) -> None:
+    @property
+    def unfinished_ids(self) -> list[RequestId]:
+        return list(self._unfinished)
+
+    def add(
+        self, message: EngineRequest, grammar: Future[Grammar] | None, adapter: Adapter | None
+    ) -> None:
         """Queues a request's sequences in the scheduler. Its grammar must be done."""
-        choices = range(message.params.n)
+        choices, version = range(message.params.n), self._stats.weight_version
         try:
-            request = Request(message, grammar and grammar.result())
-            sequences = [Sequence(request, choice) for choice in choices]
-        except Exception as cause:
-            error = _for_client(cause)
-            self._outbox += [EngineOutput(message.id, i, [], "error", error=error) for i in choices]
-            self._stats.finished["error"] += len(choices)
+            request = Request(message, grammar and grammar.result(), adapter)
+            sequences = [Sequence(request, choice, version) for choice in choices]
+        except Exception as error:
+            self.end_unstarted(message, error)
             return
         self._unfinished[message.id] = sequences
         for sequence in sequences:
@@ -73,8 +78,28 @@ class OutputProcessor:
         for sequence in list(self._unfinished.get(request_id, ())):
             self._release(sequence, "abort")
 
+    def end(self, request_id: RequestId, error: Exception | None = None) -> None:
+        """Gives a request's unfinished choices their last output: `error`, or else "abort"."""
+        for sequence in list(self._unfinished.get(request_id, ())):
+            if sequence not in self._validating:
+                self._send_last(sequence, _early_end(sequence, error))
+
+    def end_unstarted(self, message: EngineRequest, error: Exception | None = None) -> None:
+        """As `end`, for a request that has no sequences yet."""
+        reason, error = ("error", _for_client(error)) if error else ("abort", None)
+        version, count = self._stats.weight_version, message.params.n
+        self._outbox += [
+            EngineOutput(message.id, choice, [], reason, error=error, weight_version=version)
+            for choice in range(count)
+        ]
+        self._stats.finished[reason] += count
+
+    def finish_validating(self) -> None:
+        wait([verdict for _, verdict in self._validating.values()])
+        self._send_validated()
+
     def fail(self, sequence: Sequence, error: Exception) -> None:
-        self._send_last(sequence, _error_output(sequence, error))
+        self._send_last(sequence, _early_end(sequence, error))
 
     def process(self, flight: InFlight) -> None:
         """Reads a step's results. It blocks until the device has finished that step."""
@@ -96,15 +121,17 @@ class OutputProcessor:
     def _read_tokens(self, rows: list[Sequence], sampled: Sampled) -> None:
         tokens, logprobs = sampled.tokens.tolist(), LogprobsReader(TokenLogprobs(*sampled[1:]))
         now, previous_token_times, last = time.monotonic(), [], len(rows) - 1
+        version = self._stats.weight_version
         for row, sequence in enumerate(rows):
             sequence.in_flight = 0
             if sequence.finished or tokens[row] == REJECTED:
                 continue
+            sequence.weight_version = version
             was_draft = row < last and rows[row + 1] is sequence and tokens[row + 1] != REJECTED
             try:
                 output = append_token(sequence, tokens[row], self._tokenizer)
             except Exception as error:
-                output = _error_output(sequence, error)
+                output = _early_end(sequence, error)
             for token in output.tokens:
                 if sequence.last_token_time is None:
                     self._stats.count_first_token(now - sequence.request.arrived)
@@ -165,9 +192,12 @@ class OutputProcessor:
     def _send(self, sequence: Sequence, output: EngineOutput) -> None:
         if not (request := sequence.request).prefill_reported:
             logprobs = request.prompt_logprobs
+            if output.finish_reason == "abort" and len(logprobs or ()) < len(request.prompt):
+                logprobs = None  # it was cut off in mid-prompt
             output.prefill = PrefillOutput(request.cached_tokens, logprobs and list(logprobs))
             # A choice can fail before the prompt is scored, so the next output reports it again.
             request.prefill_reported = output.error is None
+        output.weight_version = sequence.weight_version
         self._outbox.append(output)
 
     def _send_last(self, sequence: Sequence, output: EngineOutput) -> None:
@@ -186,9 +216,10 @@ class OutputProcessor:
             del self._unfinished[sequence.request.id]
 
 
-def _error_output(sequence: Sequence, error: Exception) -> EngineOutput:
-    text, error = sequence.detokenizer.flush(), _for_client(error)
-    return EngineOutput(sequence.request.id, sequence.choice, [], "error", None, text, error)
+def _early_end(sequence: Sequence, error: Exception | None) -> EngineOutput:
+    reason, error = ("error", _for_client(error)) if error else ("abort", None)
+    text = sequence.detokenizer.flush()
+    return EngineOutput(sequence.request.id, sequence.choice, [], reason, None, text, error)
 
 
 def _for_client(error: Exception) -> Exception:

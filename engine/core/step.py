@@ -1,9 +1,12 @@
 """One step of the engine, with the host's work overlapped with the device's."""
 
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future
 
+from ...sampling.errors import invalid
 from ...sampling.grammar.compiler import Grammar, GrammarCompiler
+from ..adapter import Adapter
 from ..client import Sink
 from ..messages import EngineRequest, RequestId
 from ..runner.input_batch import HELD
@@ -38,27 +41,64 @@ class EngineCore:
         self._masks = GrammarMaskFiller(runner.limits.max_num_seqs)
         self._in_flight = InFlight()
         # Requests whose grammars left the cache between `CompileGrammar` and their submission.
-        self._compiling: dict[RequestId, tuple[EngineRequest, Future[Grammar]]] = {}
+        self._compiling: dict[RequestId, tuple[EngineRequest, Future[Grammar], Adapter | None]] = {}
+        self.adapters: dict[str, Adapter] = {}  # a request keeps its own, even once it is unloaded
+        self.held_back = 0  # choices that wait for an operation, before they are added
 
     @property
     def busy(self) -> bool:
         return self._outputs.has_unfinished or bool(self._compiling)
 
+    @property
+    def unfinished_ids(self) -> list[RequestId]:
+        return [*self._outputs.unfinished_ids, *self._compiling]
+
     def add(self, request: EngineRequest) -> None:
-        grammar = None
+        grammar, adapter = None, self.adapters.get(request.lora or "")
+        if request.lora is not None and adapter is None:
+            self.refuse(request, invalid("lora", f" {request.lora!r} has been unloaded"))
+            return
         if constraint := request.params.structured_outputs:
             grammar = self._grammars.compile(constraint, request.structure, request.grammar)
         if grammar is None or grammar.done():
-            self._outputs.add(request, grammar)
+            self._outputs.add(request, grammar, adapter)
         else:
-            self._compiling[request.id] = request, grammar
+            self._compiling[request.id] = request, grammar, adapter
+
+    def refuse(self, request: EngineRequest, error: Exception | None = None) -> None:
+        """Ends a request in place of adding it: with `error`, or else as aborted."""
+        self._outputs.end_unstarted(request, error)
 
     def abort(self, request_id: RequestId) -> None:
         if request_id in self._compiling:
-            request, grammar = self._compiling.pop(request_id)
+            request, grammar, _ = self._compiling.pop(request_id)
             grammar.cancel()
             self.stats.finished["abort"] += request.params.n
         self._outputs.abort(request_id)
+
+    def end(self, request_ids: Iterable[RequestId], error: Exception | None = None) -> None:
+        """Unlike `abort`, this gives each choice a last output: `error`, or else "abort"."""
+        for request_id in request_ids:
+            if request_id in self._compiling:
+                request, grammar, _ = self._compiling.pop(request_id)
+                grammar.cancel()
+                self.refuse(request, error)
+            self._outputs.end(request_id, error)
+
+    def suspend(self) -> None:
+        """Reads the step in flight, and takes every sequence off the device."""
+        self._read()
+        self._outputs.finish_validating()
+        self.scheduler.suspend()
+
+    def reset_prefix_cache(self) -> None:
+        self.scheduler.kv_cache.reset_prefix_cache()
+        for drafter in self.speculator.drafters if self.speculator else ():
+            drafter.reset_prefix_cache()
+
+    def flush(self, deliver: Sink) -> None:
+        self.scheduler.update_gauges(self.held_back)
+        deliver(self._outputs.take_outputs())
 
     def step(self, deliver: Sink) -> None:
         """Starts step N+1, reads step N's tokens while the device works, then samples for N+1."""
@@ -66,8 +106,10 @@ class EngineCore:
         speculator = self.speculator
         if speculator and speculator.wants_tokens_first:
             self._read()
-            self._flush(deliver)  # these tokens must not wait for a draft model's passes
+            self.flush(deliver)  # these tokens must not wait for a draft model's passes
         step = self.scheduler.schedule()
+        for slot, adapter in step.adapters.items():
+            self.runner.write_adapter(slot, adapter)
         for sequence in step.admitted:
             self.runner.admit(sequence)
         drafts = speculator.draft(step) if speculator else {}
@@ -79,7 +121,7 @@ class EngineCore:
         self._in_flight = self._sample(step, drafts)
         if speculator:
             speculator.follow(step)
-        self._flush(deliver)
+        self.flush(deliver)
         if not (step.chunks or step.resumed) and self.busy:  # all wait for a grammar's threads
             time.sleep(POLL_SECONDS)
 
@@ -90,14 +132,10 @@ class EngineCore:
         self._profiler.close()
 
     def _add_compiled(self) -> None:
-        for request, grammar in list(self._compiling.values()):
+        for request, grammar, adapter in list(self._compiling.values()):
             if grammar.done():
                 del self._compiling[request.id]
-                self._outputs.add(request, grammar)
-
-    def _flush(self, deliver: Sink) -> None:
-        self.scheduler.update_gauges()
-        deliver(self._outputs.take_outputs())
+                self._outputs.add(request, grammar, adapter)
 
     def _read(self) -> None:
         flight, self._in_flight = self._in_flight, InFlight()
@@ -117,7 +155,7 @@ class EngineCore:
             for sequence, _, _, samples in chunks
             if sequence.matcher and samples and not sequence.finished
         }:
-            self._flush(deliver)  # step N's text need not wait for the masks
+            self.flush(deliver)  # step N's text need not wait for the masks
             self._masks.fill(list(matchers.values()), self.runner.forward_is_done)
             expected = {}
             for sequence, own in drafts.items():
@@ -185,7 +223,8 @@ class EngineCore:
             for start in range(0, len(due), size):
                 positions = due[start : start + size]
                 pairs = [(first_index + p - 1 - chunk.start, request.prompt[p]) for p in positions]
-                scored.append(PromptLogprobs(request, positions, self.runner.score(pairs)))
+                logprobs = self.runner.score(pairs, sequence.adapter_slot)
+                scored.append(PromptLogprobs(request, positions, logprobs))
         except Exception as error:
             self._outputs.drop_prompt_logprobs(request, error)
         return scored

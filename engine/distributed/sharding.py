@@ -5,6 +5,7 @@ is explicit. Outside `shard_map`, a weight or a KV cache is just the devices' sh
 along axis 0, whichever logical axis was split.
 """
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
@@ -16,9 +17,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ...sampling.shapes import Array
+from ...sampling.shapes import Array, Float
 from ..architecture import Architecture, MixerConfig
 from ..architecture.specs import Spec
+from ..config import Numerics
 from ..errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
@@ -168,11 +170,37 @@ def host_to_device(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
 # The functions below run inside `shard_map`.
 
 
-def all_reduce_sum(x: Array, sent_as: str | None = None) -> Array:
-    """Sum `x` over the devices. `sent_as` is the dtype in which it travels and is added."""
-    if lax.axis_size(AXIS) == 1:
-        return x
-    return lax.psum(x.astype(sent_as or x.dtype), AXIS).astype(x.dtype)
+def own_shard(tensor: Array, spec: Spec, units: Mapping[str, int]) -> Array:
+    """This device's shard of a replicated tensor. `units` is as for `make_divisible`."""
+    devices = lax.axis_size(AXIS)
+    tensor = make_divisible(tensor, spec, devices, units)
+    for index, axis in enumerate(spec.axes):
+        if axis in RULES and (size := tensor.shape[index] // devices):
+            tensor = lax.dynamic_slice_in_dim(tensor, lax.axis_index(AXIS) * size, size, index)
+    return tensor
+
+
+def all_reduce_sum(x: Array) -> Array:
+    """Sum `x` over the devices, in any order. That is exact for integers, and for a single term."""
+    return lax.psum(x, AXIS) if lax.axis_size(AXIS) > 1 else x
+
+
+def all_reduce_products(y: Float[Array, "rows columns"], numerics: Numerics) -> Array:
+    """Sum the devices' terms of a product. They travel in the model's dtype.
+
+    A ring adds each stretch of an array in another order, so a row's sum depends on its place. For
+    batch invariance, each device receives all terms of some rows, and adds them in device order.
+    """
+    if (devices := lax.axis_size(AXIS)) == 1:
+        return y
+    sent = y.astype(numerics.dtype)
+    if not numerics.batch_invariant:
+        return lax.psum(sent, AXIS).astype(y.dtype)
+    shares = jnp.pad(sent, ((0, -len(y) % devices), (0, 0))).reshape(devices, -1, y.shape[1])
+    terms = lax.all_to_all(shares, AXIS, 0, 0).astype(y.dtype)
+    return all_gather_rows(functools.reduce(jnp.add, terms).astype(sent.dtype))[: len(y)].astype(
+        y.dtype
+    )
 
 
 def all_reduce_max(x: Array) -> Array:

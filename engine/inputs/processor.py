@@ -24,11 +24,13 @@ class InputOptions:
     """What a route decides about its requests, besides the sampling options."""
 
     add_special_tokens: bool = True
+    single_bos: bool = False  # a text that starts with BOS gets no special tokens
     default_max_tokens: int | None = None  # `None` is the rest of the context
     clamp_max_tokens: bool = False  # a max_tokens that does not fit is cut, and not refused
     truncate_prompt_tokens: int | None = None  # keeps the last so many; -1 keeps what fits
     structure: ReplyStructure = field(default_factory=ReplyStructure)
     keep_marker_tokens: bool = False
+    lora: str | None = None
 
 
 _PLAIN = InputOptions()
@@ -138,6 +140,8 @@ class InputProcessor:
         """`checked` holds these same params, if an earlier prompt had them."""
         resolved = checked.params if checked else self._resolve(params)
         is_empty_text = isinstance(prompt, str) and not prompt  # BOS alone is no prompt
+        if options.single_bos and isinstance(prompt, str) and (tokenizer := self.tokenizer):
+            options = replace(options, add_special_tokens=not tokenizer.starts_with_bos(prompt))
         ids = self.tokenize(prompt, options, self._info.max_model_len, resolved.max_tokens)
         if is_empty_text or not ids:
             raise invalid("prompt", " is empty")
@@ -154,6 +158,7 @@ class InputProcessor:
             max_tokens=max_tokens,
             structure=options.structure,
             keep_marker_tokens=options.keep_marker_tokens,
+            lora=options.lora,
         )
 
     def _resolve(self, params: Any) -> ResolvedParams:

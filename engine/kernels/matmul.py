@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...sampling.shapes import Array, Float
+from ..config import Numerics
 from .quantized import QuantizedMatrix, dequantize
 from .vnni import unsigned_dot
 
@@ -26,6 +27,23 @@ def dot(a: Float[Array, "m k"], b: Float[Array, "n k"]) -> Float[Array, "m n"]:
     return lax.dot_general(
         a, b, contract_last, precision_for(a), preferred_element_type=accumulator
     )
+
+
+def plain_product(a: Float[Array, "m k"], b: Float[Array, "k n"]) -> Float[Array, "m n"]:
+    """Compute `a @ b`, accumulating in float32."""
+    return jnp.dot(a, b, precision=precision_for(a), preferred_element_type=jnp.float32)
+
+
+def needs_invariant_kernel(numerics: Numerics) -> bool:
+    """cuBLAS may split each tile's sum differently, so a row's bits would depend on its place."""
+    return numerics.batch_invariant and numerics.kernels == "gpu"
+
+
+def invariant_gpu_dot(x: Array, weight: Array, numerics: Numerics, transposed: bool) -> Array:
+    """Compute `x @ weight`, or `x @ weight.T`, with every sum in the order of its inputs."""
+    from .gpu.grouped_matmul import ragged_dot  # Triton may be missing
+
+    return ragged_dot(x, weight[None], jnp.array([len(x)]), numerics.platform == "cpu", transposed)
 
 
 def dot_on_cpu(x: Array, weight: Array) -> Array:

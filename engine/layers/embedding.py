@@ -1,5 +1,10 @@
 """Embeddings whose vocabulary is sharded over devices, and Gemma 4's for each layer."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
@@ -10,6 +15,7 @@ from ..architecture.specs import Specs, matrix, small
 from ..config import Numerics
 from ..distributed.sharding import AXIS, all_reduce_sum
 from .linear import Linear, NativeLinear, make_linear
+from .linear.lora import Adapters, FactorPair, LowRank, Projections
 from .norm import make_norm
 from .params import Tensors
 from .scaling import scale_and_add
@@ -17,8 +23,45 @@ from .step import StepInputs
 
 
 def look_up(table: Linear | NativeLinear, ids: Int[Array, "tokens"]) -> Float[Array, "tokens size"]:
-    owner, row = jnp.divmod(ids, table.outputs)
-    return all_reduce_sum(jnp.where((owner == lax.axis_index(AXIS))[:, None], table.lookup(row), 0))
+    return _from_owner(table.lookup, table.outputs, ids)
+
+
+def _from_owner(lookup: Callable[[Array], Array], rows_per_device: int, ids: Array) -> Array:
+    owner, row = jnp.divmod(ids, rows_per_device)
+    return all_reduce_sum(jnp.where((owner == lax.axis_index(AXIS))[:, None], lookup(row), 0))
+
+
+@dataclass(frozen=True)
+class _SecondFactor(Projections):
+    """The first factor has been looked up already, so an identity stands in for it."""
+
+    def factors(self, tensors: Tensors) -> list[FactorPair]:
+        return [(jnp.eye(len(a)), b) for a, b in super().factors(tensors)]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingLora(Adapters):
+    table: Float[Array, "slots vocab rank"]
+    expand: LowRank
+
+    @classmethod
+    def empty(cls, tensors: Tensors, numerics: Numerics) -> "EmbeddingLora | None":
+        expand = LowRank.empty(tensors, numerics, _SecondFactor(("embedding",)))
+        if expand is None or numerics.lora is None:
+            return None
+        shape = numerics.lora.slots, *tensors["embedding.lora_a"].T.shape
+        return cls(table=jnp.zeros(shape), expand=expand)
+
+    def written(self, slot: Array, tensors: Tensors) -> Self:
+        table = self.table.at[slot].set(tensors["embedding.lora_a"].T)
+        return replace(self, table=table, expand=self.expand.written(slot, tensors))
+
+    def __call__(
+        self, ids: Int[Array, "tokens"], base: Float[Array, "tokens size"]
+    ) -> Float[Array, "tokens size"]:
+        shrunk = _from_owner(lambda row: self.table[self.slots, row], self.table.shape[1], ids)
+        return replace(self.expand, slots=self.slots)(shrunk, base, jnp.int32(len(ids)))
 
 
 def per_layer_input_specs(arch: Architecture) -> Specs:

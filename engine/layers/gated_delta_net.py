@@ -54,8 +54,10 @@ class GatedDeltaNetConfig:
         if numerics.native:
             return NativeDeltaRule(shape)
         if numerics.kernels == "gpu":
-            return GpuDeltaRule(shape, numerics.dtype, interpret=numerics.platform == "cpu")
-        return XlaDeltaRule(shape, numerics.dtype)
+            return GpuDeltaRule(
+                shape, numerics.dtype, numerics.platform == "cpu", numerics.batch_invariant
+            )
+        return XlaDeltaRule(shape, numerics.dtype, numerics.batch_invariant)
 
     def state(self, devices: int) -> RecurrentState:
         return self.shape(devices).state

@@ -25,6 +25,7 @@ from ..kernels.cpu.linear import linear, pack
 from ..kernels.cpu.rowwise import NormWeights
 from ..kernels.matmul import precision_for
 from .linear import dense_weight, make_linear
+from .linear.lora import FactorPair, LowRank, Projections
 from .norm import Norm, make_norm
 from .params import Tensors
 from .quantization.weight_only import QuantizedShard
@@ -92,31 +93,54 @@ class LatentAttentionConfig:
         return replace(self, heads=2, latent_size=64, query_rank=rank, nope_size=24, value_size=16)
 
 
+@dataclass(frozen=True)
+class _ByHead(Projections):
+    """An adapter's factors, cut by head and perhaps transposed, as the matrix itself is."""
+
+    heads: int
+    transposed: bool
+
+    def factors(self, tensors: Tensors) -> list[FactorPair]:
+        ((a, b),) = super().factors(tensors)
+        a, b = jnp.broadcast_to(a, (self.heads, *a.shape)), b.reshape(self.heads, -1, len(a))
+        return [(b.mT, a.mT) if self.transposed else (a, b)]
+
+
+def _by_head(x: Float[Array, "tokens heads inputs"], weight: Array, inputs_axis: int = 1) -> Array:
+    axes = ((2,), (inputs_axis,)), ((1,), (0,))
+    return lax.dot_general(x, weight, axes, precision_for(x), jnp.float32).swapaxes(0, 1)
+
+
 class HeadMatrices(nnx.Module):
     """One matrix for each head."""
 
-    def __init__(self, weight: Float[Array, "heads outputs inputs"]) -> None:
-        self.weight = nnx.Param(weight)
+    def __init__(
+        self, weight: Float[Array, "heads outputs inputs"], lora: LowRank | None = None
+    ) -> None:
+        self.weight, self.lora = nnx.Param(weight), nnx.data(lora)
 
     def __call__(
         self, x: Float[Array, "tokens heads inputs"], num_valid: Array
     ) -> Float[Array, "tokens heads outputs"]:
-        weight = self.weight[...]
-        x, by_head = x.astype(weight.dtype), (((2,), (2,)), ((1,), (0,)))
-        return lax.dot_general(x, weight, by_head, precision_for(x), jnp.float32).swapaxes(0, 1)
+        y = _by_head(x.astype(self.weight.dtype), self.weight[...], inputs_axis=2)
+        return y if self.lora is None else self.lora(x, y, num_valid, product=_by_head)
 
 
 class NativeHeadMatrices(nnx.Module):
     """The same on the CPU's kernel for experts. Each token chooses every head."""
 
-    def __init__(self, weight: Float[Array, "heads outputs inputs"]) -> None:
+    def __init__(
+        self, weight: Float[Array, "heads outputs inputs"], lora: LowRank | None = None
+    ) -> None:
         self.outputs, self.matrix = weight.shape[1], nnx.data(pack(weight))
+        self.lora = nnx.data(lora)
 
     def __call__(
         self, x: Float[Array, "tokens heads inputs"], num_valid: Array
     ) -> Float[Array, "tokens heads outputs"]:
         heads = lax.broadcasted_iota(jnp.int32, x.shape[:2], 1)
-        return linear(x, num_valid, self.matrix, self.outputs, experts=heads)
+        y = linear(x, num_valid, self.matrix, self.outputs, experts=heads)
+        return y if self.lora is None else self.lora(x, y, num_valid, experts=heads)
 
 
 class LatentAttention(nnx.Module):
@@ -140,6 +164,9 @@ class LatentAttention(nnx.Module):
                 return weight  # the CPU kernels do not round a value times its scale
             return weight.astype(numerics.weight_dtype)
 
+        def lora(name: str, transposed: bool = False) -> LowRank | None:
+            return LowRank.empty(tensors, numerics, _ByHead((name,), self.heads, transposed))
+
         if config.bias and not has_rank:  # projections that are fused must all have a bias
             outputs = self.heads * (config.nope_size + config.rope_size)
             tensors = {**tensors, "query.bias": jnp.zeros(outputs)}
@@ -148,8 +175,8 @@ class LatentAttention(nnx.Module):
         self.query_up = make_linear(tensors, numerics, "query_up") if has_rank else None
         self.latent_norm = norm("latent_norm")
         matrices = NativeHeadMatrices if numerics.native else HeadMatrices
-        self.absorb_keys = matrices(by_head("key_up").swapaxes(1, 2))
-        self.value_up = matrices(by_head("value_up"))
+        self.absorb_keys = matrices(by_head("key_up").swapaxes(1, 2), lora("key_up", True))
+        self.value_up = matrices(by_head("value_up"), lora("value_up"))
         self.out = make_linear(tensors, numerics, "out", split_inputs=True)
 
     def __call__(

@@ -2,8 +2,8 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -21,8 +21,11 @@ from ..distributed.sharding import (
     make_divisible,
     partition_spec,
 )
+from ..layers.quantization.int8 import Int8
+from ..layers.quantization.method import Part
 from ..models.decoder import EmbedAndHead, Layer
 from ..models.heads.head import HeadKind
+from ..models.lora import factor_shards
 from ..models.tensors import WeightGroup, alignments, methods_of, parts, specs, weight_groups
 
 # A reader yields the tensors of a weight group, under the names of `models/tensors.py`.
@@ -50,7 +53,7 @@ class Weights(NamedTuple):
         return sum(flat.bytes_per_device for flat in (self.embed_and_head, *self.layers))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), donate_argnums=0)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _assemble(
     tensors: dict[str, Array],
     arch: Architecture,
@@ -61,7 +64,7 @@ def _assemble(
     """Quantize, pad and shard one group's tensors, and build its module from each shard."""
 
     def build(shards: dict[str, Array]) -> Any:
-        shards = _bind(shards, arch, kind)
+        shards = _bind(shards, arch, kind) | factor_shards(None, arch, kind, numerics.lora)
         if kind is None:
             return EmbedAndHead(shards, arch, numerics)
         if isinstance(kind, HeadKind):
@@ -118,6 +121,13 @@ def load_weights(read: Reader, arch: Architecture, numerics: Numerics, mesh: Mes
 def load_group(
     read: Reader, arch: Architecture, group: WeightGroup, numerics: Numerics, mesh: Mesh
 ) -> FlatModule:
+    return assemble_group(read_group(read, arch, group, mesh), arch, group.kind, numerics, mesh)
+
+
+def read_group(
+    read: Reader, arch: Architecture, group: WeightGroup, mesh: Mesh
+) -> dict[str, Array]:
+    """Bring a group's tensors to the devices. No other host takes part."""
     declared, tensors = parts(arch, group.kind), {}
     for name, tensor in read(group):
         if isinstance(tensor, np.ndarray):
@@ -125,10 +135,41 @@ def load_group(
             # Waiting keeps the host from reading ahead of the transfers.
             tensor = host_to_device(tensor, sharding).block_until_ready()
         tensors[name] = tensor
-    with warnings.catch_warnings():  # a tensor that changes its shape or dtype cannot be reused
-        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-        module = _assemble(tensors, arch, group.kind, numerics, mesh)
+    return tensors
+
+
+def assemble_group(
+    tensors: dict[str, Array],
+    arch: Architecture,
+    kind: LayerKind | None,
+    numerics: Numerics,
+    mesh: Mesh,
+) -> FlatModule:
+    """Build a group's module, in new arrays. Nothing is donated: `tensors` may be a trainer's."""
+    module = _assemble(tensors, arch, kind, numerics, mesh)
     return FlatModule(*jax.tree.flatten(jax.block_until_ready(module)))
+
+
+def precompile_updates(arch: Architecture, numerics: Numerics, mesh: Mesh) -> None:
+    """Compile `assemble_group` for weights in float32 and in bfloat16, which trainers hold.
+
+    Loading has compiled it only for the dtypes of the checkpoint.
+    """
+    for kind, dtype in product(dict.fromkeys([None, *arch.layers]), ("float32", "bfloat16")):
+        methods = methods_of(arch, kind).values()
+        if any(not isinstance(method, Int8) for method in methods):
+            continue  # only a checkpoint in the same format can replace these
+        floats = {name: Part(spec) for name, spec in specs(arch, kind).items()}
+        for form in [floats, parts(arch, kind)] if methods else [floats]:
+            tensors = {
+                name: jax.ShapeDtypeStruct(
+                    spec.shape,
+                    own or ("float32" if name.endswith(".scale") else dtype),
+                    sharding=loading_sharding(mesh, spec),
+                )
+                for name, (spec, own, _) in form.items()
+            }
+            _assemble.lower(tensors, arch, kind, numerics, mesh).compile()
 
 
 def abstract_weights(arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weights:

@@ -1,19 +1,39 @@
 """Reads what a model's files say: its architecture, its end tokens and its weights' format."""
 
+import functools
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
+
+from ..adapter import Adapter
 from ..architecture import Architecture
 from ..config import EngineConfig
+from ..config.lora import LoraShape
 from ..errors import StartupError
 from ..models.registry import identify
-from .config_files import GENERATION_CONFIG, override_config, parse_json, read_end_tokens, read_json
+from ..models.tensors import weight_groups
+from .config_files import (
+    ADAPTER_CONFIG,
+    GENERATION_CONFIG,
+    override_config,
+    parse_json,
+    read_end_tokens,
+    read_json,
+)
 from .download import ModelFiles, is_url
+from .lora import NO_ROOM, check_fits, lora_shape
+from .lora.options import AdapterOptions
+from .lora.reader import read_adapter
 from .manifest import MANIFEST, UNFINISHED, WEIGHTS, Manifest
 from .orbax import OrbaxReader
 from .quantization.config import read_quantization, refuse
 from .quantization.methods import with_converted_methods, with_int8, with_stated_methods
 from .safetensors import SafetensorsReader
-from .tensor_files import SINGLE, read_weight_map
+from .tensor_files import FLOATS, SINGLE, list_tensors, read_weight_map
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +47,22 @@ class Checkpoint:
     fetched only by `reader`, so that a model we cannot serve is refused before their download.
     Only then can `arch` turn out to be untied, or its modules to be quantized, in another way than
     config.json says.
+
+    As in transformers, an adapter's folder stands for its base model with that adapter, and so does
+    a local folder that holds both.
     """
 
     def __init__(self, config: EngineConfig) -> None:
-        self.files = ModelFiles(config)
+        self._config, self.files = config, ModelFiles(config)
+        self.adapter_files = self.files if (self.files.folder / ADAPTER_CONFIG).is_file() else None
+        if files := self.adapter_files:
+            with _naming_adapter(files.model):
+                options = AdapterOptions(files.folder)
+                if files.on_hub or not (files.folder / "config.json").is_file():
+                    base, revision = options.base
+                    self.files = ModelFiles(
+                        config := replace(config, model=base, revision=revision)
+                    )
         self.model, self.folder = config.model, self.files.folder
         if (self.folder / UNFINISHED).exists():
             raise StartupError(f"{self.model} is a convert that did not finish; convert it again")
@@ -60,6 +92,41 @@ class Checkpoint:
         self.arch = self._as_served(arch)
         self._dummy = config.load_format == "dummy"
         self._reader: SafetensorsReader | OrbaxReader | None = None
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """An adapter that brings a tokenizer was trained with that one, and its chat template."""
+        own = self.adapter_files and self.adapter_files.folder
+        return own if own and (own / "tokenizer_config.json").is_file() else self.folder
+
+    @functools.cached_property
+    def adapter(self) -> Adapter | None:
+        """The adapter that is part of the model. It serves the requests that name no other."""
+        if (files := self.adapter_files) is None:
+            return None
+        with _naming_adapter(files.model):
+            return read_adapter(files.folder, self.family, self.arch, self._read_table)
+
+    @functools.cached_property
+    def lora(self) -> LoraShape | None:
+        return lora_shape(self._config, self.family, self.arch, self.adapter)
+
+    def open_adapter(self, path: str) -> Adapter:
+        """Reads another adapter for this model, from a folder or the hub."""
+        with _naming_adapter(path):
+            if self.lora is None:
+                raise StartupError(NO_ROOM)
+            files = ModelFiles(EngineConfig(model=path))
+            adapter = read_adapter(files.folder, self.family, self.arch, self._read_table)
+            check_fits(adapter, self.lora)
+        return adapter
+
+    def _read_table(self, module: str) -> np.ndarray | None:
+        if self._dummy:
+            return None
+        tensors = dict(self.reader()(weight_groups(self.arch)[0]))
+        table = tensors.get(f"{module}.weight", tensors["embedding.weight"])
+        return table if table.dtype.name in FLOATS else None
 
     def end_token_ids(self) -> set[int]:
         """The `eos_token_id` values of config.json and generation_config.json together."""
@@ -103,8 +170,8 @@ class Checkpoint:
         for name in names:
             if not (self.folder / name).is_file():
                 raise StartupError(f"{self.model} has no {name}; only safetensors weights are read")
-        files = [self.folder / name for name in names]
-        return SafetensorsReader(files, self.family, self.arch, self.stated_quantization)
+        tensors = list_tensors(*(self.folder / name for name in names))
+        return SafetensorsReader(tensors, self.family, self.arch, self.stated_quantization)
 
     def _weight_files(self) -> list[str]:
         """The safetensors files' names, or a pattern for a converted checkpoint's files."""
@@ -112,6 +179,14 @@ class Checkpoint:
             return [f"{WEIGHTS}/*"]
         index = read_weight_map(self.folder)
         return [SINGLE] if index is None else sorted(set(index.values()))
+
+
+@contextmanager
+def _naming_adapter(path: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"cannot use the adapter {path}: {error}") from None
 
 
 def agreed_quantization(config: EngineConfig, stored: str | None) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import StartupError
 
 GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def read_json(path: Path) -> dict[str, Any]:

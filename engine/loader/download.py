@@ -17,12 +17,13 @@ from tqdm import tqdm
 from ..config import EngineConfig
 from ..disk import format_size, free_bytes, is_disk_full
 from ..errors import StartupError, first_line
+from .config_files import ADAPTER_WEIGHTS
 from .manifest import UNFINISHED
 
 logger = logging.getLogger(__name__)
 
 TEMPLATES = "additional_chat_templates"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", ADAPTER_WEIGHTS]
 _STALLED_SECONDS = 120  # a partial file that has not grown for this long has no writer
 
 
@@ -60,13 +61,13 @@ class _NoProgressBar(tqdm):
 
 
 class ModelFiles:
-    """Locates a model, and fetches its small files: everything but the weights.
+    """Locates a model, and fetches its small files: everything but the base weights.
 
     `folder` is on this machine, and holds at least those.
     """
 
     def __init__(self, config: EngineConfig) -> None:
-        self.model, self._on_hub = config.model, False
+        self.model, self.on_hub = config.model, False
         self.folder = self._find(config)
 
     @property
@@ -101,7 +102,7 @@ class ModelFiles:
         return max(self._unfetched_bytes(patterns) - self._partial_bytes()[0], 0)
 
     def _lacks(self, patterns: list[str]) -> bool:
-        return self._on_hub and not all((self.folder / name).is_file() for name in patterns)
+        return self.on_hub and not all((self.folder / name).is_file() for name in patterns)
 
     def _unfetched_bytes(self, patterns: list[str]) -> int:
         from huggingface_hub import snapshot_download
@@ -139,7 +140,7 @@ class ModelFiles:
         local = Path(os.path.expanduser(self.model))
         is_local = os.path.exists(local) or self.model.startswith(("/", ".", "~"))
         if not is_local and not is_url(self.model):
-            self._on_hub = True
+            self.on_hub = True
             return self._download(_SMALL_FILES, config.revision)
         if config.revision is not None:
             logger.warning("--revision means nothing for %s, which is not a hub id", self.model)

@@ -17,6 +17,12 @@ class Location(NamedTuple):
     transposed: bool  # its last two axes are stored the other way round
     part: tuple[slice | np.ndarray, ...]  # the index that selects ours, after transposing
 
+    @property
+    def viewed_shape(self) -> tuple[int, ...]:
+        """That of each stored tensor, after transposing."""
+        shape = self.shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
+
 
 def locate(family: Family, arch: Architecture, group: WeightGroup, name: str) -> list[Location]:
     """List the places where checkpoints of this family may keep the tensor `name`."""

@@ -2,9 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from .locate import Location, locate
 from .quantization.config import Quantization
 from .quantization.layouts import MatrixFinder, StoredMatrix, stored_names
 from .quantization.methods import check_methods
-from .tensor_files import FLOATS, StoredTensor, list_tensors
+from .tensor_files import FLOATS, StoredTensor
 
 logger = logging.getLogger(__name__)
 
@@ -40,15 +40,13 @@ class SafetensorsReader:
 
     def __init__(
         self,
-        files: list[Path],
+        tensors: Iterable[StoredTensor],
         family: Family,
         arch: Architecture,
         quantization: Quantization | None = None,
     ) -> None:
         self._family, self._quantization = family, quantization
-        self._stored = {
-            family.canonical_name(each.name): each for file in files for each in list_tensors(file)
-        }
+        self._stored = {family.canonical_name(each.name): each for each in tensors}
         self.arch = replace(arch, tied_embeddings=arch.tied_embeddings and self._drop_tied_head())
         self._unused, self._dtypes = set(self._stored), set[str]()
         methods = {
@@ -61,16 +59,14 @@ class SafetensorsReader:
             with_methods(self.arch, lambda at, module, _: methods[at.layer, f"{module}.weight"])
         )
         if names := sorted(filter(self._matters, self._unused)):
-            logger.warning(
-                "config.json has no use for %d tensors, such as %s", len(names), names[0]
-            )
+            self._report_unused(names)
 
-    def __call__(self, group: WeightGroup) -> Iterator[tuple[str, np.ndarray]]:
+    def __call__(self, group: WeightGroup) -> Iterator[tuple[str, Any]]:
         fused: Unpacked = {}
         for name, spec in specs(self.arch, group.kind).items():
             location = self._locate(group, name)
             if (method := self._methods.get((group.layer, name))) is None:
-                yield name, self._load(location).reshape(spec.shape)
+                yield name, self._load(location, spec)
             elif spec.is_large:
                 parts = self._load_quantized(location, method, fused)
                 for part, declared in method.parts(spec).items():
@@ -84,13 +80,16 @@ class SafetensorsReader:
         """Those of the matrices that are not quantized."""
         return set(self._dtypes)
 
-    def _load(self, location: Location) -> np.ndarray:
+    def _report_unused(self, names: list[str]) -> None:
+        logger.warning("config.json has no use for %d tensors, such as %s", len(names), names[0])
+
+    def _load(self, location: Location, spec: Spec) -> Any:
         def view(stored_name: str) -> Parts:
             tensor = self._stored[stored_name].mapped().reshape(location.shape)
             tensor = tensor.swapaxes(-1, -2) if location.transposed else tensor
             return {"weight": tensor[location.part]}
 
-        return _stack(map(view, location.names), len(location.names))["weight"]
+        return _stack(map(view, location.names), len(location.names))["weight"].reshape(spec.shape)
 
     def _load_quantized(self, location: Location, method: WeightOnly, fused: Unpacked) -> Parts:
         """`fused` keeps the last matrix read if it is fused, for the modules that follow in it."""
@@ -119,10 +118,8 @@ class SafetensorsReader:
         return [each for each in stored_names(name) if each in self._stored]
 
     def _find_quantized(self, location: Location) -> list[StoredMatrix | None]:
-        shape = location.shape
-        if self._quantization is None or len(shape) < 2:
+        if self._quantization is None or len(shape := location.viewed_shape) < 2:
             return [None] * len(location.names)
-        shape = (*shape[:-2], shape[-1], shape[-2]) if location.transposed else shape
         return [
             MatrixFinder(self._stored, self._quantization, name, shape, location.transposed).find()
             for name in location.names
@@ -168,7 +165,7 @@ class SafetensorsReader:
         if heads == [head] and not embeddings:  # either name may be the one saved
             self._stored[embedding] = self._stored.pop(head)
         elif heads == [head] and embeddings == [embedding]:
-            if not np.array_equal(self._floats(head).read(), self._floats(embedding).read()):
+            if not self._floats(head).equals(self._floats(embedding)):
                 return False
             del self._stored[head]
         return not self._present(head)

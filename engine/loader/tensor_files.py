@@ -8,8 +8,9 @@ file, but the tensors are read here: it has no FP8 for NumPy, and parses the hea
 import json
 import math
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,11 +28,10 @@ _DTYPES = {
 }
 
 
-class StoredTensor(NamedTuple):
-    file: Path
-    offset: int
+@dataclass(frozen=True)
+class StoredTensor:
     name: str
-    stored_dtype: str  # as safetensors spells it
+    stored_dtype: str  # as safetensors or NumPy spells it
     shape: tuple[int, ...]
 
     @property
@@ -52,6 +52,19 @@ class StoredTensor(NamedTuple):
 
     def read(self) -> np.ndarray:
         return np.array(self.mapped())
+
+    def equals(self, other: "StoredTensor") -> bool:
+        return np.array_equal(self.mapped(), other.mapped())
+
+    def mapped(self) -> np.ndarray:
+        """Its values on the host. They are not a copy, so they must not be kept."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class FileTensor(StoredTensor):
+    file: Path
+    offset: int
 
     def mapped(self) -> np.ndarray:
         """A view of the file, whose pages are read as they are touched, and freed with it."""
@@ -77,7 +90,11 @@ def read_weight_map(folder: Path) -> dict[str, str] | None:
     return {name: str(file) for name, file in shards.items()}
 
 
-def list_tensors(file: Path) -> list[StoredTensor]:
+def list_tensors(*files: Path) -> list[StoredTensor]:
+    return [tensor for file in files for tensor in _list_one(file)]
+
+
+def _list_one(file: Path) -> list[StoredTensor]:
     try:
         with safe_open(file, framework="numpy"):
             start, header = _read_header(file)
@@ -86,7 +103,7 @@ def list_tensors(file: Path) -> list[StoredTensor]:
             raise _cut_short(file, name) from None
         raise StartupError(f"cannot read {file}: {first_line(error)}") from None
     return [
-        StoredTensor(file, start + at["data_offsets"][0], name, at["dtype"], tuple(at["shape"]))
+        FileTensor(name, at["dtype"], tuple(at["shape"]), file, start + at["data_offsets"][0])
         for name, at in header.items()
     ]
 

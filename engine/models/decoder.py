@@ -11,8 +11,9 @@ from ..attention.cache import PagedCache, RecurrentCache
 from ..config import Numerics
 from ..distributed.sharding import all_to_all_rows
 from ..kernels.masking import soft_cap
-from ..layers.embedding import PerLayerInput, look_up, per_layer_input_specs
+from ..layers.embedding import EmbeddingLora, PerLayerInput, look_up, per_layer_input_specs
 from ..layers.linear import Linear, NativeLinear, make_linear
+from ..layers.linear.lora import AdaptedLinear, LowRank, Projections
 from ..layers.norm import Norm, make_norm
 from ..layers.params import Tensors, optional_param
 from ..layers.scaling import scale_and_add
@@ -92,13 +93,20 @@ class EmbedAndHead(nnx.Module):
         self.positions = optional_param(tensors, ("positions",), "weight")
         self.norm = make_norm(tensors, arch, numerics, "norm", scale=arch.logit_scale)
         self.head = None if arch.tied_embeddings else make_linear(tensors, numerics, "head")
+        self.embedding_lora = nnx.data(EmbeddingLora.empty(tensors, numerics))
+        head_lora = LowRank.empty(tensors, numerics, Projections(("head",)))
+        self.tied_head_lora = nnx.data(head_lora if arch.tied_embeddings else None)
 
     @property
-    def lm_head(self) -> Linear | NativeLinear:
+    def lm_head(self) -> Linear | NativeLinear | AdaptedLinear:
+        if self.tied_head_lora is not None:
+            return AdaptedLinear(self.embedding, self.tied_head_lora)
         return self.embedding if self.head is None else self.head
 
     def embed(self, ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Hidden:
-        x = look_up(self.embedding, ids) * self.arch.embedding_scale
+        x = look_up(self.embedding, ids)
+        x = x if self.embedding_lora is None else self.embedding_lora(ids, x)
+        x *= self.arch.embedding_scale
         return x if self.positions is None else x + self.positions[...][positions]
 
     def logits(self, x: Hidden, num_valid: Array) -> Float[Array, "own_rows vocab"]:

@@ -1,4 +1,4 @@
-"""Owns the arrays on the devices, and dispatches programs. No command waits for its result."""
+"""Owns the arrays on the devices, and dispatches programs. No step waits for its result."""
 
 import operator
 from enum import IntEnum
@@ -21,6 +21,7 @@ from ..loader.assemble import FlatModule, Weights
 from .layout import Leaves, ModelLayout
 from .programs import Programs
 from .programs.recent import Recent, ring_size
+from .weight_updates import WeightUpdater, free
 
 
 class Command(IntEnum):
@@ -38,6 +39,11 @@ class Command(IntEnum):
     DRAFT_FORWARD = 9
     HEAD = 10
     DRAFT_LOOP = 11
+    WRITE_ADAPTER = 12
+    CHECK_WEIGHTS = 13
+    LOAD_WEIGHTS = 14
+    SLEEP = 15
+    WAKE_UP = 16
 
 
 def idle_row(vocab_size: int) -> Rows:
@@ -81,15 +87,19 @@ class LoadedModel:
         self, layout: ModelLayout, programs: Programs, weights: Weights, head: Leaves
     ) -> None:
         self.layout, self.programs = layout, programs
-        layers = [layer.leaves for layer in weights.layers]
-        self.weights = programs.arrange(weights.embed_and_head.leaves, layers, head)
-        zeros = jax.jit(
+        # `weights` holds these same lists, so a group is replaced by refilling its list.
+        self.groups = [each.leaves for each in (weights.embed_and_head, *weights.layers)]
+        self.weights = programs.arrange(self.groups[0], self.groups[1:], head)
+        self._zeros = jax.jit(
             jnp.zeros, static_argnums=(0, 1), out_shardings=NamedSharding(layout.mesh, SHARDED)
         )
-        self.caches = jax.tree.map(lambda array: zeros(array.shape, array.dtype), layout.buffers)
+        self.allocate_cache()
         self.page_tables = _replicate(empty_page_tables(layout), layout)
         self.hidden: Any = None  # the hidden states of the last forward pass
         self.features: Any = None  # what a head reads of that pass
+
+    def allocate_cache(self) -> None:
+        self.caches = jax.tree.map(lambda x: self._zeros(x.shape, x.dtype), self.layout.buffers)
 
     def forward(self, packed: np.ndarray, recent: Recent) -> None:
         (self.hidden, self.features), self.page_tables, self.caches = self.programs.forward(
@@ -110,10 +120,12 @@ class Executor(LoadedModel):
         programs: Programs,
         weights: Weights,
         drafter: Weights | FlatModule | None = None,
+        updater: WeightUpdater | None = None,
     ) -> None:
         """`drafter` has the weights of the draft model or of the head, as `layout` has either."""
         head = drafter.leaves if isinstance(drafter, FlatModule) else []
         super().__init__(layout, programs, weights, head)
+        self._updater = updater
         self.draft: LoadedModel | None = None
         if isinstance(drafter, Weights) and layout.draft and programs.draft:
             self.draft = LoadedModel(layout.draft, programs.draft, drafter, [])
@@ -126,6 +138,11 @@ class Executor(LoadedModel):
         no_masks = np.zeros((0, 1 + self.mask_words), np.int32)
         self._no_grammar = {n: self._bitmask(no_masks, n) for n in layout.limits.row_buckets}
         self._commands = tuple(getattr(self, f"_{command.name.lower()}") for command in Command)
+
+    @property
+    def updater(self) -> WeightUpdater:
+        assert self._updater is not None
+        return self._updater
 
     def run(self, command: Command, *arrays: np.ndarray) -> Any:
         return self._commands[command](*arrays)
@@ -189,6 +206,42 @@ class Executor(LoadedModel):
             *(ends, head, packed, self.page_tables, recent, self.features, follows),
             *(self.recent.rejected, self._head_outputs, self.caches[buffer]),
         )
+
+    def _write_adapter(self, place: Int[np.ndarray, "2"], words: np.ndarray) -> None:
+        """`place` is a weight group's index and a slot. `words` are the bits of its factors."""
+        group, program = self.groups[place[0]], self.programs.write_adapter[place[0]]
+        group[:] = program(group, place[1:], words.view(np.float32))
+
+    def _check_weights(self, path: Int[np.ndarray, "characters"]) -> Exception | None:
+        self._finish_steps()
+        return self.updater.check("".join(map(chr, path)))
+
+    def _load_weights(self) -> Exception | None:
+        self._finish_steps()
+        return self.updater.load(self.groups)
+
+    def _sleep(self, drop_weights: Int[np.ndarray, "1"]) -> None:
+        self._finish_steps()
+        for arrays in [model.caches for model in self._models] + self.groups * drop_weights.item():
+            free(arrays)
+
+    def _wake_up(self) -> Exception | None:
+        def allocate() -> None:
+            for model in self._models:
+                model.allocate_cache()
+                jax.block_until_ready(model.caches)
+
+        if error := self.updater.on_all_hosts(allocate):
+            for model in self._models:
+                free(model.caches)
+        return error
+
+    @property
+    def _models(self) -> list[LoadedModel]:
+        return [self, self.draft] if self.draft else [self]
+
+    def _finish_steps(self) -> None:
+        jax.block_until_ready([self.recent, *(model.caches for model in self._models)])
 
     def _bitmask(self, masks: Int[np.ndarray, "n 1+words"], rows: int) -> jax.Array:
         """The batch's grammar bitmask, [rows, words]. Each of `masks` starts with its row's index.

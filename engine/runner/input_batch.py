@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..adapter import NO_ADAPTER
 from ..limits import RESERVED_PAGE, Limits
 from ..scheduler.scheduler import Chunk
 
@@ -25,6 +26,7 @@ class InputBatch(NamedTuple):
     write_pages: Any  # [tables, tokens]
     write_entries: Any  # [tokens], or empty for a model with no recurrent state
     long: Any  # [tokens], or empty for a model without LongRoPE
+    adapter_slots: Any  # [tokens], or empty with no LoRA
     context_lengths: Any  # [slots], as is the next
     row_slots: Any
     read_entries: Any  # [slots], or empty like `write_entries`
@@ -54,7 +56,15 @@ def _sizes(limits: Limits) -> tuple[tuple[int, ...], tuple[int, ...]]:
     unsure = (slots + 1) * bool(limits.max_drafts)
     entries = unsure * (limits.max_drafts + 1) * recurrent
     return (
-        (1, 1, 1, len(limits.tables), recurrent, bool(limits.rotary_switch)),
+        (
+            1,
+            1,
+            1,
+            len(limits.tables),
+            recurrent,
+            bool(limits.rotary_switch),
+            bool(limits.adapter_slots),
+        ),
         (slots, slots, slots * recurrent, slots + 1, 3, unsure, entries),
     )
 
@@ -97,6 +107,11 @@ def pack_step(chunks: Sequence[Chunk], limits: Limits, bucket: int) -> np.ndarra
         _fill_unsure(out, chunks)
     if limits.rotary_switch:
         out.long[:tokens] = np.repeat([chunk.sequence.is_long for chunk in chunks], sizes)
+    if limits.adapter_slots:
+        out.adapter_slots[:tokens] = np.repeat(
+            [each.sequence.adapter_slot for each in chunks], sizes
+        )
+        out.adapter_slots[tokens:] = NO_ADAPTER
     return packed
 
 
@@ -184,3 +199,10 @@ def pack_pairs(
     packed[:, 1] = padding
     packed.flat[: width * len(pairs)] = [*chain.from_iterable(pairs)]  # NumPy reads tuples slowly
     return packed
+
+
+def with_adapter_slots(rows: np.ndarray, slots: Any, limits: Limits) -> np.ndarray:
+    """With LoRA, a row for the LM head ends in its adapter's slot."""
+    if not limits.adapter_slots:
+        return rows
+    return np.column_stack([rows, np.broadcast_to(np.int32(slots), len(rows))])

@@ -16,7 +16,7 @@ from ..loader.assemble import abstract_weights
 from ..loader.checkpoint import Checkpoint
 from ..loader.heads import DrafterSource, open_drafter
 from ..loader.heads.checkpoint import HeadCheckpoint
-from .backends.backend_selector import ChooseBackend, backend_or_xla, choose_backend
+from .backends.backend_selector import ChooseBackend, as_invariant, backend_or_xla, choose_backend
 from .cache_layout import CacheLayout, arrange_cache
 from .cache_size import CacheCosts, join_costs
 from .layout import HeadLayout, ModelLayout, count_bytes, shard_shapes
@@ -57,7 +57,7 @@ def plan_layout(
         backend = choose(config.attention_backend, page_size, tested, numerics, mesh)
         if backend != wanted:  # XLA serves in its place, or an option of the TPU's is off
             numerics = _choose_numerics(own, source, mesh, free, backend, platform)
-        return _Model(arch, backend, numerics, source.quantization)
+        return _Model(arch, as_invariant(backend, numerics), numerics, source.quantization)
 
     drafter, draft, head = drafter or open_drafter(config, source), None, None
     if isinstance(drafter, HeadCheckpoint):
@@ -95,6 +95,8 @@ def _choose_numerics(
         Numerics(source.dtype or "bfloat16", platform, int8=source.quantization == "int8"),
         kernels=backend.name,
         quantized_kernel=backend.name == "gpu" or getattr(backend, "quantized_kernel", False),
+        lora=source.lora,
+        batch_invariant=config.batch_invariant and backend.name != "cpu",
         fp8_cache=config.kv_cache_dtype != "auto",
         expert_kernel=has_expert_kernel and arch.moe is not None,
     )
@@ -138,8 +140,7 @@ def _fit_to_memory(
     joint = choose_limits(
         config,
         model.arch,
-        platform,
-        native=model.numerics.native,
+        model.numerics,
         devices=mesh.size,
         weight_bytes=sum(each.bytes_per_device for each in weights),
         costs=join_costs(costs),
@@ -153,6 +154,7 @@ def _fit_to_memory(
             pool_sizes=tuple(next(pools) for _ in own.page_bytes),
             tables=own.tables,
             state_entries=joint.state_entries * bool(own.entry_bytes),
+            adapter_slots=each.numerics.lora.slots if each.numerics.lora else 0,
         )
         fixed = each.arch, mesh, each.numerics, weight_shapes, each.backend
         layouts.append(ModelLayout(*fixed, cache, own, limits, each.quantization))

@@ -5,11 +5,15 @@ import logging
 from ..architecture import Architecture
 from ..config import (
     ACCELERATOR_BATCH,
+    ACCELERATOR_INVARIANT_BATCH,
     CPU_BATCH,
     CPU_CACHE_BYTES,
+    CPU_INVARIANT_BATCH,
     PAGE_SIZE,
     TPU_PAGE_SIZES,
+    BatchSize,
     EngineConfig,
+    Numerics,
 )
 from ..errors import StartupError
 from ..kernels.tiling import round_up
@@ -90,9 +94,15 @@ def float32_fits(weight_bytes: int, free: int, devices: int) -> bool:
     return weight_bytes + CPU_CACHE_BYTES // devices + WORKSPACE_BYTES <= free
 
 
-def _batch_limits(config: EngineConfig, platform: str) -> tuple[int, int]:
+def _default_batch(platform: str, invariant: bool) -> BatchSize:
+    if platform == "cpu":
+        return CPU_INVARIANT_BATCH if invariant else CPU_BATCH
+    return ACCELERATOR_INVARIANT_BATCH if invariant else ACCELERATOR_BATCH
+
+
+def _batch_limits(config: EngineConfig, platform: str, invariant: bool) -> tuple[int, int]:
     """`max_num_batched_tokens` and `max_num_seqs`, from the flags or the platform's defaults."""
-    default_tokens, default_slots = CPU_BATCH if platform == "cpu" else ACCELERATOR_BATCH
+    default_tokens, default_slots = _default_batch(platform, invariant)
     max_num_batched_tokens = config.max_num_batched_tokens or max(
         default_tokens, config.max_num_seqs or 0
     )
@@ -111,7 +121,10 @@ def _max_model_len(config: EngineConfig, arch: Architecture) -> int:
 def choose_page_size(config: EngineConfig, arch: Architecture, platform: str) -> int:
     if platform != "tpu" or config.attention_backend == "xla":
         return config.block_size or PAGE_SIZE
-    slots, context = _batch_limits(config, platform)[1], _max_model_len(config, arch)
+    slots, context = (
+        _batch_limits(config, platform, config.batch_invariant)[1],
+        _max_model_len(config, arch),
+    )
     for size in [config.block_size] if config.block_size else TPU_PAGE_SIZES:
         # Each row of the page table is padded to a multiple of 128 entries.
         if slots * round_up(-(-context // size), 128) <= TPU_PAGE_TABLE_ENTRIES:
@@ -125,9 +138,8 @@ def choose_page_size(config: EngineConfig, arch: Architecture, platform: str) ->
 def choose_limits(
     config: EngineConfig,
     arch: Architecture,
-    platform: str,
+    numerics: Numerics,
     *,
-    native: bool,
     devices: int,
     weight_bytes: int,
     costs: CacheCosts,
@@ -135,8 +147,9 @@ def choose_limits(
     drafter: Architecture | None = None,
 ) -> Limits:
     """Raises `DoesNotFitError`. All sizes are bytes on one device."""
+    platform, native, invariant = numerics.platform, numerics.native, numerics.batch_invariant
     on_cpu, page_size = platform == "cpu", costs.page_size
-    max_num_batched_tokens, slots = _batch_limits(config, platform)
+    max_num_batched_tokens, slots = _batch_limits(config, platform, invariant)
     context = _max_model_len(config, arch)
 
     drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
@@ -147,9 +160,9 @@ def choose_limits(
     verified = max(CPU_VERIFIED_ROWS if on_cpu else ACCELERATOR_VERIFIED_ROWS, 1 + drafts)
     rows = max(slots, min(slots * (1 + drafts), verified, max_num_batched_tokens))
 
-    fixed = weight_bytes + _workspace(
-        arch, platform, max_num_batched_tokens, rows, devices, drafter
-    )
+    least = _default_batch(platform, invariant) if invariant else BatchSize(0, 0)
+    padded = BatchSize(max(max_num_batched_tokens, least.tokens), max(rows, least.seqs))
+    fixed = weight_bytes + _workspace(arch, platform, *padded, devices, drafter)
     room = free - fixed
     budget = min(room, CPU_CACHE_BYTES // devices) if on_cpu else room
     if config.kv_cache_tokens:  # recurrent state comes on top of the pages that were asked for
@@ -186,6 +199,12 @@ def choose_limits(
     first_buckets = (1, 4, 8, 16, 32, 64, 128, 192, 256) if on_cpu else (16,)
     first_rows = ((1, 4, 8, 16) if drafts else (1, 4, 16)) if on_cpu else (8,)
     row_buckets = _buckets(first_rows, min(rows, max_num_batched_tokens))
+    token_buckets = _buckets((1, 4, 16, 64) if native else first_buckets, max_num_batched_tokens)
+    scored_rows = min(64 if on_cpu else 256, max_num_batched_tokens)
+    if invariant:
+        # XLA chooses kernels and fusions by shape, so every step has one shape. Sampling and
+        # scoring share theirs, so that the LM head rounds alike in both.
+        token_buckets, row_buckets, scored_rows = (padded.tokens,), (padded.seqs,), padded.seqs
     return Limits(
         max_model_len=context,
         max_num_seqs=slots,
@@ -196,10 +215,10 @@ def choose_limits(
         state_entries=cache.entries,
         rotary_switch=switch if switch and switch < context else None,
         max_drafts=drafts,
-        token_buckets=_buckets((1, 4, 16, 64) if native else first_buckets, max_num_batched_tokens),
+        token_buckets=token_buckets,
         # Row buckets round up to the device count, since sampling is sharded by row.
         row_buckets=tuple(sorted({round_up(rows, devices) for rows in row_buckets})),
-        prompt_logprobs_rows=round_up(min(64 if on_cpu else 256, max_num_batched_tokens), devices),
+        prompt_logprobs_rows=round_up(scored_rows, devices),
     )
 
 

@@ -7,11 +7,17 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from ...sampling.errors import InvalidRequestError
 from ...sampling.ops.logprobs import TokenLogprobs
 from ...sampling.ops.sampler import Sampled
 from ...sampling.ops.state import flatten_row
 from ...sampling.rows import Rows
+from ..adapter import NO_ADAPTER, Adapter
+from ..errors import first_line
 from ..limits import Limits
+from ..loader.updates import WeightSource
+from ..models.lora import flatten_factors
+from ..models.tensors import weight_groups
 from ..scheduler.scheduler import Chunk
 from ..scheduler.sequence import Sequence
 from .executor import Command, Executor, idle_row
@@ -22,6 +28,7 @@ from .input_batch import (
     pack_pairs,
     pack_step,
     sample_width,
+    with_adapter_slots,
     with_next_ids,
 )
 
@@ -38,6 +45,7 @@ class ModelRunner:
         self.limits = executor.layout.limits
         self._broadcast = broadcast
         self._packed = np.zeros(0, np.int32)  # the last step
+        self._adapter_slots = np.full(self.limits.max_num_seqs + 1, NO_ADAPTER)  # by slot
 
     def warm_up(self) -> None:
         """Runs every program at every shape, as the step will call it, on padding alone."""
@@ -55,6 +63,8 @@ class ModelRunner:
                 self._sample([], {}, bucket).tokens.block_until_ready()
                 bar.update()
             self.hold([])
+            if limits.adapter_slots:
+                self.write_adapter(0, Adapter({}))
             if limits.max_drafts:
                 self._warm_up_drafters()
             jax.block_until_ready(self.score([]))
@@ -66,6 +76,7 @@ class ModelRunner:
         assert sequence.slot is not None
         row = request.prepared.row(request.prompt, output, sequence.choice)
         self._write_slot(sequence.slot, sequence.pages, row)
+        self._adapter_slots[sequence.slot] = sequence.adapter_slot
         if request.prepared.uses_counts:
             for start in range(0, len(output), RECOUNT_TOKENS):
                 self._recount(sequence.slot, output[start : start + RECOUNT_TOKENS])
@@ -89,11 +100,41 @@ class ModelRunner:
         limits = self.limits
         self._run(Command.HOLD, pack_pairs(pairs, limits.max_num_seqs, limits.padding_slot))
 
-    def score(self, pairs: Pairs) -> TokenLogprobs:
+    def score(self, pairs: Pairs, adapter_slot: int = NO_ADAPTER) -> TokenLogprobs:
         """Takes prompt logprobs for pairs of (token's index in the step, next token)."""
-        return self._run(
-            Command.SCORE, pack_pairs(pairs, self.limits.prompt_logprobs_rows, padding=0)
-        )
+        rows = pack_pairs(pairs, self.limits.prompt_logprobs_rows, padding=0)
+        return self._run(Command.SCORE, with_adapter_slots(rows, adapter_slot, self.limits))
+
+    def write_adapter(self, slot: int, adapter: Adapter) -> None:
+        """Other hosts are sent the factors themselves, and so need none of its files."""
+        arch, lora = self.executor.layout.arch, self.executor.layout.numerics.lora
+        assert lora is not None
+        for index, (layer, kind) in enumerate(weight_groups(arch)):
+            if len(flat := flatten_factors(adapter.factors.get(layer, {}), arch, kind, lora)):
+                self._run(
+                    Command.WRITE_ADAPTER, np.array([index, slot], np.int32), flat.view(np.int32)
+                )
+
+    def check_weights(self, source: WeightSource) -> None:
+        """Has every host ready to load `source`. If it raises, nothing has changed."""
+        self.executor.updater.incoming = source
+        if error := self._run(
+            Command.CHECK_WEIGHTS, np.array([*map(ord, source.path or "")], np.int32)
+        ):
+            message = f"cannot update from {source.path}: {first_line(error)}"
+            raise InvalidRequestError("source", message)
+
+    def load_weights(self) -> None:
+        """Loads what `check_weights` was given. If it raises, the weights are not whole."""
+        if error := self._run(Command.LOAD_WEIGHTS):
+            raise error
+
+    def sleep(self, *, drop_weights: bool) -> None:
+        self._run(Command.SLEEP, np.array([drop_weights], np.int32))
+
+    def wake_up(self) -> Exception | None:
+        """Returns why it could not, if so."""
+        return self._run(Command.WAKE_UP)
 
     def guess(self, guesses: list[tuple[Sequence, list[int]]]) -> None:
         """Sends the host's drafts: for each sequence, the tokens that may follow its known ones."""
@@ -171,6 +212,8 @@ class ModelRunner:
         for line, (row, mask) in zip(packed, masks.items(), strict=True):
             line[0], line[1:] = row, mask
         rows = pack_pairs(pairs, bucket, self.limits.padding_slot, sample_width(self.limits))
+        if self.limits.adapter_slots:
+            rows = with_adapter_slots(rows, self._adapter_slots[rows[:, 1]], self.limits)
         sampled = self._run(Command.SAMPLE, rows, packed)
         sampled.tokens.copy_to_host_async()
         return sampled

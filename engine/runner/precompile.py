@@ -15,7 +15,14 @@ from ...sampling.bitmask import grammar_word_count
 from ..distributed.devices import free_host_memory, usable_cores
 from ..distributed.sharding import REPLICATED, SHARDED
 from .executor import empty_page_tables, initial_head_outputs, initial_state
-from .input_batch import StoppingRule, pack_draft_loop, pack_pairs, pack_step, sample_width
+from .input_batch import (
+    StoppingRule,
+    pack_draft_loop,
+    pack_pairs,
+    pack_step,
+    sample_width,
+    with_adapter_slots,
+)
 from .layout import ModelLayout
 from .programs import Programs
 
@@ -40,7 +47,7 @@ class Tracer:
         self._state, self._recent, self._held = self._replicated(state)
         self._page_tables = self._replicated(empty_page_tables(layout))
         self._hidden = self._array(
-            (self._limits.max_num_batched_tokens, layout.arch.hidden_size), "float32"
+            (self._limits.token_buckets[-1], layout.arch.hidden_size), "float32"
         )
         self._head_outputs = self._replicated(initial_head_outputs(layout))
         self._draft = layout.draft and programs.draft and Tracer(layout.draft, programs.draft)
@@ -70,16 +77,15 @@ class Tracer:
     def sample(self, rows: int) -> Traced:
         words = grammar_word_count(self._layout.arch.vocab_size)
         grammar = self._array((rows, words), "int32", SHARDED)
-        pairs, state = (
-            pack_pairs([], rows, 0, sample_width(self._limits)),
-            (self._state, self._recent),
-        )
+        pairs = pack_pairs([], rows, 0, sample_width(self._limits))
+        pairs, state = with_adapter_slots(pairs, 0, self._limits), (self._state, self._recent)
         return self._programs.sample.trace(
             self._embed_and_head, self._hidden, self._held, pairs, grammar, *state
         )
 
     def score_prompt(self) -> Traced:
         pairs = pack_pairs([], self._limits.prompt_logprobs_rows, 0)
+        pairs = with_adapter_slots(pairs, 0, self._limits)
         return self._programs.score_prompt.trace(self._embed_and_head, self._hidden, pairs)
 
     def drafter_forward(self, tokens: int) -> list[Traced]:
@@ -87,7 +93,7 @@ class Tracer:
         layout, limits = self._layout, self._limits
         if not layout.head:
             return self._draft.forward(tokens) if self._draft else []
-        shape = limits.max_num_batched_tokens, layout.head.arch.hidden_size
+        shape = limits.token_buckets[-1], layout.head.arch.hidden_size
         traced = self._programs.run_head.trace(
             *(self._embed_and_head, self._head, pack_step([], limits, tokens), self._page_tables),
             *(self._recent, self._array(shape, "float32"), np.zeros(1, np.int32)),

@@ -14,7 +14,7 @@ from ..distributed.compilations import persist_compilations
 from ..distributed.devices import usable_memory
 from ..distributed.multihost import Hosts
 from ..distributed.sharding import choose_mesh
-from ..loader.assemble import FlatModule, Reader, Weights, load_weights
+from ..loader.assemble import FlatModule, Reader, Weights, load_weights, precompile_updates
 from ..loader.checkpoint import Checkpoint
 from ..loader.dummy import dummy_reader
 from ..loader.heads import DrafterSource, open_drafter
@@ -33,12 +33,17 @@ from .layout_planner import plan_layout
 from .memory import gigabytes, report_share
 from .precompile import compile_ahead
 from .programs import Programs
+from .weight_updates import WeightUpdater
 
 logger = logging.getLogger(__name__)
 
 
 def start_executor(
-    config: EngineConfig, source: Checkpoint, hosts: Hosts, shares_process: bool = False
+    config: EngineConfig,
+    source: Checkpoint,
+    hosts: Hosts,
+    shares_process: bool = False,
+    expects_updates: bool = False,
 ) -> Executor:
     """Load the model with its platform's kernels or, if they fail, with the XLA backend."""
     devices, arch = hosts.devices(), source.arch
@@ -46,14 +51,30 @@ def start_executor(
     persist_compilations()
     disabled = disabled_options(config)
     flags = [config.attention_backend, disabled, config.tensor_parallel_size, config.load_format]
+    flags += [source.lora, expects_updates]
     flags.append(config.speculative_config and replace(config.speculative_config, model=None))
     hosts.check_same_on_all_hosts("their model or flags", repr([arch, source.quantization, flags]))
     mesh = choose_mesh(arch, devices, config.tensor_parallel_size, jax.local_device_count())
     share = config.gpu_memory_utilization
     free = hosts.all_reduce_min(usable_memory(mesh.local_devices, share, shares_process))
     report_share(config, mesh.devices[0].platform, free)
+    executor = _load_or_fall_back(config, source, drafter, hosts, mesh, free)
+    if expects_updates:
+        precompile_updates(executor.layout.arch, executor.layout.numerics, mesh)
+        hosts.barrier()
+    return executor
+
+
+def _load_or_fall_back(
+    config: EngineConfig,
+    source: Checkpoint,
+    drafter: DrafterSource,
+    hosts: Hosts,
+    mesh: Mesh,
+    free: int,
+) -> Executor:
     try:
-        return _load(config, source, drafter, hosts, mesh, free, disabled)
+        return _load(config, source, drafter, hosts, mesh, free, disabled_options(config))
     except KernelError as error:
         fault = str(error)
     gc.collect()  # the failed attempt's weights and cache must go first
@@ -135,7 +156,9 @@ def _load(
         drafter_weights = drafter.load(numerics, mesh)
     elif drafter and (draft := layout.draft):
         drafter_weights = load_weights(reader(drafter, draft), draft.arch, draft.numerics, mesh)
-    executor = Executor(layout, programs, weights, drafter_weights)
+    executor = Executor(
+        layout, programs, weights, drafter_weights, WeightUpdater(config, source, layout, hosts)
+    )
     hosts.barrier()  # a host that starts slowly would make the first collective time out
 
     def run_forward(tokens: int) -> None:

@@ -134,6 +134,11 @@ class KVCacheManager:
             self.states.pool.uncache(sequence.page_hashes)
         sequence.num_cached_pages = len(sequence.tokens)
 
+    def reset_prefix_cache(self) -> None:
+        """Running sequences keep their pages, but nobody else finds them."""
+        for pool in self.all_pools:
+            pool.uncache_all()
+
     def free(self, sequence: Sequence) -> None:
         """A step in flight may still write its pages and state, but runs before their next use."""
         self.cache_full_pages(sequence)
@@ -190,7 +195,11 @@ class KVCacheManager:
         hashes, size = sequence.page_hashes, self._page_size
         for index in range(len(hashes), at_least):
             tokens = sequence.tokens[index * size : (index + 1) * size]
-            salt = sequence.request.params.cache_salt
-            parent = hashes[-1] if hashes else root_hash(salt, sequence.is_long)
+            parent = hashes[-1] if hashes else _root_hash(sequence)
             hashes.append(page_hash(parent, tokens))
         return hashes
+
+
+def _root_hash(sequence: Sequence) -> bytes:
+    salt, adapter = sequence.request.params.cache_salt, sequence.request.adapter
+    return root_hash(salt, sequence.is_long, adapter.id if adapter else 0)

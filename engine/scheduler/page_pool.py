@@ -8,9 +8,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from ..limits import RESERVED_PAGE
 
 
-def root_hash(salt: str | None, is_long: bool) -> bytes:
+def root_hash(salt: str | None, is_long: bool, adapter_id: int = 0) -> bytes:
     """The parent hash of a first page. Its function differs, so no salt can pass for a prefix."""
-    return hashlib.blake2s(bytes([is_long]) + (salt or "").encode()).digest()
+    return hashlib.blake2s(
+        bytes([is_long]) + adapter_id.to_bytes(8) + (salt or "").encode()
+    ).digest()
 
 
 def page_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -74,6 +76,9 @@ class PagePool:
                 if page in self._evictable:
                     del self._evictable[page]
                     self._free.append(page)
+
+    def uncache_all(self) -> None:
+        self.uncache(list(self._page_by_key))
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first: a prefix is useless without its start, so that is evicted last.

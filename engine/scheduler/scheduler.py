@@ -6,8 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..adapter import Adapter
 from ..limits import Limits
 from ..stats import EngineStats
+from .adapter_slots import AdapterSlots
 from .kv_cache_manager import KVCacheManager
 from .sequence import Sequence
 
@@ -28,6 +30,7 @@ class SchedulerOutput:
     """It must be dispatched before the next `schedule`, since its pages are already cached."""
 
     admitted: list[Sequence] = field(default_factory=list)
+    adapters: dict[int, Adapter] = field(default_factory=dict)  # to write into these slots first
     chunks: list[Chunk] = field(default_factory=list)
     resumed: list[Sequence] = field(default_factory=list)  # their late masks have come
     budget: int = 0  # the tokens that are left for drafts
@@ -44,6 +47,8 @@ class Scheduler:
         self.limits = limits
         self.stats = stats
         self.kv_cache = KVCacheManager(limits, prefix_caching=prefix_caching)
+        self.adapter_slots = AdapterSlots(limits.adapter_slots)
+        self.default_adapter: Adapter | None = None  # it serves the requests that name none
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue with O(1) removal
         self.running: list[Sequence] = []
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
@@ -88,12 +93,17 @@ class Scheduler:
         # Nothing is admitted after a preemption. The victim is first in line, but its last token
         # may still be in flight, and its slot cannot be rebuilt without that.
         if self.stats.preemptions == preemptions:
-            while budget and self.waiting and self._admit(next(iter(self.waiting))):
+            while budget and self.waiting and self._admit(step, next(iter(self.waiting))):
                 sequence = self.waiting.popitem(last=False)[0]
                 step.admitted.append(sequence)
                 budget -= self._add_chunk(step, sequence, len(sequence.tokens), budget)
         step.budget = 0 if self._lacks_states else budget
         return step
+
+    def suspend(self) -> None:
+        """Sends all running sequences back to the head of the queue. No token may be in flight."""
+        while self.running:
+            self._requeue(self.running[-1])
 
     def most_drafts(self, chunk: Chunk) -> int:
         sequence, length = chunk.sequence, chunk.start + 1
@@ -116,8 +126,9 @@ class Scheduler:
             sequence.state.drafts = drafts
         return chunk._replace(size=1 + drafts)
 
-    def update_gauges(self) -> None:
-        self.stats.running, self.stats.waiting = len(self.running), len(self.waiting)
+    def update_gauges(self, held_back: int = 0) -> None:
+        """`held_back` counts the choices that wait outside the scheduler."""
+        self.stats.running, self.stats.waiting = len(self.running), len(self.waiting) + held_back
         self.stats.cache_usage = self.kv_cache.usage
 
     @property
@@ -160,10 +171,13 @@ class Scheduler:
         return end - start
 
     def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self.stats.preemptions += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
         self._free(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
-        self.stats.preemptions += 1
 
     def _restart_long(self, switch: int) -> None:
         """As in transformers, a sequence that outgrows LongRoPE's switch is computed again."""
@@ -173,8 +187,9 @@ class Scheduler:
             if outgrown and not sequence.is_long:
                 self._preempt(sequence)
 
-    def _admit(self, sequence: Sequence) -> bool:
-        if not self._free_slots:
+    def _admit(self, step: SchedulerOutput, sequence: Sequence) -> bool:
+        adapter = sequence.request.adapter or self.default_adapter
+        if not self._free_slots or (adapter_slot := self.adapter_slots.find(adapter)) is None:
             return False
         assert not sequence.in_flight
         switch = self.limits.rotary_switch
@@ -182,7 +197,9 @@ class Scheduler:
             sequence.is_long, sequence.page_hashes = True, []
         if not self.kv_cache.allocate(sequence, len(self.running)):
             return False
-        sequence.slot = self._free_slots.pop()
+        sequence.slot, sequence.adapter_slot = self._free_slots.pop(), adapter_slot
+        if adapter and self.adapter_slots.acquire(adapter_slot, adapter):
+            step.adapters[adapter_slot] = adapter
         self.running.append(sequence)
         sequence.admissions += 1
         if sequence.admissions == 1:
@@ -205,5 +222,6 @@ class Scheduler:
         self.kv_cache.free(sequence)
         self.running.remove(sequence)
         self._free_slots.append(sequence.slot)
+        self.adapter_slots.release(sequence.adapter_slot)
         sequence.slot, sequence.mask_was_late, sequence.decoding = None, False, False
         self.on_leaving(sequence)

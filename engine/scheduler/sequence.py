@@ -3,8 +3,9 @@
 from ...sampling.grammar.compiler import Grammar
 from ...sampling.grammar.matcher import GrammarMatcher
 from ...sampling.repetition import RepetitionDetector
+from ..adapter import NO_ADAPTER, Adapter
 from ..messages import EngineRequest
-from ..results import TokenLogprob
+from ..results import TokenLogprob, WeightVersion
 from ..tokenizer.detokenizer import IncrementalDetokenizer
 from .snapshots import StateEntries
 
@@ -12,12 +13,14 @@ from .snapshots import StateEntries
 class Request:
     """What the `n` sequences of one request share. Only the engine's thread touches it."""
 
-    def __init__(self, message: EngineRequest, grammar: Grammar | None = None) -> None:
+    def __init__(
+        self, message: EngineRequest, grammar: Grammar | None = None, adapter: Adapter | None = None
+    ) -> None:
         self.id, self.prompt, self.arrived = message.id, message.prompt, message.arrived
         self.prepared, self.params = message.prepared, message.params
         self.max_tokens, self.keep_marker_tokens = message.max_tokens, message.keep_marker_tokens
         assert (grammar is not None) == bool(self.params.structured_outputs)
-        self.grammar = grammar
+        self.grammar, self.adapter = grammar, adapter
         # These two are complete before the request's first token is sent, and go out with it.
         self.cached_tokens = 0
         self.prompt_logprobs: list[TokenLogprob | None] | None = (
@@ -29,9 +32,10 @@ class Request:
 class Sequence:
     """One choice of a request. It is the unit that the scheduler admits and preempts."""
 
-    def __init__(self, request: Request, choice: int) -> None:
+    def __init__(self, request: Request, choice: int, weight_version: WeightVersion = 0) -> None:
         self.request = request
         self.choice = choice
+        self.weight_version = weight_version  # that of its latest token
         params = request.params
         self.matcher = request.grammar and GrammarMatcher(request.grammar, request.prepared)
         self.detokenizer = IncrementalDetokenizer(
@@ -58,6 +62,7 @@ class Sequence:
         scores_prompt = choice == 0 and params.prompt_logprobs is not None
         self.pending_prompt_logprobs = range(1, len(request.prompt) if scores_prompt else 1)
         self.slot: int | None = None
+        self.adapter_slot = NO_ADAPTER
         # One list for each page table. The reserved page stands in for those that left a window.
         self.pages: list[list[int]] = []
         self.state: StateEntries | None = None  # while it runs, in a model with recurrent layers
@@ -69,6 +74,13 @@ class Sequence:
         self.finished = False
         self.top_logprobs = params.top_logprobs  # becomes None if its logprobs fail
         self.last_token_time: float | None = None
+
+    def restart_prompt_logprobs(self) -> None:
+        """Scores the prompt afresh, unless its logprobs have been sent. It must not be running."""
+        request = self.request
+        if self.choice == 0 and request.prompt_logprobs and not request.prefill_reported:
+            request.prompt_logprobs = [None]
+            self.pending_prompt_logprobs = range(1, len(request.prompt))
 
     @property
     def waits_for_mask(self) -> bool:

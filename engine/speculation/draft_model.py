@@ -132,6 +132,9 @@ class ModelDrafter(Drafter):
         if shadow := self._shadows.pop(sequence, None):
             self.cache.free(shadow)
 
+    def reset_prefix_cache(self) -> None:
+        self.cache.reset_prefix_cache()
+
     def _stopping_rule(self, chunk: Chunk) -> StoppingRule:
         """Another draft pays if its chance, times the time of a token, is more than it costs."""
         times, context, most = self._times, chunk.start, chunk.size - 1

@@ -51,5 +51,8 @@ class Drafter(ABC):
         """Is told that a sequence has ended, or has been preempted."""
         return
 
+    def reset_prefix_cache(self) -> None:
+        return
+
     def close(self) -> None:
         return

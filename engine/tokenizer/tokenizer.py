@@ -111,6 +111,9 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self.backend.chat_template)
 
+    def starts_with_bos(self, text: str) -> bool:
+        return bool(bos := self.backend.bos_token) and text.startswith(bos)
+
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         if self.control_tokens.has_escapes(text):  # only a chat's prompt has them
             return self.control_tokens.encode(text)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -26,7 +27,7 @@ from ..models.tensors import (
     weight_groups,
 )
 from ..tokenizer.tokenizer import Tokenizer
-from .destination import Destination, is_copied, list_entries
+from .destination import ADAPTER_FILES, MODEL_FILES, Destination, is_copied, list_entries
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,8 @@ def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
     find_devices()
     source = Checkpoint(config)
     # Refuse a model that could not be served before touching OUT, and a bad OUT before downloading.
-    Tokenizer.load(source.folder, None)
+    Tokenizer.load(source.tokenizer_folder, None)
+    _ = source.adapter
     source.end_token_ids()
     destination = Destination(out, source.files.root, overwrite=overwrite)
     destination.check_room(_least_bytes(source), source)
@@ -63,15 +65,25 @@ def convert(config: EngineConfig, out: str, *, overwrite: bool) -> None:
             destination.expect(sum(tensor.nbytes for tensor in tensors.values()), done / total)
             write_group(folder / WEIGHTS, group, tensors)
             del tensors  # otherwise they stay in memory while the next group is read
-        for name in filter(is_copied, list_entries(source.folder)):
+        for name, file in _copied_files(source).items():
             (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes((source.folder / name).read_bytes())
+            (folder / name).write_bytes(file.read_bytes())
         # An older release would believe config.json, and skip the head.
         if arch.tied_embeddings != stated.tied_embeddings:
             untied = read_json(source.folder / "config.json") | {"tie_word_embeddings": False}
             (folder / "config.json").write_text(json.dumps(untied, indent=2) + "\n")
         (folder / MANIFEST).write_text(manifest.to_json())
     logger.info("Wrote %s", out)
+
+
+def _copied_files(source: Checkpoint) -> dict[str, Path]:
+    """An adapter is saved beside the converted base, and is not merged into it."""
+    names = set(filter(is_copied, list_entries(source.tokenizer_folder)))
+    folders = dict.fromkeys(names - set(ADAPTER_FILES), source.tokenizer_folder)
+    folders |= dict.fromkeys(MODEL_FILES, source.folder)
+    if source.adapter_files:
+        folders |= dict.fromkeys(ADAPTER_FILES, source.adapter_files.folder)
+    return {name: folder / name for name, folder in folders.items() if (folder / name).is_file()}
 
 
 def _least_bytes(source: Checkpoint) -> int:

@@ -16,14 +16,17 @@ from etils import epath
 from ..disk import format_size, free_bytes, is_disk_full, on_one_disk
 from ..errors import StartupError, first_line
 from ..loader.checkpoint import Checkpoint
+from ..loader.config_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG
 from ..loader.download import TEMPLATES, bucket_path, is_url
 from ..loader.manifest import MANIFEST, UNFINISHED, WEIGHTS
 from ..models.tensors import DRAFT_HEAD
 
 # The files copied from the source. They are named one by one, so that a user's own JSON file in OUT
 # is not taken for one of them.
+MODEL_FILES, ADAPTER_FILES = ("config.json", GENERATION_CONFIG), (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 _COPIED = (
-    *("config.json", "generation_config.json"),
+    *MODEL_FILES,
+    *ADAPTER_FILES,
     *("tokenizer.json", "tokenizer.*.json", "tokenizer_config.json", "tokenizer.model"),
     *("vocab.json", "merges.txt", "tekken.json", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja"),

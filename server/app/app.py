@@ -17,7 +17,7 @@ from ...sampling.errors import InvalidRequestError
 from ..config import ServerConfig
 from ..http.errors import ApiError, error_body, to_api_error
 from ..http.responses import json_response
-from ..routes import anthropic, generate, openai, playground
+from ..routes import admin, anthropic, generate, openai, playground
 from ..service import Service
 from .metrics import create_registry
 from .middleware import AdmissionMiddleware
@@ -40,6 +40,8 @@ def create_app(
     app.state.service = service
     for protocol in openai, anthropic, generate, playground:
         app.include_router(protocol.router)
+    if flags.enable_admin_routes:
+        app.include_router(admin.router)
     refusals = app.state.refusals = Refusals()
     registry = create_registry(service.stats, refusals.counts, service.names[0])
 
@@ -55,9 +57,12 @@ def create_app(
 
     @app.get("/health")
     async def health() -> Response:
-        """200 while the engine is warm and its loop is alive."""
-        alive = engine.stats().stop_reason is None
-        return json_response({"status": "ok" if alive else "stopped"}, 200 if alive else 503)
+        """200 while the engine is warm and its loop is alive, even if it is asleep or paused."""
+        if (stats := engine.stats()).stop_reason is not None:
+            return json_response({"status": "stopped"}, 503)
+        if stats.update_failed:
+            return json_response({"status": "needs weights"}, 503)
+        return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics() -> Response:

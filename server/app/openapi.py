@@ -29,12 +29,12 @@ def describe_replies(document: dict[str, Any], anthropic_prefix: str) -> dict[st
             if replies.pop("422", None):
                 replies |= {s: {"description": d, "content": content} for s, d in _STATUSES.items()}
             if body := operation.get("requestBody"):
-                name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
-                if "stream" in schemas[name]["properties"]:
+                name = body["content"]["application/json"]["schema"].get("$ref", "").split("/")[-1]
+                if name and "stream" in schemas[name]["properties"]:
                     replies["200"]["content"]["text/event-stream"] = {"schema": {"type": "string"}}
     metrics, health = (document["paths"][p]["get"]["responses"] for p in ("/metrics", "/health"))
     metrics["200"]["content"] = {"text/plain": {"schema": {"type": "string"}}}
     health["503"] = health["200"] | {
-        "description": "The engine has stopped, or the server is draining"
+        "description": "The engine has stopped or needs weights, or the server is draining"
     }
     return document

@@ -51,7 +51,9 @@ _PROMPT_IDS = {"prompt_token_ids": _ids("The prompt, with return_token_ids.")}
 _PROMPT_FIELDS = _PROMPT_IDS | {
     "prompt_logprobs": _of("array null", "For each prompt token, by id.")
 }
-_EXTRAS = _PROMPT_IDS | _OUTPUT_IDS | {"finish_reason": _text("Only there if it is repetition.")}
+_VERSION = {"weight_version": _of("integer string", "Of the weights that made the last token.")}
+_EXTRAS = _PROMPT_IDS | _OUTPUT_IDS | _VERSION
+_EXTRAS["finish_reason"] = _text("Only there if it is repetition or abort.")
 _ARGUMENTS, _TOOL = _text("As JSON text."), _text("The tool's name.")
 _INPUT = _text("A custom tool's text.")
 
@@ -60,11 +62,12 @@ def _choices(description: str, extra: dict[str, Schema], **choice: Schema) -> Sc
     one = _object(
         "A choice.",
         index=_count("Counting through each prompt's choices in turn."),
-        finish_reason=_text("stop, length, repetition or tool_calls."),
+        finish_reason=_text("stop, length, repetition, abort or tool_calls."),
         stop_reason=_of("string integer null", "The stop string or id, or repetition_detected."),
         logprobs=_of("object null", "In OpenAI's form; null if not asked for, or if they failed."),
         drafted=_list("With return_drafted.", _of("boolean", "Whether that token was a draft.")),
         **_OUTPUT_IDS,
+        **_VERSION,
         **choice,
     )
     usage = _object(
@@ -75,7 +78,7 @@ def _choices(description: str, extra: dict[str, Schema], **choice: Schema) -> Sc
         prompt_tokens_details=_object("About the prompt.", cached_tokens=_CACHED),
     )
     fields = {"object": _KIND, "created": _count("Unix time."), "usage": usage, **_HEAD, **extra}
-    return _object(description, choices=_list("The choices.", one), **fields)
+    return _object(description, choices=_list("The choices.", one), **fields, **_VERSION)
 
 
 _CHAT_CALL = _object(
@@ -168,7 +171,8 @@ _GENERATED = _object(
         prompt_tokens=_count("In the prompt."),
         completion_tokens=_count("In the output."),
         cached_tokens=_CACHED,
-        finish_reason=_of("object", "Its type is stop, length or repetition."),
+        finish_reason=_of("object", "Its type is stop, length, repetition or abort."),
+        **_VERSION,
         **{
             f"{side}_{kind}_logprobs": _of("array null", f"{what} of each {side} token.")
             for side in ("input", "output")

@@ -137,6 +137,9 @@ NO_OPS = {
     "tool_choice none always leaves the tools out": "--exclude-tools-when-tool-choice-none",
     "the host always prepares a step while the device runs the last": """
         --async-scheduling --num-scheduler-steps=""",
+    "the engine can always sleep; --enable-admin-routes serves /sleep": "--enable-sleep-mode",
+    "the host holds any number of adapters": "--max-cpu-loras=",
+    "adapters are split over the devices as their layers are": "--fully-sharded-loras",
     "there is one paged cache, keyed by SHA-256": """
         --use-v2-block-manager --disable-hybrid-kv-cache-manager --prefix-caching-hash-algo=""",
     "experts are split over the devices as the other weights are": "--enable-expert-parallel",
@@ -178,10 +181,10 @@ REFUSED = {
         --cache-max-entry-count""",
     "the cache's scales are not measured while serving": "--calculate-kv-scales=off",
     "the model and its cache stay on the devices; try --quantization int8": """
-        --cpu-offload-gb=0|0.0 --enable-sleep-mode=off --kv-offloading-* --offload-*
-        --kv-transfer-config""",
+        --cpu-offload-gb=0|0.0 --kv-offloading-* --offload-* --kv-transfer-config""",
     "speculation's settings are keys of --speculative-config": "--speculative-* --spec-*",
-    "merge the adapter into its base model, and serve that": "--enable-lora=off --*lora*",
+    "adapters are for the text model, and keep its dtype and vocabulary": """
+        --lora-dtype=auto --*lora*""",
     "only text generation is served": """
         --task=auto|generate --runner=auto|generate --convert=auto|none --pooler-config
         --enable-prompt-embeds=off""",

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ...engine.errors import EngineStoppedError, GenerationError
+from ...engine.errors import EngineStoppedError, EngineUnavailableError, GenerationError
 from ...sampling.errors import ContextLengthError, InvalidRequestError
 
 _PYDANTICS_OBJECT = "a valid dictionary or object to extract fields from"
@@ -63,7 +63,7 @@ def to_api_error(error: Exception) -> ApiError:
             return _from_validation(error)
         case HTTPException():
             return ApiError(error.status_code, error.detail)
-        case EngineStoppedError():
+        case EngineStoppedError() | EngineUnavailableError():
             return ApiError(503, str(error))
         case GenerationError():
             return ApiError(500, str(error))
@@ -76,6 +76,9 @@ def _from_validation(error: RequestValidationError) -> ApiError:
     if problems[0]["type"] == "json_invalid":
         where, why = problems[0]["loc"][-1], problems[0].get("ctx", {}).get("error")
         return ApiError(400, f"the body is not valid JSON: {why} at character {where}")
+    if problems[0]["loc"][0] == "query":
+        field = str(problems[0]["loc"][1])
+        return ApiError(400, f"{field}: {problems[0]['msg']}", field)
     # A union reports once for each of its forms. The one that got furthest is the one meant.
     paths = [_path_in(error.body, p["loc"][1:], p["type"] == "missing") for p in problems]
     path = max((path for path in paths if path[:1] == paths[0][:1]), key=len)

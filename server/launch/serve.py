@@ -31,7 +31,7 @@ def serve(config: EngineConfig, flags: ServerConfig, slice_config: SliceConfig) 
             _lead(config, flags, hosts)
         else:
             _outlast_the_leader(flags.drain_seconds + 2 * FLUSH_SECONDS)
-            follow(config, hosts)
+            follow(config, hosts, expects_updates=flags.enable_admin_routes)
     except BaseException as error:
         if type(hosts) is Hosts:
             raise
@@ -54,7 +54,10 @@ def _outlast_the_leader(seconds: int) -> None:
 
 def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
     # The port is bound first, so a taken one fails at once. It listens once the engine is warm.
-    with _bind(flags) as listener, closing(start_engine(config, hosts)) as engine:
+    with (
+        _bind(flags) as listener,
+        closing(start_engine(config, hosts, expects_updates=flags.enable_admin_routes)) as engine,
+    ):
         if engine.tokenizer is not None:
             logger.info("Starting the grammar compiler")
             engine.client.call(CompileGrammar({"json_object": True})).result()
@@ -86,6 +89,12 @@ def _bind(flags: ServerConfig) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((address[0], flags.port))
     if not flags.api_key and not ipaddress.ip_address(address[0]).is_loopback:
+        if flags.enable_admin_routes:
+            listener.close()
+            raise StartupError(
+                f"--enable-admin-routes would let anyone who can reach {flags.host} replace the "
+                "model; set --api-key"
+            )
         logger.warning("Anyone who can reach %s may use this server; set --api-key", flags.host)
     return listener
 

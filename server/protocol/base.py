@@ -1,6 +1,5 @@
 """The base of every request body: strict types, and a report of the fields that we do not take."""
 
-import json
 import logging
 import re
 import time
@@ -103,11 +102,6 @@ def text_of(part: TextPart, path: str) -> str:
 
 def join_lines(*texts: str | None) -> str:
     return "\n".join(filter(None, texts))
-
-
-def json_text(value: Any) -> str:
-    """Reads a field that should hold JSON as text, where some clients send the value itself."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _undeclared(value: Any, prefix: str = "") -> Iterator[str]:

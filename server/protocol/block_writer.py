@@ -64,8 +64,10 @@ class BlockWriter(ABC):
     def extras(self) -> dict[str, Any]:
         """Our extension fields, for which the protocol has none of its own."""
         extras: dict[str, Any] = {}
-        if self.turn.last and self.turn.last.finish_reason == "repetition":
-            extras["finish_reason"] = "repetition"
+        if last := self.turn.last:
+            extras["weight_version"] = last.weight_version
+            if last.finish_reason in ("repetition", "abort"):
+                extras["finish_reason"] = last.finish_reason
         if self._with_ids:
             extras |= {"prompt_token_ids": self.request.prompt, "token_ids": self.turn.token_ids}
         return extras

@@ -3,7 +3,8 @@
 from itertools import groupby
 from typing import Any
 
-from .base import TEXT_TYPES, json_text
+from ...engine.chat.conversation import json_text
+from .base import TEXT_TYPES
 
 # A tool's own data may have a key "type" too, so a part must also have its type's shape.
 _KEYS_OF_PARTS = {

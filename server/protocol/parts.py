@@ -2,16 +2,15 @@
 pass one provider's blocks on to the other.
 """
 
-import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ...engine.chat.conversation import Call, Message
+from ...engine.chat.conversation import Message, make_call
 from ...sampling.errors import InvalidRequestError
-from .base import TEXT_TYPES, TextPart, WireModel, join_lines, json_text, required, text_of
+from .base import TEXT_TYPES, TextPart, WireModel, join_lines, required, text_of
 from .files import text_of_file
 from .loose_content import as_parts, record_text, tool_output
 
@@ -127,12 +126,6 @@ class Part(TextPart):
 Content = Annotated[str | list[Part] | None, BeforeValidator(as_parts)]
 Source.model_rebuild()
 Part.model_rebuild()
-
-
-def make_call(id: str | int | None, name: str, arguments: Any, path: str) -> Call:
-    """An id that is missing follows from the call's place, so the prompt's prefix stays cached."""
-    id = "_".join(["call", *re.findall(r"\d+", path)]) if id in (None, "") else str(id)
-    return Call(id, name, "{}" if arguments in (None, "") else json_text(arguments))
 
 
 def _parts_of(

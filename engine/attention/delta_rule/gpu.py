@@ -25,6 +25,7 @@ class GpuDeltaRule:
     shape: DeltaShape
     dtype: str  # of queries, keys and values, and of the inputs to a chunk's products
     interpret: bool = False
+    batch_invariant: bool = False
 
     def __call__(
         self, qkvz: Array, ba: Array, weights: DeltaWeights, cache: RecurrentCache
@@ -34,7 +35,7 @@ class GpuDeltaRule:
 
         shape, batch, history = self.shape, cache.batch, read_history(cache)
         (windows, matrices), tokens, heads = cache.arrays, len(qkvz), shape.value_heads
-        *qkv, betas, log_decays = prepare(qkvz, ba, weights, history, shape)
+        *qkv, betas, log_decays = prepare(qkvz, ba, weights, history, shape, self.batch_invariant)
         queries, keys, values = (x.astype(self.dtype) for x in qkv)
         run = partial(launch, warps=4, stages=1, interpret=self.interpret)
         sizes: dict[str, Any] = {

@@ -47,9 +47,15 @@ def read_history(cache: RecurrentCache) -> History:
 
 
 def prepare(
-    qkvz: Array, ba: Array, weights: DeltaWeights, history: History, shape: DeltaShape
+    qkvz: Array,
+    ba: Array,
+    weights: DeltaWeights,
+    history: History,
+    shape: DeltaShape,
+    invariant: bool,
 ) -> Inputs:
-    mixed = jax.nn.silu(_convolve(qkvz[:, : shape.channels], weights.convolution, history))
+    convolve = _convolve_in_order if invariant else _convolve
+    mixed = jax.nn.silu(convolve(qkvz[:, : shape.channels], weights.convolution, history))
     width = shape.key_heads * shape.key_size
     queries, keys, values = jnp.split(mixed, [width, 2 * width], axis=1)
     queries, keys = (_unit(x.reshape(len(x), shape.key_heads, -1)) for x in (queries, keys))
@@ -93,6 +99,18 @@ def _convolve(
     for back in range(length + 1):
         earlier = jnp.pad(x, ((back, 0), (0, 0)))[: len(x)]
         total += jnp.where(offsets >= back, earlier, 0) * taps[length - back]
+    return total
+
+
+def _convolve_in_order(
+    x: Float[Array, "tokens channels"], taps: Float[Array, "taps channels"], history: History
+) -> Float[Array, "tokens channels"]:
+    """As `_convolve`, but a token's terms are added in one order, wherever its chunk starts."""
+    length, offsets, total = len(taps) - 1, history.offsets, x * taps[-1]
+    for back in range(1, length + 1):
+        in_step = jnp.pad(x, ((back, 0), (0, 0)))[: len(x)]
+        kept = history.windows[history.rows, jnp.minimum(length + offsets - back, length - 1)]
+        total += jnp.where(offsets[:, None] >= back, in_step, kept) * taps[length - back]
     return total
 
 

@@ -30,12 +30,13 @@ Carry = tuple[Array, Array]  # the pool of matrices, and the outputs
 class XlaDeltaRule:
     shape: DeltaShape
     dtype: str  # unless it is float32, an accelerator may round the inputs of a chunk's products
+    batch_invariant: bool = False
 
     def __call__(
         self, qkvz: Array, ba: Array, weights: DeltaWeights, cache: RecurrentCache
     ) -> tuple[Array, RecurrentCache]:
         batch, history = cache.batch, read_history(cache)
-        inputs = prepare(qkvz, ba, weights, history, self.shape)
+        inputs = prepare(qkvz, ba, weights, history, self.shape, self.batch_invariant)
         # The last chunk may reach past the last token.
         inputs, entries = jax.tree.map(
             lambda x: jnp.pad(x, [(0, CHUNK)] + [(0, 0)] * (x.ndim - 1)),

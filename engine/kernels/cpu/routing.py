@@ -35,7 +35,12 @@ def mix(
 
 
 def add_gated(
-    routed: Array, shared: Array, x: Array, gate: Float[Array, "size"], num_valid: Array
+    routed: Array,
+    shared: Array,
+    x: Array,
+    gate: Float[Array, "size"],
+    num_valid: Array,
+    offsets: Float[Array, "rows 1"] | None = None,
 ) -> Float[Array, "rows size"]:
-    """Compute `routed + sigmoid(x @ gate) * shared`, for three arrays of [rows, size]."""
-    return call("add_gated", floats(*routed.shape), routed, shared, x, gate, num_valid)
+    """Compute `routed + sigmoid(x @ gate + offsets) * shared`, for three arrays of [rows, size]."""
+    return call("add_gated", floats(*routed.shape), routed, shared, x, gate, offsets, num_valid)

@@ -34,9 +34,13 @@ def ragged_dot(
     weight: Float[Array, "experts in out"],
     group_sizes: Int[Array, "experts"],
     interpret: bool,
+    transposed: bool = False,
 ) -> Float[Array, "rows out"]:
-    """The rows of `x` must be sorted by expert. int8 weights are upcast as they are read."""
-    rows, (experts, inputs, outputs) = len(x), weight.shape
+    """The rows of `x` must be sorted by expert. int8 weights are upcast as they are read.
+
+    If `transposed`, the weight is [experts, out, in].
+    """
+    (rows, inputs), experts, outputs = x.shape, len(weight), weight.shape[2 - transposed]
     tiling = WIDE if rows >= MANY_ROWS * experts else NARROW
     tiling = tiling._replace(
         columns=max(MIN_DOT_SIZE, math.gcd(tiling.columns, outputs)),
@@ -56,6 +60,7 @@ def ragged_dot(
         tile_rows=tiling.rows,
         tile_columns=tiling.columns,
         depth=tiling.depth,
+        transposed=transposed,
     )[0]
 
 
@@ -81,6 +86,7 @@ def grouped_matmul(
     tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
     depth: tl.constexpr,
+    transposed: tl.constexpr,
 ) -> None:
     """Padding rows and columns repeat the last real one, and so store the same result again."""
     strips = (outputs + tile_columns - 1) // tile_columns
@@ -96,7 +102,10 @@ def grouped_matmul(
     for index in range((inputs + depth - 1) // depth):
         inner = _block_indices(inputs, depth, index)  # pyright: ignore[reportArgumentType]
         a = tl.load(x + rows * inputs + inner[None, :])
-        b = tl.load(matrix + inner[:, None] * outputs + columns)
+        if transposed:
+            b = tl.load(matrix + columns.to(tl.int64) * inputs + inner[:, None])
+        else:
+            b = tl.load(matrix + inner[:, None] * outputs + columns)
         if inputs % depth:
             a = tl.where(index * depth + tl.arange(0, depth)[None, :] < inputs, a, tl.zeros_like(a))
         total = tl.dot(a, b.to(a.dtype), total, "ieee")
@@ -112,7 +121,9 @@ def _block_indices(size: tl.constexpr, block: tl.constexpr, index: tl.tensor) ->
     return indices
 
 
-def error_in_tolerances(numerics: Numerics, inputs: int, outputs: int) -> float:
+def error_in_tolerances(
+    numerics: Numerics, inputs: int, outputs: int, transposed: bool = False
+) -> float:
     """Compare both tilings with NumPy, and return the largest error over the tolerance.
 
     Experts with no rows hold NaN, so the check fails if the kernel uses them.
@@ -125,8 +136,12 @@ def error_in_tolerances(numerics: Numerics, inputs: int, outputs: int) -> float:
         weight = rng.uniform(-127, 127, (len(group_sizes), inputs, outputs))
         weight[group_sizes == 0] = 0 if numerics.int8 else np.nan
         weight = weight.astype("int8" if numerics.int8 else numerics.dtype)
-        found = jax.jit(ragged_dot, static_argnums=3)(
-            x, weight, group_sizes, numerics.platform == "cpu"
+        found = jax.jit(ragged_dot, static_argnums=(3, 4))(
+            x,
+            weight.mT if transposed else weight,
+            group_sizes,
+            numerics.platform == "cpu",
+            transposed,
         )
         groups = np.split(x.astype(np.float64), group_sizes.cumsum()[:-1])
         expected = [

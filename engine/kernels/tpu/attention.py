@@ -27,6 +27,7 @@ from . import LANES
 SUBLANES = 16  # of bfloat16 in a vector register; a slice of lines starts at a multiple of this
 # These keep the kernel within the 16 MiB of VMEM that any chip gives it by default.
 MAX_LINES, MAX_LINES_BYTES = 512, 5 * 2**20
+INVARIANT_LINES = 64  # with batch invariance a decode costs a whole block, so blocks are small
 MAX_KEYS, MAX_KEYS_BYTES, MAX_SCORES = 1024, 2 * 2**20, 2**18
 
 
@@ -68,13 +69,16 @@ class Segments(NamedTuple):
     total: Int[Array, "1"]  # the segments after these are padding
 
 
-def block_tokens(state: PagedState, tokens: int, dtype: DTypeLike) -> int:
+def block_tokens(state: PagedState, tokens: int, dtype: DTypeLike, invariant: bool = False) -> int:
     """The tokens in a block of queries of this dtype. Their lines fill whole registers."""
     columns, group = HeadColumns.of(state), state.heads // state.kv_heads
     # Queries, results and sinks have two buffers each. The softmax's state is float32.
     line_bytes = 2 * (columns.key_width + columns.value_width) * jnp.dtype(dtype).itemsize
     line_bytes += 4 * (columns.value_width + 4 * LANES)
-    lines = min(MAX_LINES, MAX_LINES_BYTES // (state.kv_heads * line_bytes))
+    lines = min(
+        INVARIANT_LINES if invariant else MAX_LINES,
+        MAX_LINES_BYTES // (state.kv_heads * line_bytes),
+    )
     unit = SUBLANES // math.gcd(group, SUBLANES)
     return unit * max(1, min(lines // (group * unit), pl.cdiv(tokens, unit)))
 
@@ -116,6 +120,7 @@ class _Softmax(NamedTuple):
 def _kernel(
     state: PagedState,
     short_lengths: tuple[int, ...],
+    invariant: bool,
     segments: Segments,
     page_table: Any,  # [rows, pages]
     queries: Any,  # [kv_heads, lines, key width]: one block
@@ -133,7 +138,8 @@ def _kernel(
     def visible_pages(segment: Array) -> tuple[Array, Array]:
         first = segments.position[segment]
         end = pl.cdiv(first + segments.length[segment], page_size)
-        return lax.div(window_start(first, state.window), page_size), end
+        unit = pages if invariant else 1
+        return lax.div(window_start(first, state.window), page_size * unit) * unit, end
 
     def each_copy(act: Callable[[Any], None], segment: Array, index: Any, buffer: Any) -> None:
         begin, end = visible_pages(segment)
@@ -175,7 +181,10 @@ def _kernel(
             first_key, keys = (begin + index * pages) * page_size, pages * page_size
             visible = is_visible(position + offset, first_key + _iota((1, keys), 1), state.window)
             # The buffer may hold NaN beyond the context, which a weight of 0 would not cancel.
-            in_context = first_key + _iota((keys, 1), 0) < position + length
+            key_positions = first_key + _iota((keys, 1), 0)
+            in_context = key_positions < position + length
+            if invariant and state.window:  # the block may start in pages that were given back
+                in_context &= key_positions >= window_start(position, state.window)
             for head in range(state.kv_heads):
                 q, at = queries[head, lines], head * columns.width
                 k = buffers[buffer, :, :, at : at + columns.key_width]
@@ -226,13 +235,15 @@ def paged_attention(
     page_table: Int[Array, "rows pages"],
     state: PagedState,
     short_lengths: tuple[int, ...] = (1,),
+    invariant: bool = False,
 ) -> Float[Array, "tokens heads value_size"]:
     """There must be at least one segment. Tokens in none are left uninitialised.
 
     For each of the rising `short_lengths`, the kernel has a cheaper path for segments that short.
+    If `invariant`, it has only one path, and a block of keys starts at a multiple of its size.
     """
     (tokens, heads, size), kv_heads, columns = queries.shape, state.kv_heads, HeadColumns.of(state)
-    block, group = block_tokens(state, tokens, queries.dtype), heads // kv_heads
+    block, group = block_tokens(state, tokens, queries.dtype, invariant), heads // kv_heads
     queries = jnp.pad(queries, ((0, -tokens % block), (0, 0), (0, columns.key_width - size)))
     grouped = queries.reshape(len(queries), kv_heads, group, -1).swapaxes(0, 1)
     if sinks is not None:
@@ -243,7 +254,7 @@ def paged_attention(
         return pl.BlockSpec((*lines, width), lambda i, segments, _: (0, segments.block[i], 0))
 
     out = pl.pallas_call(
-        partial(_kernel, state, short_lengths),
+        partial(_kernel, state, () if invariant else short_lengths, invariant),
         out_shape=jax.ShapeDtypeStruct(
             (kv_heads, len(queries) * group, columns.value_width), queries.dtype
         ),

@@ -9,10 +9,12 @@ from ....sampling.shapes import Array, Float
 from ...config import Numerics
 from ...kernels.quantized import dequantize
 from ..params import Tensors
+from ..quantization.method import is_embedding
 from ..quantization.weight_only import QuantizedShard
 from .composite import JoinedLinear, ReorderedLinear
 from .cpu import NativeLinear
 from .int8 import Int8Linear
+from .lora import AdaptedLinear, LowRank, Projections
 from .quantized import QuantizedLinear
 from .xla import FloatLinear, Linear
 
@@ -24,21 +26,28 @@ def make_linear(
     numerics: Numerics,
     *names: str,
     split_inputs: bool = False,
-    activation: str | None = None,
+    activation: Any = None,
 ) -> Any:
-    """Build the projections in `names` as one layer. `Linear` explains the arguments.
+    """Build the projections in `names` as one layer. `Linear` explains the arguments."""
+    lora = LowRank.empty(tensors, numerics, Projections(names), split_inputs)
+    if lora is None or is_embedding(names[0]):  # rows are looked up there, and not multiplied
+        return _base_linear(tensors, numerics, names, split_inputs, activation)
+    return AdaptedLinear(_base_linear(tensors, numerics, names, split_inputs), lora, activation)
 
-    Only neighbours that have the same method share a product.
-    """
+
+def _base_linear(
+    tensors: Tensors,
+    numerics: Numerics,
+    names: tuple[str, ...],
+    split_inputs: bool,
+    activation: Any = None,
+) -> Any:
+    """Only neighbours that have the same method share a product."""
     runs = [tuple(run) for _, run in groupby(names, lambda name: _fusion_key(tensors, name))]
     if len(runs) > 1:  # of a gate and an up projection, only the gate is activated
         parts = [
-            make_linear(
-                tensors,
-                numerics,
-                *run,
-                split_inputs=split_inputs,
-                activation=activation if run == runs[0] else None,
+            _base_linear(
+                tensors, numerics, run, split_inputs, activation if run == runs[0] else None
             )
             for run in runs
         ]

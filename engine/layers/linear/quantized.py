@@ -6,7 +6,7 @@ from flax import nnx
 
 from ....sampling.shapes import Array, Float, Int
 from ...config import Numerics
-from ...distributed.sharding import all_reduce_sum
+from ...distributed.sharding import all_reduce_products
 from ...kernels.matmul import quantized_dot
 from ...kernels.quantized import QuantizedMatrix, dequantize
 from ..params import Tensors
@@ -61,7 +61,7 @@ class QuantizedLinear(Linear):
 
     def _product(self, x: Float[Array, "rows in"], high_precision: bool) -> Array:
         y = self.product.dense(x)
-        return all_reduce_sum(y, self.numerics.dtype) if self.split_inputs else y
+        return all_reduce_products(y, self.numerics) if self.split_inputs else y
 
     def lookup(self, rows: Int[Array, "tokens"]) -> Float[Array, "tokens in"]:
         assert isinstance(self.product.matrix, QuantizedMatrix)

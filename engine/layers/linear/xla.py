@@ -5,8 +5,8 @@ from flax import nnx
 
 from ....sampling.shapes import Array, Float, Int
 from ...config import Numerics
-from ...distributed.sharding import all_reduce_sum
-from ...kernels.matmul import dot, dot_on_cpu
+from ...distributed.sharding import all_reduce_products
+from ...kernels.matmul import dot, dot_on_cpu, invariant_gpu_dot, needs_invariant_kernel
 from ..activation import activate
 from ..norm import Norm
 from ..params import Tensors, concat_tensors, optional_param
@@ -84,8 +84,12 @@ class FloatLinear(Linear):
 
     def _product(self, x: Float[Array, "rows in"], high_precision: bool) -> Array:
         dtype, on_cpu = self.numerics.dtype, self.numerics.platform == "cpu"
-        y = (dot_on_cpu if on_cpu else dot)(x.astype(dtype), self.weight[...].astype(dtype))
-        return all_reduce_sum(y, dtype) if self.split_inputs else y
+        x, weight = x.astype(dtype), self.weight[...]
+        if needs_invariant_kernel(self.numerics):
+            y = invariant_gpu_dot(x, weight, self.numerics, transposed=True)
+        else:
+            y = (dot_on_cpu if on_cpu else dot)(x, weight.astype(dtype))
+        return all_reduce_products(y, self.numerics) if self.split_inputs else y
 
     def lookup(self, rows: Int[Array, "tokens"]) -> Float[Array, "tokens in"]:
         return self.weight[...][rows].astype(jnp.float32)

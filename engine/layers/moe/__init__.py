@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from ....sampling.shapes import Array, Float
 from ...architecture import Architecture
 from ...architecture.specs import Specs, matrix, small
 from ...config import Numerics
-from ...distributed.sharding import all_reduce_sum
+from ...distributed.sharding import all_reduce_products
 from ...kernels.cpu.activation import ClampedSwiglu
 from ...kernels.cpu.routing import add_gated
 from ..linear.xla import add_residual
@@ -18,7 +19,7 @@ from ..mlp import DenseConfig, Mlp
 from ..norm import Norm
 from ..params import Tensors, optional_param
 from .experts import Experts, NativeExperts
-from .router import NativeRouter, Router, RouterConfig
+from .router import NativeRouter, Router, RouterConfig, router_lora
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,13 +75,14 @@ class SparseMoe(nnx.Module):
     ) -> None:
         self.numerics, activation = numerics, moe.activation or arch.activation
         if numerics.native:
-            self.router = NativeRouter(tensors, moe)
+            self.router = NativeRouter(tensors, moe, numerics)
             self.experts = NativeExperts(tensors, numerics, activation)
         else:
-            self.router = Router(tensors, moe)
+            self.router = Router(tensors, moe, numerics)
             self.experts = Experts(tensors, numerics, moe.experts, activation)
         self.shared = moe.shared and Mlp(tensors, arch, moe.shared, numerics, numerics.native)
         self.shared_router = optional_param(tensors, ("shared_router",), "weight")
+        self.shared_router_lora = nnx.data(router_lora(tensors, numerics, "shared_router"))
 
     def __call__(
         self,
@@ -95,7 +97,7 @@ class SparseMoe(nnx.Module):
         x = norm(x, num_valid)
         choices = self.router(x if router_input is None else router_input, num_valid)
         y = self._add_shared(self.experts(x, num_valid, choices), x, num_valid)
-        y = y if self.numerics.native else all_reduce_sum(y, self.numerics.dtype)
+        y = y if self.numerics.native else all_reduce_products(y, self.numerics)
         return add_residual(residual, y)
 
     def _add_shared(self, routed: Array, x: Array, num_valid: Array) -> Array:
@@ -104,6 +106,9 @@ class SparseMoe(nnx.Module):
         if self.shared_router is None:
             return self.shared(x, num_valid, norm=None, residual=routed)
         shared, gate = self.shared(x, num_valid, norm=None), self.shared_router[...]
+        lora = self.shared_router_lora
+        adapted = lora and lora(x, jnp.zeros((len(x), 1)), num_valid)
         if self.numerics.native:
-            return add_gated(routed, shared, x, gate, num_valid)
-        return routed + jax.nn.sigmoid((x * gate).sum(axis=-1, keepdims=True)) * shared
+            return add_gated(routed, shared, x, gate, num_valid, adapted)
+        logit = (x * gate).sum(axis=-1, keepdims=True)
+        return routed + jax.nn.sigmoid(add_residual(adapted, logit)) * shared

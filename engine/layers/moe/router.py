@@ -1,6 +1,6 @@
 """Chooses each token's experts, and their routing weights. The arithmetic is float32."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -10,9 +10,11 @@ from jax import lax
 
 from ....sampling.shapes import Array, Float, Int
 from ...architecture.specs import Specs, small
+from ...config import Numerics
 from ...kernels.cpu.linear import linear, pack
 from ...kernels.cpu.routing import route
-from ...kernels.matmul import dot
+from ...kernels.matmul import dot, invariant_gpu_dot, needs_invariant_kernel
+from ..linear.lora import LowRank, Projections
 from ..params import Tensors, concat_tensors, optional_param
 
 
@@ -44,17 +46,27 @@ class Choices(NamedTuple):
     ids: Int[Array, "tokens choices"]
 
 
+def router_lora(tensors: Tensors, numerics: Numerics, name: str) -> LowRank | None:
+    return LowRank.empty(tensors, replace(numerics, dtype="float32"), Projections((name,)))
+
+
 class Router(nnx.Module):
-    def __init__(self, tensors: Tensors, config: RouterConfig) -> None:
-        self.config = config
+    def __init__(self, tensors: Tensors, config: RouterConfig, numerics: Numerics) -> None:
+        self.config, self.numerics = config, numerics
+        self.lora = nnx.data(router_lora(tensors, numerics, "router"))
         self.weight = nnx.Param(concat_tensors(tensors, ("router",), "weight", "float32"))
         self.bias = optional_param(tensors, ("router",), "bias")
         self.correction = optional_param(tensors, ("router_correction",), "weight")
         self.expert_scales = optional_param(tensors, ("expert_scales",), "weight")
 
     def __call__(self, x: Float[Array, "tokens hidden"], num_valid: Array) -> Choices:
-        config, logits = self.config, dot(x, self.weight[...])
+        config, weight = self.config, self.weight[...]
+        if needs_invariant_kernel(self.numerics):
+            logits = invariant_gpu_dot(x, weight, self.numerics, transposed=True)
+        else:
+            logits = dot(x, weight)
         logits = logits if self.bias is None else logits + self.bias[...]
+        logits = logits if self.lora is None else self.lora(x, logits, num_valid)
         if self.correction is None:
             weights, ids = lax.top_k(jax.nn.softmax(logits), config.experts_per_token)
         else:
@@ -89,19 +101,21 @@ def _pick(values: Float[Array, "*tokens experts"], ids: Int[Array, "tokens choic
 
 
 class NativeRouter(nnx.Module):
-    def __init__(self, tensors: Tensors, config: RouterConfig) -> None:
+    def __init__(self, tensors: Tensors, config: RouterConfig, numerics: Numerics) -> None:
         def stored(name: str) -> Array | None:
             return tensors[name].astype(jnp.float32) if name in tensors else None
 
         self.config, weight = config, tensors["router.weight"].astype(jnp.float32)
         self.matrix = nnx.data(pack(weight, bias=stored("router.bias")))
+        self.lora = nnx.data(router_lora(tensors, numerics, "router"))
         self.correction = nnx.data(stored("router_correction.weight"))
         self.expert_scales = nnx.data(stored("expert_scales.weight"))
 
     def __call__(self, x: Float[Array, "tokens hidden"], num_valid: Array) -> Choices:
         config = self.config
+        logits = linear(x, num_valid, self.matrix, config.experts)
         weights, ids = route(
-            linear(x, num_valid, self.matrix, config.experts),
+            logits if self.lora is None else self.lora(x, logits, num_valid),
             num_valid,
             config.experts_per_token,
             config.renormalize,

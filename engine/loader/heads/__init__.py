@@ -1,6 +1,7 @@
 """Opens what drafts tokens for a model: its MTP head, an EAGLE-3 head, or a smaller model."""
 
 from ...config import EngineConfig
+from ...errors import StartupError
 from ..checkpoint import Checkpoint
 from .checkpoint import HeadCheckpoint, drafter_config, naming
 from .eagle3 import Eagle3Checkpoint
@@ -31,5 +32,7 @@ def open_draft_model(config: EngineConfig, target: Checkpoint) -> Checkpoint:
     own = drafter_config(config)
     with naming(f"the model {own.model}"):
         draft = Checkpoint(own)
+        if draft.adapter_files:
+            raise StartupError("it has an adapter; merge that into its base, and draft with that")
         check_same_ids(draft, target)
     return draft

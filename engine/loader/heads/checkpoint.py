@@ -45,7 +45,12 @@ def naming(drafter: str) -> Iterator[None]:
 
 
 def list_names(files: list[Path]) -> list[str]:
-    return [tensor.name for file in files for tensor in list_tensors(file)]
+    return [tensor.name for tensor in list_tensors(*files)]
+
+
+def _unadapted(numerics: Numerics) -> Numerics:
+    """Adapters are for the model's layers, so a head keeps no room for them."""
+    return replace(numerics, lora=None)
 
 
 class HeadCheckpoint:
@@ -90,14 +95,14 @@ class HeadCheckpoint:
     def abstract(self, numerics: Numerics, mesh: Mesh) -> FlatModule:
         """The shapes and shardings of the `Head` that `load` gives."""
         self._check_mesh(mesh)
-        return abstract_group(self.head.arch, self.head.arch.layers[0], numerics, mesh)
+        return abstract_group(self.head.arch, self.head.arch.layers[0], _unadapted(numerics), mesh)
 
     def load(self, numerics: Numerics, mesh: Mesh) -> FlatModule:
         self._check_mesh(mesh)
         arch = self.resolve().arch
         read = dummy_reader(arch, numerics.dtype, mesh) if self._dummy else self.reader()
         with naming(self.name):
-            return load_group(read, arch, weight_groups(arch)[0], numerics, mesh)
+            return load_group(read, arch, weight_groups(arch)[0], _unadapted(numerics), mesh)
 
     def _check_mesh(self, mesh: Mesh) -> None:
         if not can_shard_over(arch := self.head.arch, mesh.size):

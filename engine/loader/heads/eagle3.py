@@ -19,7 +19,7 @@ from ..download import ModelFiles, is_url
 from ..quantization.config import read_quantization
 from ..quantization.methods import with_stated_methods
 from ..safetensors import SafetensorsReader
-from ..tensor_files import SINGLE, read_weight_map
+from ..tensor_files import SINGLE, list_tensors, read_weight_map
 from .checkpoint import HeadCheckpoint, list_names, naming
 
 _TO_SAFETENSORS = (
@@ -57,7 +57,7 @@ class Eagle3Checkpoint(HeadCheckpoint):
         paths = self._paths()
         names = [self._family.canonical_name(name) for name in list_names(paths)]
         arch = describe_eagle3(self._config, self._target.arch, names).arch
-        return _Reader(paths, self._family, arch, self._stated)
+        return _Reader(list_tensors(*paths), self._family, arch, self._stated)
 
 
 class _Reader(SafetensorsReader):

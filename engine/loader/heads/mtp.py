@@ -15,7 +15,7 @@ from ..manifest import MANIFEST, WEIGHTS, Manifest
 from ..orbax import OrbaxReader
 from ..quantization.methods import with_converted_methods, with_stated_methods
 from ..safetensors import SafetensorsReader
-from ..tensor_files import SINGLE, read_weight_map
+from ..tensor_files import SINGLE, list_tensors, read_weight_map
 from .checkpoint import HeadCheckpoint, drafter_config, list_names, naming
 
 logger = logging.getLogger(__name__)
@@ -92,7 +92,9 @@ class _Safetensors(HeadCheckpoint):
 
     def _open(self) -> SafetensorsReader:
         self._list_stored()  # a single file may have been fetched only now
-        return SafetensorsReader(self._paths(), self._family, self._arch, self._stated)
+        return SafetensorsReader(
+            list_tensors(*self._paths()), self._family, self._arch, self._stated
+        )
 
 
 def _own_names(stored: list[str]) -> list[str]:

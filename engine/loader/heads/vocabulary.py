@@ -12,7 +12,7 @@ _PLACEHOLDER = re.compile(r"reserved|unused|placeholder|dummy|special_\d", re.IG
 
 def check_same_ids(draft: Checkpoint, target: Checkpoint) -> None:
     """Either side may have added tokens that the other lacks, and any padding of its embeddings."""
-    own, wanted = (Tokenizer.load(each.folder, None) for each in (draft, target))
+    own, wanted = (Tokenizer.load(each.tokenizer_folder, None) for each in (draft, target))
     if own is None or wanted is None:
         if (size := draft.arch.vocab_size) != target.arch.vocab_size:
             raise StartupError(

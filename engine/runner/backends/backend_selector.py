@@ -54,6 +54,11 @@ def turn_off(backend: Any, options: Collection[str]) -> AttentionBackend:
     return replace(backend, **dict.fromkeys(options, False)) if backend.name == "tpu" else backend
 
 
+def as_invariant(backend: Any, numerics: Numerics) -> AttentionBackend:
+    """The backend in its batch-invariant form, if `numerics` ask for that."""
+    return replace(backend, batch_invariant=True) if numerics.batch_invariant else backend
+
+
 def backend_named(name: str, page_size: int, platform: str) -> AttentionBackend:
     """Build a backend, untested. Raises `KernelError` if it cannot be imported."""
     name = platform if name == "auto" else name
@@ -109,6 +114,7 @@ def choose_backend(
         else:
             report_fallback(fault)
         return backend_named("xla", page_size, numerics.platform)
+    backend = as_invariant(backend, numerics)
     if backend.name == "tpu":
         backend = turn_off(backend, disabled)
         backend = _without_failing_options(backend, arch, numerics, mesh.size, all_agree)
@@ -178,6 +184,8 @@ def _gpu_checks(
     """Those of the kernels other than attention."""
     for sizes in expert_shapes_per_device(arch, devices):
         yield "the experts' product", partial(_gpu_experts_error, numerics, *sizes)
+    if numerics.batch_invariant:
+        yield "the batch-invariant product", partial(_gpu_product_error, numerics, arch.hidden_size)
     if products := quantized_self_test.quantized_products(arch, devices):
         measure = partial(quantized_self_test.error_in_tolerances, numerics, products)
         yield "the quantized product", measure
@@ -185,7 +193,10 @@ def _gpu_checks(
         if isinstance(mixer, GatedDeltaNetConfig):
             rule = mixer.rule(devices, replace(numerics, kernels="gpu"))
             measure = partial(
-                delta_rule_self_test.error_in_tolerances, rule, numerics.dtype, drafts
+                delta_rule_self_test.error_in_tolerances,
+                rule,
+                numerics.dtype,
+                drafts or numerics.batch_invariant,
             )
             yield "the delta rule", measure
 
@@ -194,6 +205,12 @@ def _gpu_experts_error(numerics: Numerics, inputs: int, outputs: int) -> float:
     from ...kernels.gpu import grouped_matmul  # here, so that a failed import fails the self-test
 
     return grouped_matmul.error_in_tolerances(numerics, inputs, outputs)
+
+
+def _gpu_product_error(numerics: Numerics, size: int) -> float:
+    from ...kernels.gpu import grouped_matmul
+
+    return grouped_matmul.error_in_tolerances(numerics, size, size, transposed=True)
 
 
 # A process loads one build of the CPU kernels, so a second engine need not check it again.

@@ -22,11 +22,13 @@ from ...attention.cache import RecurrentCache, RecurrentMetadata
 from ...config import Numerics
 from ...distributed.sharding import AXIS, REPLICATED
 from ...kernels.cpu.sampler import SAMPLER_KERNELS
+from ...layers.linear.lora import with_adapter, with_slots
 from ...layers.quantization.int8 import Int8
 from ...layers.rotary import rotary_cos_sin
 from ...layers.step import StepInputs
 from ...loader.assemble import apply_methods
 from ...models.decoder import EmbedAndHead, Layer
+from ...models.lora import lora_specs
 from ...models.tensors import specs
 
 ROWS = 32
@@ -83,6 +85,9 @@ def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Num
     kind = replace(kind, mixer=kind.mixer.narrowed(), mlp=kind.mlp.narrowed())
     arch = replace(arch, hidden_size=72, vocab_size=150, context_length=ROWS)
     rng, tensor_specs = np.random.default_rng(0), specs(arch, kind) | specs(arch, None)
+    if lora := numerics.lora and numerics.lora._replace(slots=2, rank=5):
+        factors = lora_specs(arch, kind, lora) | lora_specs(arch, None, lora)
+        tensor_specs |= {name: spec._replace(is_large=True) for name, spec in factors.items()}
     tensors = {
         name: rng.normal(0, spec.shape[-1] ** -0.5 if spec.is_large else 0.5, spec.shape)
         .astype(numerics.weight_dtype)
@@ -98,10 +103,13 @@ def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Num
             cos_sin = rotary and rotary_cos_sin(positions, rotary)
             step = StepInputs(num_valid, positions, cos_sin, ids=positions, embeddings=x)
             cache = _empty_cache(kind.mixer.state(1), num_valid)
-            y, _ = Layer(tensors, arch, kind, numerics)(x, cache, step)
-            return jnp.concatenate(
-                [y, EmbedAndHead(tensors, arch, numerics).logits(x, num_valid)], axis=1
-            )
+            modules = Layer(tensors, arch, kind, numerics), EmbedAndHead(tensors, arch, numerics)
+            if lora:  # the rows have no adapter, an empty slot and the full one in turn
+                modules = with_slots(
+                    with_adapter(modules, jnp.int32(1), tensors), positions % 3 - 1
+                )
+            layer, ends = modules
+            return jnp.concatenate([layer(x, cache, step)[0], ends.logits(x, num_valid)], axis=1)
 
         mesh = Mesh(np.array(jax.local_devices()[:1]), (AXIS,))
         return jax.jit(
@@ -110,7 +118,10 @@ def layer_error_in_tolerances(arch: Architecture, kind: LayerKind, numerics: Num
             )
         )
 
-    native, plain = compiled(numerics), compiled(Numerics("float32", "cpu"))
+    native, plain = (
+        compiled(replace(numerics, lora=lora)),
+        compiled(Numerics("float32", "cpu", lora=lora)),
+    )
     expected = np.asarray(plain(tensors, x, np.int32(ROWS)))
     errors = [
         np.abs(

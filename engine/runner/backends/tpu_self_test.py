@@ -11,7 +11,7 @@ import numpy as np
 from ...architecture import Architecture
 from ...architecture.state import PagedState
 from ...attention.self_test import Case, cases_for, error_in_tolerances, make_metadata
-from ...attention.tpu import TpuAttention, needs_own_kernel
+from ...attention.tpu import TpuAttention
 from ...config import Numerics
 from ...distributed.sharding import expert_shapes_per_device
 from ...kernels.tpu import grouped_matmul
@@ -42,7 +42,9 @@ def option_checks(
         "XLA's scatter",
         lambda: max((write_error(backend, case) for case in cases), default=0),
     )
-    if tuned := [case for case in cases if not needs_own_kernel(case.state, case.cache_dtype)]:
+    if tuned := [
+        case for case in cases if not backend.needs_own_kernel(case.state, case.cache_dtype)
+    ]:
         alone = replace(backend, write_kernel=False)
         yield OptionCheck(
             "tuned_blocks",

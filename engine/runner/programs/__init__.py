@@ -23,6 +23,7 @@ from .on_mesh import (
     KV_CACHES,
     PAGE_TABLES,
     SAMPLER_STATE,
+    UPDATED_WEIGHTS,
     WEIGHTS,
     jit_on_mesh,
 )
@@ -61,6 +62,10 @@ class Programs:
         self.admit = jit(sampling.admit, [INPUT, PAGE_TABLES, SAMPLER_STATE])
         self.recount = jit(sampling.recount, [INPUT, SAMPLER_STATE])
         self.hold = jit(sampling.hold, [INPUT, INPUT, HELD_ROWS])
+
+        kinds, args = (None, *layout.arch.layers), [UPDATED_WEIGHTS, INPUT, INPUT]
+        writers = {kind: jit(model.adapter_writer(kind), args, SHARDED) for kind in set(kinds)}
+        self.write_adapter = [writers[kind] for kind in kinds]  # for each weight group
 
         self.guess = jit(sampling.guess, [INPUT, INPUT, INPUT])
         self.propose = jit(sampling.propose, [WEIGHTS, WEIGHTS, INPUT, INPUT, INPUT, INPUT])

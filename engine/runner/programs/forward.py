@@ -11,9 +11,11 @@ from ...architecture import LayerKind
 from ...architecture.state import PagedState
 from ...attention.backend import AttentionMetadata
 from ...attention.cache import PagedCache, RecurrentCache, RecurrentMetadata, plan_attention
+from ...layers.linear.lora import with_adapter, with_slots
 from ...layers.rotary import CosSin, rotary_cos_sin
 from ...layers.step import StepInputs
 from ...models.decoder import Hidden
+from ...models.lora import factor_shards
 from ..cache_layout import Plan
 from ..input_batch import InputBatch
 from ..layer_groups import Wiring
@@ -28,6 +30,7 @@ class ForwardContext(NamedTuple):
 
     step: StepInputs  # but for its `cos_sin`
     cos_sin: list[CosSin | None]  # one for each distinct rotary setting of the model
+    adapter_slots: Int[Array, "tokens"] | None
 
 
 class ForwardPass:
@@ -44,12 +47,14 @@ class ForwardPass:
         batch, page_tables = unpack(packed, page_tables, recent, self._limits)
         long = batch.long if self._limits.rotary_switch and self._arch.rotary_switch else None
         cos_sin = [each and rotary_cos_sin(batch.positions, each, long) for each in self._rotaries]
-        x = self._layout.embed_and_head(weights).embed(batch.ids, batch.positions)
+        adapter_slots = batch.adapter_slots if self._limits.adapter_slots else None
+        ends = with_slots(self._layout.embed_and_head(weights), adapter_slots)
+        x = ends.embed(batch.ids, batch.positions)
         step = StepInputs(batch.query_starts[-1], batch.positions, None)
         if self._arch.per_layer_input_size:
             step = step._replace(ids=batch.ids, embeddings=x)
         plans = [self._plan(plan, batch, page_tables) for plan in self._layout.cache.plans]
-        return x, ForwardContext(step, cos_sin), plans, page_tables
+        return x, ForwardContext(step, cos_sin, adapter_slots), plans, page_tables
 
     def one_layer(
         self,
@@ -61,7 +66,7 @@ class ForwardPass:
         plan: Any,
     ) -> tuple[Hidden, tuple[Array, ...]]:
         layout = self._layout
-        layer = layout.shapes.layers[self._arch.layers.index(kind)].structure.unflatten(weights)
+        layer = with_slots(self._module(kind, weights), context.adapter_slots)
         if isinstance(state := kind.mixer.state(layout.mesh.size), PagedState):
             cache = PagedCache(layout.backend, state, plan, arrays)
         else:
@@ -90,9 +95,9 @@ class ForwardPass:
     ) -> tuple[Hidden, Hidden | None]:
         """Returns the hidden states, and the features that a head drafts from.
 
-        Both are padded to [max_num_batched_tokens, hidden], so later programs ignore the bucket.
+        Both are padded to the largest bucket, so that later programs ignore the step's own.
         """
-        layout, padding = self._layout, ((0, self._limits.max_num_batched_tokens - len(x)), (0, 0))
+        layout, padding = self._layout, ((0, self._limits.token_buckets[-1] - len(x)), (0, 0))
         if layout.head is None:
             return jnp.pad(x, padding), None
         features = layout.head.module(head).features(tapped, layout.embed_and_head(ends), num_valid)
@@ -130,10 +135,28 @@ class ForwardPass:
         last = batch.query_starts[1:] - 1 - follows * rejected[batch.row_slots]
         return kept.at[batch.row_slots].set(x[last]), page_tables, tuple(cache.arrays)
 
+    def adapter_writer(self, kind: LayerKind | None) -> Callable[..., Leaves]:
+        """The function that writes an adapter's factors into a slot of a weight group."""
+
+        def write(weights: Leaves, slot: Int[Array, "1"], flat: Float[Array, "size"]) -> Leaves:
+            factors = factor_shards(flat, self._arch, kind, self._layout.numerics.lora)
+            return jax.tree.leaves(with_adapter(self._module(kind, weights), slot[0], factors))
+
+        return write
+
+    def _module(self, kind: LayerKind | None, weights: Leaves) -> Any:
+        if kind is None:
+            return self._layout.embed_and_head(weights)
+        return self._layout.shapes.layers[self._arch.layers.index(kind)].structure.unflatten(
+            weights
+        )
+
     def _plan(self, plan: Plan, batch: InputBatch, page_tables: list[Array]) -> Any:
         row_count, decode_count = batch.counts[0], batch.counts[1]
         draft_count = batch.counts[2] if self._limits.max_drafts else None
         if plan.state is None or plan.table is None:
+            if self._layout.numerics.batch_invariant:  # a chunk's products would sum otherwise
+                draft_count = row_count - decode_count
             return RecurrentMetadata(
                 *(row_count, decode_count, batch.query_starts),
                 *(batch.read_entries, batch.write_entries),

@@ -22,6 +22,7 @@ class Arg(NamedTuple):
 
 INPUT = Arg(REPLICATED)
 WEIGHTS = Arg(SHARDED)
+UPDATED_WEIGHTS = Arg(SHARDED, donated=True)
 GRAMMAR_MASK = Arg(SHARDED)
 KV_CACHES = Arg(SHARDED, donated=True)
 PAGE_TABLES = Arg(REPLICATED, donated=True)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ....sampling.ops import verifier
 from ....sampling.ops.blocks import pad_vocab
@@ -12,6 +13,7 @@ from ....sampling.rows import Logprobs
 from ....sampling.shapes import Array, Float, Int
 from ...distributed.sharding import all_gather_rows, shard_rows
 from ...kernels.cpu.sampler import SAMPLER_KERNELS
+from ...layers.linear.lora import with_slots
 from ...models.decoder import Hidden
 from ..input_batch import HELD
 from ..layout import Leaves, ModelLayout
@@ -22,6 +24,12 @@ class Sampling:
     def __init__(self, layout: ModelLayout) -> None:
         self._layout, self._limits = layout, layout.limits
         self._kernels = SAMPLER_KERNELS if layout.numerics.native else XLA_KERNELS
+        # XLA would fuse a sum with whatever feeds it, which differs between sampling and scoring.
+        self._unfused = lax.optimization_barrier if layout.numerics.batch_invariant else lambda x: x
+        score = self._kernels.score
+        self._kernels = self._kernels._replace(
+            score=lambda *inputs: self._unfused(score(*self._unfused(inputs)))
+        )
 
     def sample(
         self,
@@ -51,7 +59,7 @@ class Sampling:
         recent: Recent,
     ) -> tuple[Sampled, SamplerState, Recent]:
         """`sample` with speculation. A row also counts its slot's drafts before and after it."""
-        _, slots, depths, later = rows.T
+        _, slots, depths, later = rows.T[:4]
         lengths, logits = state.rows.position[slots], self._logits(weights, hidden, held, rows)
         drafts = recent.drafts(slots, lengths, depths, self._limits.max_drafts)
         chosen = verifier.choose_after(
@@ -122,9 +130,7 @@ class Sampling:
         self, weights: Leaves, hidden: Hidden, pairs: Int[Array, "rows 2"]
     ) -> TokenLogprobs:
         """Prompt logprobs, for each pair of an index into `hidden` and the token that follows."""
-        logits = self._layout.embed_and_head(weights).logits(
-            hidden[pairs[:, 0]], jnp.int32(len(pairs))
-        )
+        logits = self._head(weights, hidden[pairs[:, 0]], pairs, jnp.int32(len(pairs)))
         scores = self._kernels.score(pad_vocab(logits), shard_rows(pairs[:, 1]))
         return jax.tree.map(all_gather_rows, scores)
 
@@ -151,7 +157,12 @@ class Sampling:
 
     def _logits(self, weights: Leaves, hidden: Hidden, held: Array, rows: Array) -> Array:
         x = jnp.where(rows[:, :1] == HELD, held[rows[:, 1]], hidden[rows[:, 0]])
-        return self._layout.embed_and_head(weights).logits(x, self._count_valid(rows[:, 1]))
+        return self._head(weights, x, rows, self._count_valid(rows[:, 1]))
+
+    def _head(self, weights: Leaves, x: Array, rows: Array, num_valid: Array) -> Array:
+        adapter_slots = rows[:, -1] if self._limits.adapter_slots else None
+        ends = with_slots(self._layout.embed_and_head(weights), adapter_slots)
+        return self._unfused(ends.logits(self._unfused(x), num_valid))
 
     def _count_valid(self, slots: Array) -> Array:
         return (slots != self._limits.padding_slot).sum(dtype=jnp.int32)

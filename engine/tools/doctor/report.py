@@ -14,7 +14,7 @@ from ...distributed.compilations import persist_compilations
 from ...distributed.devices import find_devices, usable_memory
 from ...kernels.cpu import build
 from ...runner.memory import gigabytes
-from . import kernels, sampler, sharding, speed
+from . import invariance, kernels, sampler, sharding, speed
 from .finding import FAILED, describe_error
 
 _PACKAGES = r"tokenloom|jax.*|libtpu|triton|flax|transformers|xgrammar|orbax-checkpoint"
@@ -47,7 +47,8 @@ def examine(write: Callable[[str], None], bench: speed.Sampling | None = None) -
     for name in filter(os.environ.get, _VARIABLES):
         write(f"variable  {name}={os.environ[name]}")
     failed = 0
-    for name, check in *kernels.checks(), *sampler.checks(), *sharding.checks():
+    parts = kernels, sampler, sharding, invariance
+    for name, check in (check for part in parts for check in part.checks()):
         started = time.monotonic()
         try:
             finding = check()

@@ -45,7 +45,7 @@ def estimated_footprint(layout: ModelLayout) -> dict[str, int]:
     """It lacks what only a compiler knows: the programs' code, and the padding of arrays."""
     arch, limits, devices = layout.arch, layout.limits, layout.mesh.size
     state = jax.eval_shape(lambda: (initial_state(layout), empty_page_tables(layout)))
-    hidden = 4 * limits.max_num_batched_tokens * arch.hidden_size
+    hidden = 4 * limits.token_buckets[-1] * arch.hidden_size
     prompt_logits = 4 * arch.vocab_size * limits.prompt_logprobs_rows // devices
     drafter = layout.head or layout.draft
     models = [arch, drafter.arch] if drafter else [arch]
@@ -54,7 +54,7 @@ def estimated_footprint(layout: ModelLayout) -> dict[str, int]:
         "cache": layout.cache_bytes_per_device,
         "other": hidden + count_bytes(state),
         "temporaries": max(
-            *(forward_temporaries(each, limits.max_num_batched_tokens, devices) for each in models),
+            *(forward_temporaries(each, limits.token_buckets[-1], devices) for each in models),
             sampler_temporaries(arch, limits.row_buckets[-1], devices),
             prompt_logits if devices == 1 else 2 * prompt_logits,  # the all-to-all copies them
         ),
@@ -64,7 +64,7 @@ def estimated_footprint(layout: ModelLayout) -> dict[str, int]:
 
 def _with_drafter(layout: ModelLayout, own: dict[str, int]) -> dict[str, int]:
     """Adds the arrays that a draft model or a head keeps. They are counted by their shapes."""
-    tokens, cache = layout.limits.max_num_batched_tokens, own["cache"]
+    tokens, cache = layout.limits.token_buckets[-1], own["cache"]
     if draft := layout.draft:
         weights, pages = draft.shapes.bytes_per_device, draft.cache_bytes_per_device
         other = 4 * tokens * draft.arch.hidden_size + count_bytes(empty_page_tables(draft))

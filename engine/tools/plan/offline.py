@@ -81,8 +81,8 @@ def untested_layout(
 def trace_step(layout: ModelLayout) -> Step[Traced]:
     tracer, limits = Tracer(layout, Programs(layout)), layout.limits
     # Every target is an accelerator, so the forward pass runs in stages.
-    prepare_inputs, *layers, finish = tracer.forward(limits.max_num_batched_tokens)
-    drafter = tracer.drafter_forward(limits.max_num_batched_tokens)
+    prepare_inputs, *layers, finish = tracer.forward(limits.token_buckets[-1])
+    drafter = tracer.drafter_forward(limits.token_buckets[-1])
     if drafter:
         drafter.append(tracer.propose(limits.slot_buckets[-1]))
     if layout.head:  # then the last stage also makes the head's features, and does not only pad

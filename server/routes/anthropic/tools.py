@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
+from ....engine.chat.conversation import json_text
 from ....engine.chat.tools import Tool, ToolUse
 from ....sampling.errors import InvalidRequestError, invalid
 from ...http.limits import MAX_TOOLS
-from ...protocol.base import WireModel, join_lines, json_text, required
+from ...protocol.base import WireModel, join_lines, required
 from ...protocol.parts import CACHE_CONTROL, Part
 
 TOOL_CHANGES = ("tool_addition", "tool_removal")

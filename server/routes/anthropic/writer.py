@@ -67,7 +67,7 @@ class MessagesWriter(BlockWriter):
         )
         self._asked_tokens = math.inf if wire.max_tokens == NO_LIMIT else wire.max_tokens
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant"}
-        self._head["model"] = service.model_name(wire.model)
+        self._head["model"] = wire.model or service.names[0]
 
     def opening(self) -> Frames:
         message = {

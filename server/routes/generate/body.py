@@ -29,6 +29,8 @@ class NestedParams(SamplingFields, PeerConstraints):
 
 class GenerateBody(SamplingFields, StructuredFields, TruncationField):
     model: str | None = Field(None, description="A name from /v1/models.")
+    lora_path: str | None = Field(None, description="In place of model: a loaded adapter's name.")
+    rid: str | list[str] | None = Field(None, description="An id for the result, or one for each.")
     prompt: str | list[str] | None = Field(None, description="Text, in the flat form.")
     text: str | list[str] | None = Field(None, description="Text, in the nested form.")
     input_ids: list[int] | list[list[int]] | None = Field(None, description="In place of text.")
@@ -59,6 +61,12 @@ class GenerateBody(SamplingFields, StructuredFields, TruncationField):
         is_list = isinstance(value, list) and bool(value) and not isinstance(value[0], int)
         return given[0], value if is_list else [value], is_list
 
+    def rids(self) -> list[str]:
+        count = len(self.prompts()[1])
+        if isinstance(self.rid, list) and len(self.rid) != count:
+            raise InvalidRequestError("rid", f"rid has {len(self.rid)} entries for {count} prompts")
+        return [self.rid] * count if isinstance(self.rid, str) else self.rid or []
+
     def to_job(self) -> Job:
         refuse_unsupported(self)
         spellings = [*self.spellings(), self.constraint()]
@@ -78,11 +86,12 @@ class GenerateBody(SamplingFields, StructuredFields, TruncationField):
         field, prompts, _ = self.prompts()
         options, names = merge_spellings(spellings)
         return Job(
-            model=self.model,
+            model=self.lora_path or self.model,
             prompts=prompts,
             options=options,
             inputs=self.input_options(
                 default_max_tokens=default_limit(options, DEFAULT_MAX_TOKENS)
             ),
             wire_names=names | {"prompt": field},
+            rids=self.rids(),
         )

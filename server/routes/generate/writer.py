@@ -20,7 +20,7 @@ class GenerateWriter:
         self._prompt_index = {request: index for index, request in enumerate(requests)}
         self._is_list = wire.prompts()[2] or requests[0].params.n > 1
         self._so_far: defaultdict[int, list[Event]] = defaultdict(list)
-        self._id = uuid.uuid4().hex
+        self._id, self._rids = uuid.uuid4().hex, wire.rids()
 
     def body(self, events: list[Event]) -> Any:
         choices = [each for group in by_choice(self._requests, events).values() for each in group]
@@ -55,11 +55,12 @@ class GenerateWriter:
         request, index = last.request, self._index(last.request, last.choice)
         count = len(so_far) - (last.token_id is None)  # only a last event can lack a token
         meta = {
-            "id": f"{self._id}-{index}",
+            "id": self._rids[self._prompt_index[request]] if self._rids else f"{self._id}-{index}",
             "prompt_tokens": len(request.prompt),
             "completion_tokens": count,
             "cached_tokens": request.cached_tokens,
             "finish_reason": self._finish_reason(last, count),
+            "weight_version": last.weight_version,
         }
         if self._wire.return_logprob:
             scored = [event.logprob for event in shown if event.logprob]

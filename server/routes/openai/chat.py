@@ -1,7 +1,6 @@
 """POST /v1/chat/completions."""
 
 from collections import defaultdict
-from itertools import takewhile
 from typing import Any, ClassVar
 
 import fastapi
@@ -54,14 +53,6 @@ def _reasoning(text: str) -> dict[str, str]:
     return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
-def _lead(turn: Turn, block: ContentBlock) -> str:
-    """A message has one text, so a newline stands where calls came between its words."""
-    since = [*takewhile(lambda each: each.kind == "call", reversed(turn.blocks[: block.index]))]
-    before = turn.blocks[: block.index - len(since)]
-    follows_text = block.kind == "text" and bool(before) and before[-1].kind == "text"
-    return "\n" * (follows_text and any(call.whole for call in since))
-
-
 class ChatWriter(OpenAIWriter):
     id_prefix = "chatcmpl"
     body_object = "chat.completion"
@@ -103,10 +94,7 @@ class ChatWriter(OpenAIWriter):
         return {kind: {key: added}} if added else {}
 
     def _message(self, turn: Turn) -> dict[str, Any]:
-        reasoning, text = (
-            "".join(_lead(turn, block) + block.text for block in turn.of_kind(kind))
-            for kind in ("reasoning", "text")
-        )
+        reasoning, text = turn.joined("reasoning"), turn.joined("text")
         message = {"role": "assistant", "content": text, "refusal": None, **_reasoning(reasoning)}
         if calls := [self._call(block, block.text, True, True) for block in turn.of_kind("call")]:
             message |= {"content": text or None, "tool_calls": calls}
@@ -116,7 +104,7 @@ class ChatWriter(OpenAIWriter):
         added: defaultdict[ContentBlock, str] = defaultdict(str)
         for change in changes:
             added[change.block] += (
-                _lead(turn, change.block) if change.action == "open" else change.text
+                turn.lead(change.block) if change.action == "open" else change.text
             )
         actions = {(change.block, change.action) for change in changes}
         calls = [

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from ....engine.chat.conversation import Call, Conversation, Message
+from ....engine.chat.conversation import Call, Conversation, Message, make_call
 from ....sampling.errors import InvalidRequestError, invalid
 from ...protocol.base import WireModel, join_lines, required
 from ...protocol.custom_tools import arguments_of
 from ...protocol.loose_content import tool_output
-from ...protocol.parts import Content, content_text, make_call, read_turn
+from ...protocol.parts import Content, content_text, read_turn
 from ...protocol.prompt_fields import SPECIAL_TOKENS
 from .tools import ToolFields
 

@@ -22,13 +22,14 @@ def _describe(name: str, service: Service) -> dict[str, Any]:
         "display_name": name,
         "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
         "max_model_len": service.info.max_model_len,
+        "parent": None if name in service.names else service.names[0],  # of an adapter
     }
 
 
 @router.get("/models")
 async def list_models(service: CurrentService) -> dict[str, Any]:
-    """The names that this model is served under."""
-    models = [_describe(name, service) for name in service.names]
+    """The names that this model is served under, and then its adapters."""
+    models = [_describe(name, service) for name in (*service.names, *service.adapters)]
     return {"object": "list", "data": models, "has_more": False}
 
 

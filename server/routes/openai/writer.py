@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from ....engine.events import Event, RequestState, by_choice
+from ....engine.events import Event, RequestState, by_choice, latest_version
 from ....engine.stream import EventStream
 from ...http.errors import ApiError, error_body
 from ...http.responses import DONE, Reply, data_frame
@@ -36,7 +36,7 @@ class OpenAIWriter(ABC):
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if wire.stream else self.body_object,
             "created": int(time.time()),
-            "model": service.model_name(wire.model),
+            "model": wire.model or service.names[0],
         }
 
     @abstractmethod
@@ -54,7 +54,14 @@ class OpenAIWriter(ABC):
     def body(self, events: list[Event]) -> dict[str, Any]:
         grouped = by_choice(self._events.requests, events)
         choices = [self._choice(each) for choices in grouped.values() for each in choices]
-        return {**self._head, "choices": choices, "usage": self._usage(), **self.opening()}
+        version = {"weight_version": latest_version(events)}
+        return {
+            **self._head,
+            "choices": choices,
+            "usage": self._usage(),
+            **self.opening(),
+            **version,
+        }
 
     def frames(self, events: list[Event]) -> Iterator[str]:
         usage = {"usage": None} if self.wire.include_usage else {}
@@ -65,7 +72,10 @@ class OpenAIWriter(ABC):
                 choice = {"index": index, **self.lead_in, "finish_reason": None}
                 yield data_frame({**self._head, "choices": [choice], **usage, **opening})
                 opening = {}
-            yield data_frame({**self._head, "choices": [self._choice([event])], **usage, **opening})
+            frame = {**self._head, "choices": [self._choice([event])], **usage, **opening}
+            if event.finish_reason:
+                frame["weight_version"] = event.weight_version
+            yield data_frame(frame)
 
     def closing_frames(self) -> Iterator[str]:
         if self.wire.include_usage:
@@ -98,7 +108,7 @@ class OpenAIWriter(ABC):
         self._output_tokens += len(token_ids)
         choice = {"index": index, "finish_reason": last.finish_reason} | self.content(events, first)
         if last.finish_reason:
-            choice["stop_reason"] = last.stop_reason
+            choice["stop_reason"], choice["weight_version"] = last.stop_reason, last.weight_version
         if self.wire.return_token_ids:
             choice["token_ids"] = token_ids
         if self.wire.return_drafted:

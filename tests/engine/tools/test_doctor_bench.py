@@ -55,7 +55,7 @@ def only_bench(monkeypatch, caplog):
     caplog.set_level(logging.ERROR, "tokenloom")  # as the command does, but undone afterwards
     if jax.default_backend() != "cpu":
         pytest.skip("an accelerator would time a large model")
-    for module in report.kernels, report.sampler, report.sharding:
+    for module in report.kernels, report.sampler, report.sharding, report.invariance:
         monkeypatch.setattr(module, "checks", list)
     monkeypatch.setattr(speed.choices, "comparisons", lambda: iter(["this 1 ms, that 2 ms"]))
 

@@ -3,6 +3,7 @@
 #include "delta_rule.h"
 #include "heads.h"
 #include "matmul/linear.h"
+#include "matmul/low_rank.h"
 #include "matmul/quantized_linear.h"
 #include "routing.h"
 #include "rowwise.h"

@@ -78,13 +78,13 @@ inline void mix(const float* outputs, const float* topk_weights, int64_t count, 
   }
 }
 
-// y = routed + sigmoid(x . gate) * shared
+// y = routed + sigmoid(x . gate + offset) * shared
 inline void add_gated(const float* routed, const float* shared, const float* x, const float* gate,
-                      int64_t size, float* y) {
+                      float offset, int64_t size, float* y) {
   auto load = [&](const float* from, int64_t i) { return Floats::load(from + i, size - i); };
   Floats products = 0.0f;
   for (int64_t i = 0; i < size; i += kLanes) products = fma(load(x, i), load(gate, i), products);
-  const Floats weight = sigmoid(sum(products));
+  const Floats weight = sigmoid(sum(products) + offset);
   for (int64_t i = 0; i < size; i += kLanes) {
     fma(load(shared, i), weight, load(routed, i)).store(y + i, size - i);
   }
@@ -111,10 +111,11 @@ void mix(Options, Array outputs, Array topk_weights, Array num_valid, Array y) {
   });
 }
 
-void add_gated(Options, Array routed, Array shared, Array x, Array gate, Array num_valid, Array y) {
+void add_gated(Options, Array routed, Array shared, Array x, Array gate, Array offsets,
+               Array num_valid, Array y) {
   for_each_row(*num_valid.ints(), [&](int64_t row) {
     tokenloom::add_gated(routed.floats(row), shared.floats(row), x.floats(row), gate.floats(),
-                         y.size(1), y.floats(row));
+                         offsets.data ? *offsets.floats(row) : 0.0f, y.size(1), y.floats(row));
   });
 }
 

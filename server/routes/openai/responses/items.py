@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from .....engine.chat.conversation import Message
+from .....engine.chat.conversation import Message, json_text, make_call
 from .....sampling.errors import invalid
 from ....http.limits import MAX_TOOLS
-from ....protocol.base import WireModel, join_lines, json_text, required
+from ....protocol.base import WireModel, join_lines, required
 from ....protocol.custom_tools import arguments_of
 from ....protocol.loose_content import tool_output
-from ....protocol.parts import Content, Role, content_text, make_call, read_turn
+from ....protocol.parts import Content, Role, content_text, read_turn
 from .options import ReasoningOptions, TextOptions
 from .tools import Toolbox, WireTool
 

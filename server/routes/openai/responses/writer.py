@@ -201,7 +201,7 @@ class ResponsesWriter(BlockWriter):
             "incomplete_details": {"reason": "max_output_tokens"}
             if status == "incomplete"
             else None,
-            "model": self.service.model_name(wire.model),
+            "model": wire.model or self.service.names[0],
             "output": [],
             "usage": None,
             "instructions": wire.instructions,

@@ -1,0 +1,151 @@
+"""Reads weights from arrays in memory, which have the names and shapes of a checkpoint's tensors.
+
+An array on an accelerator is read in place if it is sharded as the loader wants it. Otherwise it is
+resharded or cut on the devices, by a small program that JAX compiles once for each shape.
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from ...sampling.shapes import Array
+from ..architecture import Architecture
+from ..architecture.specs import Spec
+from ..distributed.sharding import REPLICATED, SHARDED, loading_sharding
+from ..errors import StartupError, first_line, nearest
+from ..models.family import Family
+from .locate import Location
+from .safetensors import SafetensorsReader
+from .tensor_files import StoredTensor
+
+# The host can cut these devices' arrays where they lie, and so needs no program for it.
+HOST_PLATFORMS = ("cpu",)
+
+
+@dataclass(frozen=True)
+class _GivenTensor(StoredTensor):
+    array: Any
+
+    @property
+    def is_on_host(self) -> bool:
+        array = self.array
+        return isinstance(array, np.ndarray) or (
+            array.is_fully_addressable and next(iter(array.devices())).platform in HOST_PLATFORMS
+        )
+
+    def equals(self, other: StoredTensor) -> bool:
+        assert isinstance(other, _GivenTensor)
+        if self.array is other.array:
+            return True
+        if self.is_on_host or other.is_on_host:
+            return super().equals(other)
+        return bool(jnp.array_equal(self.array, other.array))
+
+    def mapped(self) -> np.ndarray:
+        if isinstance(self.array, np.ndarray) or self.array.is_fully_replicated:
+            return np.asarray(self.array)
+        whole = np.empty(self.shape, self.array.dtype)  # `asarray` would leave a copy on the array
+        for shard in self.array.addressable_shards:
+            whole[shard.index] = shard.data
+        return whole
+
+
+class ArrayReader(SafetensorsReader):
+    """Unlike a checkpoint's, a name that the model has no use for is an error: it may be a typo."""
+
+    def __init__(
+        self, arrays: Mapping[str, Any], family: Family, arch: Architecture, mesh: Mesh
+    ) -> None:
+        self._mesh = mesh
+        super().__init__([_given(*item) for item in arrays.items()], family, arch)
+
+    def _report_unused(self, names: list[str]) -> None:
+        raise StartupError(f"the model has no tensor {self._stored[names[0]].name}")
+
+    def _floats(self, name: str) -> StoredTensor:
+        if name not in self._stored:
+            unused = [self._stored[each].name for each in self._unused]
+            hint = f"; of the names given, {nearest(name, unused)}" if unused else ""
+            raise StartupError(f"the tensor {name} is missing, and an update must be whole{hint}")
+        return super()._floats(name)
+
+    def _load(self, location: Location, spec: Spec) -> Any:
+        given: list[Any] = [self._stored[name] for name in location.names]
+        if all(each.is_on_host for each in given):
+            return super()._load(location, spec)
+        mesh, target = self._mesh, loading_sharding(self._mesh, spec)
+        indexes = [
+            None if isinstance(part, slice) and part == slice(None) else np.arange(size)[part]
+            for part, size in zip(location.part, location.viewed_shape, strict=True)
+        ]
+        is_cut = location.transposed or any(each is not None for each in indexes)
+        if len(given) == 1 and given[0].shape == spec.shape and not is_cut:
+            return _move_to(given[0].array, target)
+        arrays = [
+            _move_to(
+                each.array,
+                NamedSharding(mesh, REPLICATED if each.shape[0] % mesh.size else SHARDED),
+            )
+            for each in given
+        ]
+        cut = _cut(location.shape, location.transposed, spec.shape, target)
+        return cut(arrays, indexes).block_until_ready()
+
+
+def _given(name: Any, array: Any) -> _GivenTensor:
+    if not isinstance(name, str):
+        raise StartupError(f"tensors must be named by strings, not by {name!r}")
+    if not isinstance(array, np.ndarray | jax.Array):
+        if not hasattr(array, "__dlpack__"):
+            raise StartupError(f"the tensor {name} is a {type(array).__name__}, not an array")
+        try:
+            array = jnp.from_dlpack(array)
+        except Exception as error:  # each library raises its own type
+            raise StartupError(f"cannot read the tensor {name}: {first_line(error)}") from None
+    if isinstance(array, jax.Array) and array.is_deleted():
+        raise StartupError(f"the tensor {name} has been deleted, or donated to a program")
+    return _GivenTensor(name, array.dtype.name, tuple(array.shape), array)
+
+
+def _move_to(array: Any, target: NamedSharding) -> Array:
+    source = getattr(array, "sharding", None)
+    if isinstance(source, NamedSharding):
+        if not array.is_fully_addressable:  # this engine has only the devices of its own host
+            whole = _reshard(NamedSharding(source.mesh, REPLICATED))(array)
+            return _move_to(whole.addressable_data(0), target)
+        # On the same devices in the same order, `device_put` would reshard through the host.
+        is_same_order = _devices_of(source) == _devices_of(target)
+        if is_same_order and not source.is_equivalent_to(target, array.ndim):
+            return _reshard(target)(array)
+    return jax.device_put(array, target)
+
+
+def _devices_of(sharding: Any) -> list[Any]:
+    return list(sharding.mesh.devices.flat)
+
+
+@functools.cache
+def _reshard(target: NamedSharding) -> Any:
+    return jax.jit(lambda array: array, out_shardings=target)
+
+
+@functools.cache
+def _cut(
+    stored: tuple[int, ...], transposed: bool, shape: tuple[int, ...], target: NamedSharding
+) -> Any:
+    """Does on the devices what `SafetensorsReader._load` does on the host."""
+
+    def cut(arrays: list[Array], indexes: list[Array | None]) -> Array:
+        x = jnp.stack([array.reshape(stored) for array in arrays])
+        x = x.swapaxes(-1, -2) if transposed else x
+        for axis, index in enumerate(indexes, 1):
+            x = x if index is None else x.take(index, axis, mode="clip")
+        return x.reshape(shape)
+
+    return jax.jit(cut, out_shardings=target)
