@@ -16,7 +16,7 @@ TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRA)
 
-.PHONY: serve test test-all test-clients lint install test-device compile-tpu compile-h100 bench-gpu
+.PHONY: serve test test-all test-clients test-tunix lint install test-device compile-tpu compile-h100 bench-gpu
 
 serve: $(INSTALLED)
 	$(BIN)/tokenloom serve $(MODEL) $(ARGS)
@@ -45,6 +45,18 @@ $(CLIENTS)/installed: tests/clients/requirements.txt tests/clients/package.json
 	cp tests/clients/package.json $(CLIENTS)
 	npm install --prefix $(CLIENTS) --engine-strict --ignore-scripts --no-audit --no-fund
 	$(CLIENTS)/bin/pip install --requirement tests/clients/requirements.txt
+	touch $@
+
+# Tunix pins an older safetensors than our transformers takes, so it goes in first, on its own.
+TUNIX ?= $(VENV)-tunix
+test-tunix: $(TUNIX)/installed
+	$(TUNIX)/bin/pytest tests/tunix $(ARGS)
+
+$(TUNIX)/installed: pyproject.toml
+	$(PYTHON) -m venv $(TUNIX)
+	$(TUNIX)/bin/pip install '$(TORCH)'
+	$(TUNIX)/bin/pip install google-tunix==0.1.7 pytest pytest-xdist hypothesis
+	$(TUNIX)/bin/pip install -e '.[$(EXTRA)]'
 	touch $@
 
 lint: $(INSTALLED)-dev
@@ -89,6 +101,7 @@ compile-h100-%:
 	$(VENV)-$*/bin/python -m tests.compiled h100-2 v6e-4-qwen3-30b-a3b v5e-16-llama-3.3-70b-int8
 	$(VENV)-$*/bin/python -m tests.compiled h100-2 families
 	$(VENV)-$*/bin/python -m tests.compiled h100-2 speculation
+	$(VENV)-$*/bin/python -m tests.compiled h100-2 training
 
 $(VENV)/created:
 	$(if $(PYTHON),,$(error Python 3.11 or later was not found; name it with PYTHON=...))

@@ -1,8 +1,8 @@
 """What must hold of a config's programs, as the real compiler builds them for its target.
 
 It switches JAX to a compile-only mode, so it runs in a process of its own. By hand:
-python -m tests.compiled TARGET NAME..., with the names of `settings_for`, `families` or
-`speculation`.
+python -m tests.compiled TARGET NAME..., with the names of `settings_for`, `families`,
+`speculation` or `training`.
 """
 
 import functools
@@ -13,7 +13,7 @@ import sys
 
 import jax
 
-from tests.real_shapes import FAMILIES, SPECULATION, settings_for, widened
+from tests.real_shapes import FAMILIES, SPECULATION, TRAINING, settings_for, widened
 from tests.thunks import check_that_nothing_waits, compile_and_find_waits, speculation_helpers
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.runner.layout import count_bytes
@@ -99,6 +99,20 @@ def check_speculation(name, target):
         assert math.prod(counts.shape) not in sizes_of("copy", program)  # the penalties' counts
 
 
+def check_training(name, target):
+    """Compiles a GPU's step with adapters, or batch invariance, or both."""
+    settings = settings_for(name)
+    del settings["slice"]
+    layout = layout_for(EngineConfig(**settings, load_format="dummy"), Target.named(target))
+    tracer, limits = Tracer(layout, Programs(layout)), layout.limits
+    forward = [each for index in (0, -1) for each in tracer.forward(limits.token_buckets[index])]
+    for program in {*forward, tracer.sample(limits.row_buckets[-1]), tracer.score_prompt()}:
+        compiled, waits = compile_and_find_waits(program)
+        assert not waits, (program.fun_name, waits)
+        if layout.numerics.batch_invariant:  # no sum is left to cuBLAS
+            assert not re.search(r'custom_call_target="__cublas', compiled.as_text())
+
+
 def head_cache_bytes(layout):
     return count_bytes(layout.buffers[layout.cache.places[-1].buffer]) // layout.mesh.size
 
@@ -132,7 +146,8 @@ def check_two_layers(name, target=None):
 
 if __name__ == "__main__":
     checks = dict.fromkeys(FAMILIES, check_family) | dict.fromkeys(SPECULATION, check_speculation)
-    groups = {"families": FAMILIES, "speculation": SPECULATION}
+    checks |= dict.fromkeys(TRAINING, check_training)
+    groups = {"families": FAMILIES, "speculation": SPECULATION, "training": TRAINING}
     for config in groups.get(sys.argv[2], sys.argv[2:]):
         checks.get(config, check_two_layers)(config, sys.argv[1])
         print(f"{config} compiles for {sys.argv[1]}", flush=True)

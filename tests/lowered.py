@@ -45,7 +45,8 @@ def lower_for_tpu(name):
         donated = re.findall(r"tf\.aliasing_output|jax\.buffer_donor", source)
         assert len(donated) == len(jax.tree.leaves(program.out_info[1]))  # all of its cache
         # `--quantization int8` leaves it to the compiler to fuse the widening into the product.
-        assert program not in few or layout.numerics.int8 or not widened(source)
+        is_exempt = layout.numerics.int8 or config.batch_invariant  # which has no small step
+        assert program not in few or is_exempt or not widened(source)
     for programs in step.layers, few:
         source = "".join(map(lowered.get, set(programs)))
         kernels = set(re.findall(r'kernel_name = "(\w+)"', source))
@@ -53,6 +54,7 @@ def lower_for_tpu(name):
         assert kernels & {"ragged_paged_attention_kernel", "paged_attention"}
         prequantized = "quantization_config" in settings["architecture"]
         assert any("quantized" in kernel for kernel in kernels) == prequantized
+        assert "ragged_paged_attention_kernel" not in kernels or not config.batch_invariant
         assert prequantized or ("ragged_dot_tiling" in source) == bool(layout.arch.moe)
     assert layout.mesh.size == len(target.devices())
     assert layout.limits.max_model_len == config.max_model_len

@@ -65,11 +65,19 @@ SPECULATION = {
     "draft_model": ("qwen3_5_text", {"model_type": "qwen3", "hidden_size": 1024}),
     "eagle3": ("smollm3", {"model_type": "llama", "hidden_size": 2048, "draft_vocab_size": 32000}),
 }
+# What a trainer turns on, on families that between them have each kind of layer and of product.
+TRAINING = {
+    "lora": ("deepseek_v3", {"enable_lora": True}),
+    "invariant": ("gemma4_text", {"batch_invariant": True}),
+    "invariant+lora": ("qwen3_next", {"batch_invariant": True, "enable_lora": True}),
+}
 WIDE = 2**21  # fewer elements than any large matrix has, and more than a few tokens' activations
 
 
 def settings_for(name):
-    """`name` is in `FAMILIES` or `SPECULATION`, or is a shipped config with perhaps `:int8`."""
+    """`name` is in one of the tables above, or is a shipped config with perhaps `:int8`."""
+    if name in TRAINING:
+        return settings_for(TRAINING[name][0]) | TRAINING[name][1]
     if name in SPECULATION:
         return speculating(name)
     if name not in FAMILIES:

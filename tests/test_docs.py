@@ -44,6 +44,7 @@ def url(byte_model, tmp_path_factory):
 @each("python")
 def test_python_runs(code, byte_model, url, capsys):
     tiny = f"{str(byte_model)!r}, **{SMALL})"
+    code = code.replace(f'model = "{REAL_MODEL}"', f"model = {str(byte_model)!r}")
     exec(re.sub(r'"HuggingFaceTB/.*\)(?= as llm)', tiny, code).replace(ADDRESS, url), {})
     assert capsys.readouterr().out
 

@@ -41,11 +41,13 @@ class Hosts:
 
     is_leader = True
 
-    def __init__(self) -> None:
+    def __init__(self, devices: Sequence[Any] = ()) -> None:
+        """Without `devices`, the engine may use all of this host's."""
         self.on_host_lost: Callable[[str], Any] = exit_now
+        self._devices = list(devices)
 
     def devices(self) -> list[Any]:
-        return find_devices()
+        return self._devices or find_devices()
 
     def all_reduce_min(self, value: int) -> int:
         """The smallest `value` that any host passed. It must not be negative."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import jax
+import numpy as np
 
 from ...sampling.checks import check_list
 from ...sampling.errors import InvalidRequestError, refuse
@@ -18,6 +19,7 @@ from ..chat.config import ChatConfig
 from ..chat.parser import ReplyFormat
 from ..chat.renderer import Renderer
 from ..config import EngineConfig
+from ..distributed.multihost import Hosts
 from ..engine import Engine, start_engine
 from ..errors import StartupError
 from ..inputs.processor import InputOptions, InputProcessor
@@ -33,14 +35,21 @@ Lora = str | Sequence[str | None] | None
 
 
 class BaseLLM:
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        devices: Sequence[Any] | None = None,
+        **settings: Any,
+    ) -> None:
         """Load and warm up `model`, a hub id or a folder. Raises `StartupError`.
 
         `settings` are the engine's and chat's flags of `tokenloom serve`, with underscores.
+        `devices` are those of `jax.local_devices()` that it may use; by default, all.
         """
         self._chat_config = _take_chat_config(settings)
         config = EngineConfig.from_settings(model, settings)
-        self._engine = _start(config)
+        self._engine = _start(config, Hosts(_check_devices(devices)))
         self._client = self._engine.client
         self._inputs = InputProcessor(self._client, self._engine.tokenizer)
         # This also runs at exit, where a thread left inside JAX would abort the process.
@@ -122,8 +131,19 @@ def layout_of(llm: BaseLLM) -> ModelLayout:
     return llm._engine.layout
 
 
-def _start(config: EngineConfig) -> Engine:
-    start = functools.partial(start_engine, config, shares_process=True, expects_updates=True)
+def _check_devices(devices: Sequence[Any] | None) -> list[Any]:
+    if devices is None:
+        return []
+    given = list(np.ravel(np.array(devices, object)))
+    if not given or len(set(given) & set(jax.local_devices())) < len(given):
+        raise StartupError(f"devices must be distinct ones of jax.local_devices(), got {given}")
+    return given
+
+
+def _start(config: EngineConfig, hosts: Hosts) -> Engine:
+    start = functools.partial(
+        start_engine, config, hosts, shares_process=True, expects_updates=True
+    )
     if jax.sharding.get_abstract_mesh().empty:
         return start()
     # A trainer has set its mesh. That holds only for its thread, and programs are compiled for it.

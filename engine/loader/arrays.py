@@ -5,9 +5,9 @@ resharded or cut on the devices, by a small program that JAX compiles once for e
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,30 +28,41 @@ from .tensor_files import StoredTensor
 HOST_PLATFORMS = ("cpu",)
 
 
+class Rearranged(NamedTuple):
+    """Stands for `change(array)`, which is computed only when it is read, to spare memory."""
+
+    array: Any
+    change: Callable[[Any], Any]
+
+
 @dataclass(frozen=True)
 class _GivenTensor(StoredTensor):
-    array: Any
+    source: Rearranged
+
+    @property
+    def array(self) -> Any:
+        return self.source.change(self.source.array)
 
     @property
     def is_on_host(self) -> bool:
-        array = self.array
+        array = self.source.array
         return isinstance(array, np.ndarray) or (
             array.is_fully_addressable and next(iter(array.devices())).platform in HOST_PLATFORMS
         )
 
     def equals(self, other: StoredTensor) -> bool:
         assert isinstance(other, _GivenTensor)
-        if self.array is other.array:
+        if self.source.array is other.source.array and self.source.change is other.source.change:
             return True
         if self.is_on_host or other.is_on_host:
             return super().equals(other)
         return bool(jnp.array_equal(self.array, other.array))
 
     def mapped(self) -> np.ndarray:
-        if isinstance(self.array, np.ndarray) or self.array.is_fully_replicated:
-            return np.asarray(self.array)
-        whole = np.empty(self.shape, self.array.dtype)  # `asarray` would leave a copy on the array
-        for shard in self.array.addressable_shards:
+        if isinstance(array := self.array, np.ndarray) or array.is_fully_replicated:
+            return np.asarray(array)
+        whole = np.empty(self.shape, array.dtype)  # `asarray` would leave a copy on the array
+        for shard in array.addressable_shards:
             whole[shard.index] = shard.data
         return whole
 
@@ -101,6 +112,9 @@ class ArrayReader(SafetensorsReader):
 def _given(name: Any, array: Any) -> _GivenTensor:
     if not isinstance(name, str):
         raise StartupError(f"tensors must be named by strings, not by {name!r}")
+    if isinstance(array, Rearranged):
+        result = jax.eval_shape(array.change, array.array)
+        return _GivenTensor(name, result.dtype.name, result.shape, array)
     if not isinstance(array, np.ndarray | jax.Array):
         if not hasattr(array, "__dlpack__"):
             raise StartupError(f"the tensor {name} is a {type(array).__name__}, not an array")
@@ -110,7 +124,11 @@ def _given(name: Any, array: Any) -> _GivenTensor:
             raise StartupError(f"cannot read the tensor {name}: {first_line(error)}") from None
     if isinstance(array, jax.Array) and array.is_deleted():
         raise StartupError(f"the tensor {name} has been deleted, or donated to a program")
-    return _GivenTensor(name, array.dtype.name, tuple(array.shape), array)
+    return _GivenTensor(name, array.dtype.name, tuple(array.shape), Rearranged(array, _unchanged))
+
+
+def _unchanged(array: Any) -> Any:
+    return array
 
 
 def _move_to(array: Any, target: NamedSharding) -> Array:
@@ -132,7 +150,7 @@ def _devices_of(sharding: Any) -> list[Any]:
 
 @functools.cache
 def _reshard(target: NamedSharding) -> Any:
-    return jax.jit(lambda array: array, out_shardings=target)
+    return jax.jit(_unchanged, out_shardings=target)
 
 
 @functools.cache

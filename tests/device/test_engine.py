@@ -21,7 +21,7 @@ def test_the_doctor_finds_nothing_wrong():
     failed = report.examine(lines.append)
     assert not failed, "\n".join(lines)
     kernels = {"cpu": 5 if build.find_compiler() else 0, "gpu": 4, "tpu": 2}
-    assert sum(line.startswith("ok") for line in lines) == 9 + kernels[jax.default_backend()]
+    assert sum(line.startswith("ok") for line in lines) == 11 + kernels[jax.default_backend()]
     assert f"jax {jax.__version__}" in lines[1]
 
 
@@ -31,7 +31,8 @@ def test_the_doctor_finds_a_sampler_that_drops_an_option(monkeypatch):
         return SamplingParams(**options | {"top_p": None})
 
     monkeypatch.setattr(sampler, "SamplingParams", forgetful)
-    monkeypatch.setattr(report.kernels, "checks", list)
+    for part in report.kernels, report.invariance:
+        monkeypatch.setattr(part, "checks", list)
     monkeypatch.setattr(report.sharding, "checks", lambda: [("broken", lambda: 1 / 0)])
     lines = []
     assert report.examine(lines.append) == 2

@@ -3,18 +3,26 @@
 tests/engine/tpu/test_engine.py has the TPU's, and test_same_bits.py the CPU kernels.
 """
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh
 
+from tests import families
 from tests.adapters import save_adapter
 from tests.conftest import REAL_MODEL, SMALL
 from tests.engine.helpers import greedy, random_prompts, running_out_of_pages, slow
+from tests.engine.invariance_checks import differing_cuts
+from tests.engine.runner.test_backends import needs_triton
 from tests.reference import Reference
 from tokenloom.engine import LLM
+from tokenloom.engine.attention.gpu import NARROW, GpuAttention
+from tokenloom.engine.attention.self_test import Case
 from tokenloom.engine.config import Numerics
 from tokenloom.engine.distributed.sharding import AXIS, REPLICATED, SHARDED, all_reduce_products
+from tokenloom.engine.runner.backends import backend_selector
 from tokenloom.engine.tools.doctor.invariance import count_differences
 
 pytestmark = pytest.mark.optimised  # the optimiser is what would round each shape differently
@@ -96,3 +104,26 @@ def test_on_real_weights_in_bfloat16():
         REAL_MODEL, batch_invariant=True, max_model_len=512, max_num_seqs=4, **settings
     ) as llm:
         assert count_differences(llm, [1, 70, 37, 9], new_tokens=6) == 0
+
+
+@pytest.mark.slow
+@needs_triton
+@pytest.mark.parametrize("window", [None, 100])
+def test_the_gpus_attention_in_its_interpreter(window):
+    case = Case(4, 2, 32, "float32", window)
+    backend = GpuAttention(16, interpret=True, narrow=NARROW._replace(blocks=8))
+    assert differing_cuts(replace(backend, batch_invariant=True), case, 300) == 0
+    assert differing_cuts(backend, case, 300) > 0 or window
+
+
+@pytest.mark.slow
+@needs_triton
+def test_an_engine_on_the_gpus_kernels_in_their_interpreter(byte_model, tmp_path, monkeypatch):
+    """Its layers have linear attention, attention and experts."""
+    monkeypatch.setattr(backend_selector, "_first_fault", lambda *_, **__: None)  # it takes minutes
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = families.save(tmp_path, "qwen3_next", byte_model, **layers)
+    with LLM(model, **INVARIANT | {"attention_backend": "gpu", "kv_cache_tokens": 512}) as llm:
+        assert llm._engine.layout.backend.name == "gpu"
+        assert count_differences(llm, [1, 70, 9], new_tokens=3) == 0
+        Reference(model).check_greedy(*llm.generate(PROMPTS[:1], greedy(2)))

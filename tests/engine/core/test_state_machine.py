@@ -21,6 +21,7 @@ from tests.engine.core.toy_device import (
     next_token,
     visible,
 )
+from tokenloom.engine.adapter import Adapter
 from tokenloom.engine.core.step import EngineCore
 from tokenloom.engine.limits import Limits, Table
 from tokenloom.engine.messages import EngineRequest
@@ -40,6 +41,7 @@ FULL = Limits(
     **{"max_model_len": 24, "max_num_seqs": 4, "max_num_batched_tokens": 7, "page_size": PAGE},
     **{"pool_sizes": (12,), "token_buckets": (), "row_buckets": (), "prompt_logprobs_rows": 1},
 )
+ADAPTERS = {name: Adapter({}) for name in "abc"}
 # Each pool just holds the longest request.
 MODELS = {
     "full": FULL,
@@ -129,12 +131,14 @@ class Engine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         sizes = (self.limits.max_num_batched_tokens,)
-        runner = Runner(replace(self.limits, token_buckets=sizes, row_buckets=sizes))
+        runner = Runner(
+            replace(self.limits, token_buckets=sizes, row_buckets=sizes, adapter_slots=2)
+        )
         self.scheduler = Scheduler(runner.limits, EngineStats(), prefix_caching=True)
         speculator = self.speculation and speculator_for(self.scheduler, runner, *self.speculation)
         self.core = EngineCore(self.scheduler, runner, None, None, Profiler(None), speculator)
         self.requests, self.cancelled, self.events = [], set(), defaultdict(list)
-        self.matchers = []
+        self.matchers, self.core.adapters = [], ADAPTERS
 
     @rule(
         prompt=st.lists(st.sampled_from([0] * 30 + [1, 1, POISON]), min_size=1, max_size=23),
@@ -143,13 +147,15 @@ class Engine(RuleBasedStateMachine):
         cache_salt=st.sampled_from([None, "a"]),
         ignore_eos=st.booleans(),
         guided=st.sampled_from([False, False, True]),
+        lora=st.sampled_from([None, None, None, *ADAPTERS]),
     )
-    def arrive(self, prompt, wanted, guided=False, **options):
+    def arrive(self, prompt, wanted, guided=False, lora=None, **options):
         prepared = PreparedParams(ResolvedParams(**options), Vocabulary(9, 9, frozenset([END])))
         self.requests.append(
             EngineRequest(
                 prompt=prompt,
                 prepared=prepared,
+                lora=lora,
                 max_tokens=min(wanted, self.limits.max_model_len - len(prompt)),
             )
         )
@@ -170,18 +176,29 @@ class Engine(RuleBasedStateMachine):
         self.cancelled.add(request.id)
         self.core.abort(request.id)
 
+    @rule(forgets=st.booleans())
+    def suspend(self, forgets):
+        """As for a pause, or for an update or a sleep, after which the cache holds nothing."""
+        self.core.suspend()
+        self.core.flush(self.deliver)
+        if forgets:
+            self.core.reset_prefix_cache()
+            self.scheduler.adapter_slots.clear()
+            self.core.runner.executor.forget()
+        SEEN["suspended"] += any(sequence.admissions for sequence in self.scheduler.waiting)
+
     @rule(steps=st.integers(1, 12))
     def run(self, steps):
         for _ in range(steps if self.core.busy else 0):
             self.step()
 
-    def step(self):
-        def deliver(events):
-            for event in events:
-                assert event.request_id not in self.cancelled
-                self.events[event.request_id, event.choice].append(event)
+    def deliver(self, events):
+        for event in events:
+            assert event.request_id not in self.cancelled
+            self.events[event.request_id, event.choice].append(event)
 
-        self.core.step(deliver)
+    def step(self):
+        self.core.step(self.deliver)
         self.every_page_is_free_cached_or_owned_exactly_once()
 
     @invariant()
@@ -238,7 +255,7 @@ def test_any_order_of_arrivals_hang_ups_masks_and_steps(model, monkeypatch):
     SEEN.clear()
     Engine.TestCase.settings = settings(max_examples=25, stateful_step_count=40)
     Engine.TestCase().runTest()
-    assert all(SEEN[kind] for kind in ("late", "abort", "error", "stop", "length"))
+    assert all(SEEN[kind] for kind in ("late", "abort", "error", "stop", "length", "suspended"))
     assert SEEN["hits"] or model == "few states"
     assert SEEN["preemptions"] or model in ("few states", "only recurrent")
 

@@ -2,7 +2,7 @@
 
 It keeps token ids in its pages, and whole prefixes as its recurrent state. Its next token is a hash
 of all that a token reads there. So a page or a state that is wrong, stale, applied twice or another
-salt's changes the output.
+salt's or adapter's changes the output.
 """
 
 from collections import Counter
@@ -37,6 +37,8 @@ def next_token(read):
 
 
 class Model:
+    adapters = None  # by slot; a draft model has none
+
     def __init__(self, limits, salts):
         self.layout, self.salts = SimpleNamespace(limits=limits), salts
         self.limits, self.cache, self.states = limits, {}, {}
@@ -55,6 +57,8 @@ class Model:
         SEEN["moved back"] += batch.unsure @ recent.rejected if limits.max_drafts else 0
         rows = [range(starts[row], starts[row + 1]) for row in range(batch.counts[0])]
         assert [positions[row[-1]] + 1 for row in rows] == [*batch.context_lengths[: len(rows)]]
+        for i in range(starts[-1] * bool(self.adapters is not None and limits.adapter_slots)):
+            assert self.adapters.get(batch.adapter_slots[i]) is self.salts[slots[i]][1]
         written = [
             (int(batch.ids[i]), bool(limits.rotary_switch and batch.long[i]), self.salts[slots[i]])
             for i in range(starts[-1])
@@ -102,7 +106,7 @@ class Device(Model):
 
     def __init__(self, limits):
         super().__init__(limits, {})
-        self.draft, self.held = Model(limits, self.salts), {}
+        self.draft, self.held, self.adapters = Model(limits, self.salts), {}, {}
         slots = limits.max_num_seqs + 1
         self.recent = Recent(
             np.zeros((slots, ring_size(limits)), np.int32), np.zeros(slots, np.int32)
@@ -124,6 +128,11 @@ class Device(Model):
             )
         return getattr(self, f"_{command.name.lower()}")(*arrays)
 
+    def forget(self):
+        for model in self, self.draft:
+            model.cache, model.states = {}, {}
+        self.held, self.adapters = {}, {}
+
     def _admit(self, packed):
         self.set_pages(packed)
         self.lengths[packed[0]] = packed[1 + sum(table.shape[1] for table in self.tables)]
@@ -138,7 +147,7 @@ class Device(Model):
     def _sample(self, rows, masks):
         tokens, ring, after = [], self.recent.tokens, dict(masks.tolist())
         for row, (index, slot, *counts) in enumerate(rows):
-            depth, later = counts or (0, 0)
+            depth, later = counts[:2] if self.limits.max_drafts else (0, 0)
             length = self.lengths[slot]
             if not depth:
                 draft = ring[slot, length % self.ring]
@@ -189,5 +198,9 @@ class Runner(ModelRunner):
         super().__init__(Device(limits), lambda *_: None)
 
     def admit(self, sequence):
-        self.executor.salts[sequence.slot] = sequence.request.params.cache_salt
+        request = sequence.request
+        self.executor.salts[sequence.slot] = request.params.cache_salt, request.adapter
         super().admit(sequence)
+
+    def write_adapter(self, slot, adapter):
+        self.executor.adapters[slot] = adapter

@@ -19,7 +19,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.compiled import check_two_layers
 from tests.engine.helpers import run_in_process
-from tests.real_shapes import FAMILIES, SPECULATION, widened
+from tests.real_shapes import FAMILIES, SPECULATION, TRAINING, widened
 from tokenloom.engine import StartupError
 from tokenloom.engine.config import EngineConfig
 from tokenloom.engine.models.registry import identify
@@ -71,10 +71,11 @@ def test_every_shipped_config_lowers_for_its_slice_at_full_depth():
 
 
 @pytest.mark.slow
-def test_every_family_and_method_of_speculation_lowers_for_a_tpu_at_real_shapes():
-    command = sys.executable, "-m", "tests.lowered", *FAMILIES, *SPECULATION
+def test_every_family_and_feature_lowers_for_a_tpu_at_real_shapes():
+    names = [*FAMILIES, *SPECULATION, *TRAINING]
+    command = sys.executable, "-m", "tests.lowered", *names
     run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
-    assert run.stdout.split() == [*FAMILIES, *SPECULATION], run.stderr
+    assert run.stdout.split() == names, run.stderr
 
 
 def test_the_search_for_a_widened_matrix_finds_one():

@@ -11,12 +11,17 @@ from safetensors.numpy import load_file, save_file
 from tests import families
 from tests.conftest import SMALL
 from tests.engine.helpers import assert_nothing_is_held, greedy, random_prompts
+from tests.engine.invariance_checks import differing_cuts
 from tests.reference import Reference
 from tokenloom.engine import LLM
 from tokenloom.engine.attention import tpu
+from tokenloom.engine.attention.self_test import Case
 from tokenloom.engine.attention.tpu import TpuAttention
+from tokenloom.engine.config import BatchSize
+from tokenloom.engine.kernels.tpu import attention
 from tokenloom.engine.runner import layout_planner, memory, startup
 from tokenloom.engine.runner.backends import backend_selector, tpu_self_test
+from tokenloom.engine.tools.doctor.invariance import count_differences
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("interpreter")]
 
@@ -99,3 +104,18 @@ def test_a_nan_fails_its_request_and_spares_the_pages_that_others_share(llm, mod
     Reference(model).check_greedy(healthy)
     for result in failed, heir:
         assert "non-finite" in result.choices[0].error
+
+
+def test_batch_invariant(model, monkeypatch):
+    monkeypatch.setattr(memory, "ACCELERATOR_INVARIANT_BATCH", BatchSize(32, 4))
+    with on_a_tpu(model, batch_invariant=True) as llm:
+        assert llm._engine.layout.backend == TpuAttention(8, batch_invariant=True)
+        assert count_differences(llm, [1, 41], new_tokens=3) == 0
+        Reference(model).check_greedy(*llm.generate(random_prompts(0, [13]), greedy(2)))
+
+
+def test_batch_invariant_blocks_of_keys_do_not_move_with_the_window(monkeypatch):
+    monkeypatch.setattr(attention, "MAX_KEYS", 128)
+    case = Case(4, 2, 64, "float32", window=150, sinks=True)
+    assert differing_cuts(TpuAttention(16, batch_invariant=True), case, 330) == 0
+    assert differing_cuts(TpuAttention(16), case, 330) > 0

@@ -12,8 +12,11 @@ from hashlib import sha256
 import openai
 import pytest
 
+from tests.adapters import save_adapter
 from tests.engine.helpers import run_in_process
+from tests.engine.live.conftest import trained
 from tests.server.process import COMMAND, SMALL_FLAGS, serving
+from tests.server.routes.test_admin import check_served, post
 from tokenloom.engine.distributed.roll_call import SILENCE_SECONDS
 
 FLAGS = [*SMALL_FLAGS, "--tensor-parallel-size=4", "--max-num-batched-tokens=4"]
@@ -89,14 +92,32 @@ def test_a_slice_gives_one_devices_replies_and_stops_together(
     assert programs_of("leader") == programs_of("follower") != []
 
 
+def check_updates_and_adapters(leader, reference, folder):
+    """The leader runs in `folder` and the follower does not, so only it finds a relative path."""
+    new, adapted = trained(reference, folder / "new"), save_adapter(reference, folder / "adapter")
+    compiled = leader.metric("tokenloom:compilations_total")
+    post(leader, "/v1/load_lora_adapter", lora_name="a", lora_path="adapter")
+    refused = post(leader, "/update_weights_from_disk", 400, model_path="./new")
+    assert "another host failed" in refused["error"]["message"]
+    check_served(leader, adapted, model="a")
+    post(leader, "/sleep?level=2")
+    post(leader, "/update_weights_from_disk", model_path=str(folder / "new"))
+    post(leader, "/wake_up")
+    check_served(leader, new)
+    assert leader.metric("tokenloom:compilations_total") == compiled
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", ["follower", "leader"])
-def test_a_dead_host_fails_requests_and_ends_the_other(
-    victim, server, piece_model, tmp_path, monkeypatch
+def test_a_slice_takes_updates_and_a_dead_host_ends_the_other(
+    victim, server, piece_model, piece_reference, tmp_path, monkeypatch
 ):
     texts, logprobs = ask(server)
-    with two_hosts(piece_model, tmp_path, monkeypatch) as (leader, follower):
+    flags = ["--enable-admin-routes", "--enable-lora"] * (victim == "follower")
+    with two_hosts(piece_model, tmp_path, monkeypatch, *flags) as (leader, follower):
         assert ask(leader) == (texts, pytest.approx(logprobs, abs=1e-3))  # with no speculation
+        if flags:
+            check_updates_and_adapters(leader, piece_reference, tmp_path)
         endless = {"n": 128, "max_tokens": 500, "extra_body": {"ignore_eos": True}}
         stream = leader.lenient.completions.create(model="m", prompt="a", stream=True, **endless)
         next(stream)
