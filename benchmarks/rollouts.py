@@ -35,9 +35,14 @@ def resident_megabytes() -> int:
 
 
 def update(rounds: int) -> None:
-    """A trainer's float32 arrays, against starting an `LLM` again in the same process."""
+    """A trainer's float32 arrays, against starting again with every program in the cache."""
 
     def restart() -> float:
+        started = time.perf_counter()
+        with server():
+            return time.perf_counter() - started
+
+    def rebuild() -> float:
         started = time.perf_counter()
         with LLM(MODEL):
             return time.perf_counter() - started
@@ -51,7 +56,9 @@ def update(rounds: int) -> None:
     weights = {name: jnp.array(x.detach().numpy()) for name, x in model.named_parameters()}
     del model
     with LLM(MODEL) as llm:
-        alternate("seconds", {"an update": updating, "a warm restart": restart}, rounds)
+        restart()  # fills the cache
+        sides = {"an update": updating, "a warm restart": restart, "a second LLM": rebuild}
+        alternate("seconds", sides, rounds)
         compiled, memory = compilation_count(), {}
         for count in range(1, UPDATES + 1):
             llm.update_weights(weights)

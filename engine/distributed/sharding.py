@@ -228,4 +228,4 @@ def all_to_all_rows(x: Array) -> Array:
 
 def all_gather_columns(x: Array) -> Array:
     """Join the devices' columns: [..., columns / devices] to [..., columns]."""
-    return lax.all_gather(x, AXIS, axis=x.ndim - 1, tiled=True)
+    return lax.all_gather(x, AXIS, axis=x.ndim - 1, tiled=True) if lax.axis_size(AXIS) > 1 else x

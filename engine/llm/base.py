@@ -78,7 +78,7 @@ class BaseLLM:
     def _renderer(self) -> Renderer:
         return Renderer(self._engine.tokenizer, **vars(self._chat_config))
 
-    def _prepare(self, prompts: Prompts, params: Params, lora: Lora) -> list[EngineRequest]:
+    def _prepare(self, prompts: Prompts, params: Params, lora: Lora = None) -> list[EngineRequest]:
         """Checks every prompt first, so that bad input raises before any work is spent."""
         each_prompt = list_prompts(prompts)
         each_params, each_lora = self._for_each(len(each_prompt), params, lora)

@@ -88,16 +88,20 @@ class ArrayReader(SafetensorsReader):
 
     def _load(self, location: Location, spec: Spec) -> Any:
         given: list[Any] = [self._stored[name] for name in location.names]
-        if all(each.is_on_host for each in given):
-            return super()._load(location, spec)
         mesh, target = self._mesh, loading_sharding(self._mesh, spec)
         indexes = [
             None if isinstance(part, slice) and part == slice(None) else np.arange(size)[part]
             for part, size in zip(location.part, location.viewed_shape, strict=True)
         ]
         is_cut = location.transposed or any(each is not None for each in indexes)
+        is_on_host = all(each.is_on_host for each in given)
         if len(given) == 1 and given[0].shape == spec.shape and not is_cut:
-            return _move_to(given[0].array, target)
+            if isinstance(array := given[0].array, np.ndarray):
+                return array
+            if not is_on_host or array.sharding.is_equivalent_to(target, array.ndim):
+                return _move_to(array, target)
+        if is_on_host:
+            return super()._load(location, spec)
         arrays = [
             _move_to(
                 each.array,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..architecture import Architecture
+from ..architecture.specs import Specs
 from ..models.family import Family, Stored
 from ..models.tensors import WeightGroup, specs
 
@@ -24,18 +25,27 @@ class Location(NamedTuple):
         return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
 
 
-def locate(family: Family, arch: Architecture, group: WeightGroup, name: str) -> list[Location]:
-    """List the places where checkpoints of this family may keep the tensor `name`."""
-    module, part = name.split(".")
-    return [
-        _locate(family, arch, group, module, part, stored) for stored in family.spellings(module)
-    ]
+def locate(family: Family, arch: Architecture, group: WeightGroup) -> dict[str, list[Location]]:
+    """List, for each of a group's tensors, where checkpoints of this family may keep it."""
+    tensor_specs = specs(arch, group.kind)
+    return {
+        name: [
+            _locate(family, arch, group, tensor_specs, name, stored)
+            for stored in family.spellings(name.split(".")[0])
+        ]
+        for name in tensor_specs
+    }
 
 
 def _locate(
-    family: Family, arch: Architecture, group: WeightGroup, module: str, part: str, stored: Stored
+    family: Family,
+    arch: Architecture,
+    group: WeightGroup,
+    tensor_specs: Specs,
+    name: str,
+    stored: Stored,
 ) -> Location:
-    tensor_specs = specs(arch, group.kind)
+    module, part = name.split(".")
     spec = tensor_specs[f"{module}.{part}"]
     axis = int(spec.axes[0] == "experts" and tensor_specs[f"{module}.weight"].is_large)  # outputs
     fused = {

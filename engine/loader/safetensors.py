@@ -49,6 +49,7 @@ class SafetensorsReader:
         self._stored = {family.canonical_name(each.name): each for each in tensors}
         self.arch = replace(arch, tied_embeddings=arch.tied_embeddings and self._drop_tied_head())
         self._unused, self._dtypes = set(self._stored), set[str]()
+        self._locations = {group.layer: self._locate(group) for group in weight_groups(self.arch)}
         methods = {
             (group.layer, name): self._check(group, name, spec)
             for group in weight_groups(self.arch)
@@ -64,7 +65,7 @@ class SafetensorsReader:
     def __call__(self, group: WeightGroup) -> Iterator[tuple[str, Any]]:
         fused: Unpacked = {}
         for name, spec in specs(self.arch, group.kind).items():
-            location = self._locate(group, name)
+            location = self._locations[group.layer][name]
             if (method := self._methods.get((group.layer, name))) is None:
                 yield name, self._load(location, spec)
             elif spec.is_large:
@@ -109,9 +110,11 @@ class SafetensorsReader:
             return {name: np.ascontiguousarray(x) for name, x in load(experts[0]).items()}
         return _stack(map(load, experts), len(experts))
 
-    def _locate(self, group: WeightGroup, name: str) -> Location:
-        places = locate(self._family, self.arch, group, name)
-        return next((each for each in places if self._present(each.names[0])), places[0])
+    def _locate(self, group: WeightGroup) -> dict[str, Location]:
+        return {
+            name: next((each for each in places if self._present(each.names[0])), places[0])
+            for name, places in locate(self._family, self.arch, group).items()
+        }
 
     def _present(self, name: str) -> list[str]:
         """The stored tensors that stand for the tensor `name`, were it quantized or not."""
@@ -127,7 +130,7 @@ class SafetensorsReader:
 
     def _check(self, group: WeightGroup, name: str, spec: Spec) -> WeightOnly | None:
         """Check what the checkpoint has for one of our tensors. Returns its method, if any."""
-        location = self._locate(group, name)
+        location = self._locations[group.layer][name]
         matrices = self._find_quantized(location)
         if not any(matrices):
             for stored_name in location.names:

@@ -137,7 +137,6 @@ class Executor(LoadedModel):
         self.mask_words = grammar_word_count(layout.arch.vocab_size)
         no_masks = np.zeros((0, 1 + self.mask_words), np.int32)
         self._no_grammar = {n: self._bitmask(no_masks, n) for n in layout.limits.row_buckets}
-        self._commands = tuple(getattr(self, f"_{command.name.lower()}") for command in Command)
 
     @property
     def updater(self) -> WeightUpdater:
@@ -145,7 +144,7 @@ class Executor(LoadedModel):
         return self._updater
 
     def run(self, command: Command, *arrays: np.ndarray) -> Any:
-        return self._commands[command](*arrays)
+        return _HANDLERS[command](self, *arrays)
 
     def _admit(self, packed: np.ndarray) -> None:
         self.page_tables, self._state = self.programs.admit(packed, self.page_tables, self._state)
@@ -251,3 +250,7 @@ class Executor(LoadedModel):
         words = np.full((rows, self.mask_words), ALL_ONES, np.int32)
         words[masks[:, 0]] = masks[:, 1:]
         return host_to_device(words, NamedSharding(self.layout.mesh, SHARDED))
+
+
+# An executor that held its own bound methods would keep its arrays until a garbage collection.
+_HANDLERS = tuple(getattr(Executor, f"_{command.name.lower()}") for command in Command)

@@ -46,6 +46,9 @@ class Remote:
     def call(self, message):
         return self._client.call(sent(message))
 
+    def stats(self):
+        return sent(self._client.stats())
+
     def info(self):
         return sent(self._client.info())
 

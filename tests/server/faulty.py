@@ -52,7 +52,7 @@ if __name__ == "__main__":
             elif seed == STEP_STALLS:
                 threading.Event().wait()
 
-    before(Sequence, "__init__")(lambda _, r, i: r.params.seed == NO_RECORD and fail())
+    before(Sequence, "__init__")(lambda _, r, *__: r.params.seed == NO_RECORD and fail())
     before(GrammarMatcher, "_next_mask")(lambda g, _: g._prepared.params.seed == NO_MASK and fail())
     before(CompletionWriter, "content")(lambda w, *_: w.wire.seed == NO_REPLY and fail())
     before(GrammarCompiler, "_compile")(lambda _, e, s: e.key[1] == NO_GRAMMAR and fail())

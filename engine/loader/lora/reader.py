@@ -14,7 +14,7 @@ from ...architecture.specs import Spec
 from ...errors import StartupError
 from ...models.family import Family
 from ...models.lora import linear_layers
-from ...models.tensors import WeightGroup, weight_groups
+from ...models.tensors import weight_groups
 from ..config_files import ADAPTER_WEIGHTS
 from ..locate import Location, locate
 from ..tensor_files import FLOATS, StoredTensor, list_tensors
@@ -62,8 +62,9 @@ class _AdapterReader:
     def read(self, read_base: ReadBase) -> Adapter:
         factors: dict[int | None, dict[str, Factors]] = {}
         for group in weight_groups(self._arch):
+            places = locate(self._family, self._arch, group)
             for module, spec in linear_layers(self._arch, group.kind).items():
-                if found := self._factors(group, module, spec):
+                if found := self._factors(places[f"{module}.weight"], module, spec):
                     factors.setdefault(group.layer, {})[module] = found
         self._check_copies(read_base)
         expected = self._family.unused.replace("{layers}", str(len(self._arch.layers)))
@@ -74,8 +75,8 @@ class _AdapterReader:
             raise StartupError("it has no factors for any layer of this model")
         return Adapter(factors)
 
-    def _factors(self, group: WeightGroup, module: str, spec: Spec) -> Factors | None:
-        for location in locate(self._family, self._arch, group, f"{module}.weight"):
+    def _factors(self, places: list[Location], module: str, spec: Spec) -> Factors | None:
+        for location in places:
             if module == "embedding":
                 location = location._replace(shape=spec.shape)
             elif module == "shared_router":

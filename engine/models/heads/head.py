@@ -7,14 +7,13 @@ Given the target's features at position p and the token at p + 1, it predicts th
 from dataclasses import dataclass
 
 from flax import nnx
-from jax import lax
 
 from ....sampling.shapes import Array, Float, Int
 from ...architecture import Architecture, LayerKind
 from ...architecture.specs import Specs, matrix
 from ...attention.cache import PagedCache
 from ...config import Numerics
-from ...distributed.sharding import AXIS, all_gather_columns
+from ...distributed.sharding import all_gather_columns
 from ...layers.linear import make_linear
 from ...layers.norm import Norm
 from ...layers.params import Tensors
@@ -85,4 +84,4 @@ class Merge(nnx.Module):
     ) -> Hidden:
         # Its inputs differ widely in scale, so 8 bits for all of them would lose the small ones.
         y = self.linear(x, num_valid, norm=norm, high_precision=True)
-        return (all_gather_columns(y) if lax.axis_size(AXIS) > 1 else y)[:, : self.size]
+        return all_gather_columns(y)[:, : self.size]

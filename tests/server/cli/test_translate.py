@@ -232,7 +232,7 @@ def test_a_yaml_config_is_read_and_the_line_beats_it(tmp_path, refusals):
     )
     stored = {"model": "a", "port": 1, "served_model_name": ["x", "y"], "max_model_len": 8192}
     stored |= {"enable_prefix_caching": False, "override_generation_config": '{"top_k": 3}'}
-    stored |= {"api_key": ["k"]}
+    stored |= {"api_key": ["k"], "enable_lora": False}
     assert read(f"--config {path}")[0] == stored
     given = {"model": "b", "served_model_name": ["z"], "enable_prefix_caching": True}
     line = f"b --served-model-name z --enable-prefix-caching --config {path}"

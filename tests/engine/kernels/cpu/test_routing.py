@@ -6,6 +6,7 @@ from scipy.special import expit, softmax
 from tests.engine.helpers import needs_cpu_kernels
 from tests.engine.kernels.cpu.helpers import normal
 from tests.engine.kernels.cpu.helpers import three_threads as three_threads
+from tokenloom.engine.config import Numerics
 from tokenloom.engine.kernels.cpu.activation import ClampedSwiglu
 from tokenloom.engine.kernels.cpu.linear import linear, pack
 from tokenloom.engine.kernels.cpu.routing import add_gated, mix, route
@@ -59,7 +60,8 @@ def test_a_router_chooses_as_numpy_does(router, options):
     stored = {"router.weight": np.eye(35, dtype=np.float32), "router.bias": bias}
     stored |= {"router_correction.weight": correction, "expert_scales.weight": scales}
     tensors = {name: stored[name] for name in config.router_specs(35)}
-    weights, ids = jax.jit(lambda x: router(tensors, config)(x, np.int32(40)))(logits)
+    numerics = Numerics("float32", "cpu")
+    weights, ids = jax.jit(lambda x: router(tensors, config, numerics)(x, np.int32(40)))(logits)
     biased = logits.astype(np.float64) + config.router_bias * bias
     expected, best = reference_choices(biased, config, correction, scales)
     np.testing.assert_array_equal(ids[:-1], best[:-1])

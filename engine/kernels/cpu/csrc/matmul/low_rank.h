@@ -64,7 +64,7 @@ class LowRank {
 
  private:
   static constexpr int kTileRows = kRegisters == 1 ? 8 : 4;
-  static constexpr int64_t kRunColumns = 16 * kLanes;
+  static constexpr int64_t kRunColumns = 32 * kLanes;
 
   struct Part {
     int64_t column, width, panel;
@@ -105,65 +105,75 @@ class LowRank {
     return &shrunk_[(index * parts_.size() + part) * rank_];
   }
 
-  // out[r] is the sum over i of x[r][i] * panel[i].
-  __attribute__((noinline)) static void multiply(int count, const float* const* x,
-                                                 const float* panel, int64_t depth, Floats* out) {
+  // For each of `panels` panels, which are `gap` floats apart, row r of `out` gets 16 columns: the
+  // sum over i of x[r][i] * panel[i].
+  __attribute__((noinline)) static void multiply(int count, const float* const* x, int64_t depth,
+                                                 const float* first, int64_t panels, int64_t gap,
+                                                 float* out, int64_t stride) {
     with_constant<kTileRows>(count, [&](auto rows) {
       constexpr int kRows = decltype(rows)::value;
-      Floats sums[kRows];
-      UNROLLED for (int r = 0; r < kRows; ++r) sums[r] = 0.0f;
-      ROLLED for (int64_t i = 0; i < depth; ++i, panel += kLanes) {
-        prefetch<1>(panel, 2048);
-        const Floats column = Floats::load(panel);
-        UNROLLED for (int r = 0; r < kRows; ++r) sums[r] = fma(x[r][i], column, sums[r]);
+      const float* own[kRows];
+      UNROLLED for (int r = 0; r < kRows; ++r) own[r] = x[r];
+      ROLLED for (int64_t panel = 0; panel < panels; ++panel, out += kLanes) {
+        Floats sums[kRows];
+        UNROLLED for (int r = 0; r < kRows; ++r) sums[r] = 0.0f;
+        const float* line = first + panel * gap;
+        ROLLED for (int64_t i = 0; i < depth; ++i, line += kLanes) {
+          prefetch<2>(line, 4096);
+          const Floats column = Floats::load(line);
+          UNROLLED for (int r = 0; r < kRows; ++r) sums[r] = fma(own[r][i], column, sums[r]);
+        }
+        UNROLLED for (int r = 0; r < kRows; ++r) sums[r].store(out + r * stride);
       }
-      UNROLLED for (int r = 0; r < kRows; ++r) sums[r].store(out + r);
     });
   }
 
   void shrink(Rows tile, int64_t part, int64_t panel) {
     if (panel * kLanes >= rank_of(tile, part)) return;
     const float* x[kTileRows];
-    Floats sums[kTileRows];
     for (int r = 0; r < tile.count; ++r) x[r] = x_ + order_[tile.first + r] / copies_ * inputs_;
     const int64_t first_rank = (tile.matrix * parts_.size() + part) * rank_ + panel * kLanes;
-    multiply(tile.count, x, a_ + first_rank * inputs_, inputs_, sums);
-    for (int r = 0; r < tile.count; ++r)
-      sums[r].store(shrunk(tile.first + r, part) + panel * kLanes);
+    multiply(tile.count, x, inputs_, a_ + first_rank * inputs_, 1, 0,
+             shrunk(tile.first, part) + panel * kLanes, parts_.size() * rank_);
   }
 
-  // Gives `base` plus the adapter's term, for the panel that starts at this column of a part.
-  INLINE void adapted(Rows tile, int part, int64_t column, Floats* out) {
-    const Part own = parts_[part];
-    const int64_t rank = rank_of(tile, part);
-    if (rank) {
-      const float* x[kTileRows];
-      for (int r = 0; r < tile.count; ++r) x[r] = shrunk(tile.first + r, part);
-      const int64_t panel = tile.matrix * panels_ + own.panel + column / kLanes;
-      multiply(tile.count, x, b_ + panel * rank_ * kLanes, rank, out);
-    }
-    for (int r = 0; r < tile.count; ++r) {
-      const float* from = base_ + order_[tile.first + r] * columns_ + own.column + column;
-      const Floats base = Floats::load(from, own.width - column);
-      out[r] = rank ? base + out[r] : base;
-    }
+  // Puts the adapter's term for a run of a part's columns in `out`, as [rows][kRunColumns].
+  // Returns null if the adapter leaves this part alone.
+  const float* term(Rows tile, int part, int64_t first, int64_t width, float* out) {
+    const int64_t rank = rank_of(tile, part), gap = rank_ * kLanes;
+    if (!rank) return nullptr;
+    const float* x[kTileRows];
+    for (int r = 0; r < tile.count; ++r) x[r] = shrunk(tile.first + r, part);
+    const int64_t panel = tile.matrix * panels_ + parts_[part].panel + first / kLanes;
+    multiply(tile.count, x, rank, b_ + panel * gap, ceil_div(width, kLanes), gap, out, kRunColumns);
+    return out;
   }
 
   void expand(Rows tile, int part, int64_t first) {
-    const Part own = parts_[part];
-    const bool changes = rank_of(tile, part) || residual_ || activation_ != Activation::kNone;
-    if (!changes && y_ == base_) return;
-    for (int64_t column = first; column < std::min(own.width, first + kRunColumns);
-         column += kLanes) {
-      Floats values[kTileRows], ups[kTileRows];
-      adapted(tile, part, column, values);
-      if (gated_) adapted(tile, 1, column, ups);
-      for (int r = 0; r < tile.count; ++r) {
-        const int64_t at = order_[tile.first + r] * outputs_ + own.column + column;
-        Floats y = gated_ ? activate_gated(values[r], ups[r], activation_, clamp_)
-                          : activate(values[r], activation_);
-        if (residual_) y = Floats::load(residual_ + at, own.width - column) + y;
-        y.store(y_ + at, own.width - column);
+    const int64_t width = std::min(parts_[part].width - first, kRunColumns);
+    const int64_t column = parts_[part].column + first, up = gated_ ? parts_[1].column : 0;
+    float* scratch = thread_scratch(2 * kTileRows * kRunColumns);
+    const float* terms = term(tile, part, first, width, scratch);
+    const float* up_terms =
+        gated_ ? term(tile, 1, first, width, scratch + kTileRows * kRunColumns) : nullptr;
+    const Activation activation = activation_;  // copies, which the stores below cannot alias
+    const Clamp clamp = clamp_;
+    if (!terms && !residual_ && activation == Activation::kNone && y_ == base_) return;
+    for (int r = 0; r < tile.count; ++r) {
+      const int64_t row = order_[tile.first + r];
+      const float* base = base_ + row * columns_ + column;
+      const float* residual = residual_ ? residual_ + row * outputs_ + column : nullptr;
+      float* out = y_ + row * outputs_ + column;
+      for (int64_t at = 0; at < width; at += kLanes) {
+        auto adapted = [&](const float* from, const float* terms) {
+          const Floats y = Floats::load(from + at, width - at);
+          return terms ? y + Floats::load(terms + r * kRunColumns + at) : y;
+        };
+        Floats y = adapted(base, terms);
+        y = up ? activate_gated(y, adapted(base + up, up_terms), activation, clamp)
+               : activate(y, activation);
+        if (residual) y = Floats::load(residual + at, width - at) + y;
+        y.store(out + at, width - at);
       }
     }
   }
