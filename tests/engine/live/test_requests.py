@@ -1,6 +1,7 @@
 """What an update, a pause or a sleep does to requests, and to memory."""
 
 import asyncio
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -210,6 +211,20 @@ def test_closing_fails_an_operation_that_waits(byte_model, new, one_bucket):
         answer.result()
     with pytest.raises(GenerationError, match="closed"):
         llm.sleep()
+
+
+def test_closing_frees_the_devices_without_a_garbage_collection(byte_model, one_bucket):
+    gc.collect()
+    gc.disable()
+    try:
+        before = jax.live_arrays()
+        with LLM(byte_model, **SMALL) as llm:
+            llm.generate(PROMPTS[:1], greedy())
+            cache_bytes = llm._engine.layout.cache_bytes_per_device
+        left = sum(x.nbytes for x in jax.live_arrays()) - sum(x.nbytes for x in before)
+    finally:
+        gc.enable()
+    assert left < cache_bytes / 10
 
 
 def test_a_stream_shows_which_weights_made_each_token(byte_model, new, one_bucket):
