@@ -3,7 +3,6 @@
 Run from the repository's root: python -m benchmarks.ourselves [options http prefix sizes start]
 """
 
-import argparse
 import json
 import os
 import random
@@ -16,7 +15,7 @@ from unittest.mock import patch
 
 from huggingface_hub.constants import HF_HOME
 
-from benchmarks.rounds import MODEL, alternate, server, throughput
+from benchmarks.rounds import MODEL, alternate, run_parts, server, throughput
 from tokenloom.engine import LLM
 from tokenloom.sampling import SamplingParams
 from tokenloom.server.cli.client import RemoteClient
@@ -113,10 +112,4 @@ def start(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (options, http, prefix, sizes, start)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args()
-    for name in given.parts:
-        parts[name](given.rounds)
+    run_parts(__doc__, options, http, prefix, sizes, start)

@@ -3,7 +3,6 @@
 Run from the repository's root: python -m benchmarks.rollouts [update lora invariance]
 """
 
-import argparse
 import json
 import re
 import tempfile
@@ -18,7 +17,7 @@ import jax.numpy as jnp
 from transformers import AutoModelForCausalLM
 
 from benchmarks.ourselves import GREEDY, engine_throughput, random_ids
-from benchmarks.rounds import MODEL, alternate, server
+from benchmarks.rounds import MODEL, alternate, run_parts, server
 from tests.adapters import save_adapter
 from tests.reference import Reference
 from tokenloom.engine import LLM
@@ -110,10 +109,4 @@ def invariance(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (update, lora, invariance)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args()
-    for name in given.parts:
-        parts[name](given.rounds)
+    run_parts(__doc__, update, lora, invariance)

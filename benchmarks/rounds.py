@@ -1,5 +1,6 @@
 """Helpers for A/B benchmarks. The sides alternate, because a shared machine's speed drifts."""
 
+import argparse
 import json
 import statistics
 import tempfile
@@ -42,3 +43,14 @@ def alternate(title: str, sides: Mapping[str, Callable[[], float]], rounds: int)
         medians = {side: statistics.median(figures[side]) for side in (base, name)}
         record = {"title": title, "medians": medians, "ratios": ratios}
         print(json.dumps(record | {"ratio": statistics.median(ratios)}), flush=True)
+
+
+def run_parts(description: str | None, *parts: Callable[[int], None]) -> None:
+    """A script's command line: the parts to run, by their names, and the number of rounds."""
+    named = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", default=list(named))
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+    for name in given.parts:
+        named[name](given.rounds)
