@@ -174,7 +174,8 @@ class UnloadLora:
         check_text("name", self.name)
 
 
-# These take effect between steps, in their order among themselves and among the requests.
+# These take effect between steps, in their order among themselves and among the requests. One
+# that must download files takes its place when it has them.
 Operation = (
     UpdateWeights | Pause | Resume | Sleep | WakeUp | ResetPrefixCache | LoadLora | UnloadLora
 )

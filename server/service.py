@@ -50,7 +50,8 @@ class Job:
     inputs: InputOptions = field(default_factory=InputOptions)
     # The route's own names for the prompt and the options, which its errors must use.
     wire_names: Mapping[str, str] = field(default_factory=dict)
-    rids: Sequence[str] = ()  # the client's own name for each prompt's request, if it gave any
+    adapters: Sequence[str | None] = ()  # for each prompt, in place of `model`
+    rids: Sequence[Sequence[str]] = ()  # the client's own names for each prompt's request
 
 
 class Accepted(NamedTuple):
@@ -64,6 +65,7 @@ class Service:
         self, engine: EngineClient, tokenizer: Tokenizer | None, model: str, flags: ServerConfig
     ) -> None:
         self.engine, self.info, self.tokenizer = engine, engine.info(), tokenizer
+        self.flags = flags
         self.names = list(dict.fromkeys(flags.served_model_name or [model]))
         for name in set(self.names) & set(engine.stats().adapters):
             raise StartupError(f"--lora-modules: {name!r} is the name of the base model")
@@ -78,7 +80,6 @@ class Service:
         self._logprob_failures = 0
         # What /abort_request may call each request. It is kept only where that route is served.
         self._rids = WeakKeyDictionary[RequestState, set[str | None]]()
-        self._keeps_rids = flags.enable_admin_routes
         self._large_threads = ThreadPoolExecutor(2, "tokenloom-large")
 
     @property
@@ -98,15 +99,20 @@ class Service:
         """Bad input is refused here, before any header is sent."""
         if (model := self.model_name(job.model)) not in self.names:
             job = replace(job, inputs=replace(job.inputs, lora=model))
+        for name in filter(None, dict.fromkeys(job.adapters)):
+            self.model_name(name)
         with _renaming_fields(job) as names, self.place_in_queue(job):
             requests, expected = await self.off_loop(lambda: self._prepare(job, names), client)
+            for index, name in enumerate(job.adapters):
+                if name and name not in self.names:
+                    requests[index] = replace(requests[index], lora=name)
             if requests[0].params.structured_outputs:
                 compiling = self._inputs.compile_grammars_async(requests)
                 requests = await while_connected(compiling, client.receive)
         unenforced = grammar.unenforced if (grammar := requests[0].grammar) else ()
         events = EventStream(self.engine, requests)
-        for index, request in enumerate(events.requests if self._keeps_rids else ()):
-            self._rids[request] = {request_id.get(), *job.rids[index : index + 1]}
+        for index, request in enumerate(events.requests if self.flags.enable_admin_routes else ()):
+            self._rids[request] = {request_id.get(), *(job.rids[index] if job.rids else ())}
         return Accepted(events, expected, unenforced)
 
     async def tokenize(self, job: Job, client: fastapi.Request) -> list[int]:

@@ -53,10 +53,11 @@ def pytest_runtest_protocol(item):
     """Real models, tests marked `optimised` and all on an accelerator are compiled as for users.
 
     The rest skip LLVM's optimiser, and their engines' steps skip XLA's fusion emitters too. Those
-    two would take most of the suite's time.
+    two would take most of the suite's time. Only the tests of live weights compile for updates.
     """
     import jax
 
+    from tokenloom.engine.runner import startup
     from tokenloom.engine.runner.programs.on_mesh import _COMPILER_OPTIONS
 
     marked = item.get_closest_marker("real_model") or item.get_closest_marker("optimised")
@@ -65,7 +66,10 @@ def pytest_runtest_protocol(item):
     os.environ[UNOPTIMISED.upper()] = str(int(quick))
     if HAS_OLD_EMITTERS:
         _COMPILER_OPTIONS["cpu"]["xla_cpu_use_fusion_emitters"] = not quick
-    return (yield)
+    with pytest.MonkeyPatch.context() as patch:
+        if quick and item.path.parent.name != "live":
+            patch.setattr(startup, "precompile_updates", lambda *_: None)
+        return (yield)
 
 
 @pytest.fixture

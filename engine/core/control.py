@@ -38,6 +38,10 @@ class PendingOperation:
     answer: Future[Any]
     opened: Any = None  # the checked weights or adapter that the message names
 
+    @property
+    def is_opening(self) -> bool:
+        return isinstance(self.message, UpdateWeights | LoadLora) and self.opened is None
+
 
 def settle(answer: Future[Any], result: Any) -> None:
     """Gives an answer its result or error, unless it was cancelled or the engine has stopped."""
@@ -97,7 +101,7 @@ class Controller:
             return False
         # Requests that are stopped already cannot finish, so they are kept.
         waits = getattr(first.message, "mode", None) == "wait" and self.can_step
-        return first.answer.done() or not waits
+        return first.answer.done() or not (waits or first.is_opening)
 
     def run_due_operation(self) -> None:
         operation, *later = self._queue.values()
@@ -178,6 +182,8 @@ class Controller:
             core.end(core.unfinished_ids, EngineUnavailableError(stats.refusal))
             # The cause may hold a path, so only the caller is told it.
             raise GenerationError(f"{stats.refusal} ({first_line(error)})") from None
+        if scheduler.default_adapter and not source.adapter:
+            logger.warning("The model had an adapter. The update has none, so none applies now.")
         scheduler.default_adapter = source.adapter
         for sequence in scheduler.waiting:
             sequence.restart_prompt_logprobs()

@@ -1,6 +1,7 @@
 """The engine's one thread, and the `EngineClient` that reaches it within this process."""
 
 import logging
+import os
 import random
 import threading
 from collections import defaultdict
@@ -67,8 +68,8 @@ class EngineLoop:
         self._lock = threading.RLock()
         self._unfinished: dict[RequestId, tuple[Sink, set[int]]] = {}
         self._unanswered: set[Future[Any]] = set()
-        # Files are opened and checked on this thread, so that steps go on meanwhile.
-        self._updater, self._opener = updater, ThreadPoolExecutor(1, "tokenloom-open")
+        # Files are opened and checked on these threads, so that steps go on meanwhile.
+        self._updater, self._opener = updater, ThreadPoolExecutor(16, "tokenloom-open")
         self._seconds_in_step: int | None = None
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
@@ -121,20 +122,28 @@ class EngineLoop:
                     if isinstance(message, AbortRequests):
                         self._inbox.put(_Inbound(ended=(message, answer)))
                     else:
-                        self._opener.submit(self._open, message, answer)
+                        self._start(PendingOperation(message, answer))
         return answer
 
-    def _open(self, message: Operation, answer: Future[Any]) -> None:
-        operation = PendingOperation(message, answer)
+    def _start(self, operation: PendingOperation) -> None:
+        """It takes its place in the order now, unless later requests would wait for a download."""
+        joins_later = _may_download(operation.message)
+        if not joins_later:
+            self._inbox.put(_Inbound(operation=operation))
+        if operation.is_opening:
+            self._opener.submit(self._open, operation, joins_later)
+
+    def _open(self, operation: PendingOperation, joins_now: bool) -> None:
+        message = operation.message
         try:
             if isinstance(message, UpdateWeights):
                 operation.opened = self._updater.open(message.source)
             elif isinstance(message, LoadLora):
                 operation.opened = self._updater.open_adapter(message.path)
         except Exception as error:
-            settle(answer, error)
-        else:
-            self._inbox.put(_Inbound(operation=operation))
+            settle(operation.answer, error)
+            joins_now = False
+        self._inbox.put(_Inbound(operation=operation if joins_now else None))  # it wakes the loop
 
     def info(self) -> EngineInfo:
         return self._info
@@ -235,6 +244,12 @@ class EngineLoop:
                 self._seconds_in_step = seconds + 1
                 if seconds >= timeout:
                     self.fail(f"a step has taken over {timeout} s (--step-timeout)")
+
+
+def _may_download(message: Operation) -> bool:
+    if isinstance(message, UpdateWeights):
+        return isinstance(message.source, str) and not os.path.isdir(message.source)
+    return isinstance(message, LoadLora) and not os.path.isdir(message.path)
 
 
 def _source_of(compiled: Future[Grammar]) -> GrammarSource:

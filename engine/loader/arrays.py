@@ -123,7 +123,8 @@ def _given(name: Any, array: Any) -> _GivenTensor:
         if not hasattr(array, "__dlpack__"):
             raise StartupError(f"the tensor {name} is a {type(array).__name__}, not an array")
         try:
-            array = jnp.from_dlpack(array)
+            # torch does not export a tensor that requires gradients.
+            array = jnp.from_dlpack(array.detach() if hasattr(array, "detach") else array)
         except Exception as error:  # each library raises its own type
             raise StartupError(f"cannot read the tensor {name}: {first_line(error)}") from None
     if isinstance(array, jax.Array) and array.is_deleted():
@@ -138,9 +139,11 @@ def _unchanged(array: Any) -> Any:
 def _move_to(array: Any, target: NamedSharding) -> Array:
     source = getattr(array, "sharding", None)
     if isinstance(source, NamedSharding):
-        if not array.is_fully_addressable:  # this engine has only the devices of its own host
-            whole = _reshard(NamedSharding(source.mesh, REPLICATED))(array)
-            return _move_to(whole.addressable_data(0), target)
+        # From other devices, `device_put` would go through the host, and leave a copy there.
+        if source.device_set != target.device_set:
+            if not source.is_fully_replicated:
+                array = _reshard(NamedSharding(source.mesh, REPLICATED))(array)
+            return _move_to(array.addressable_data(0), target)
         # On the same devices in the same order, `device_put` would reshard through the host.
         is_same_order = _devices_of(source) == _devices_of(target)
         if is_same_order and not source.is_equivalent_to(target, array.ndim):

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from ...sampling.shapes import Array
 from ..architecture import Architecture, LayerKind
+from ..architecture.specs import Spec
 from ..config import Numerics
 from ..distributed.sharding import (
     SHARDED,
@@ -155,7 +156,9 @@ def precompile_updates(arch: Architecture, numerics: Numerics, mesh: Mesh) -> No
 
     Loading has compiled it only for the dtypes of the checkpoint.
     """
-    for kind, dtype in product(dict.fromkeys([None, *arch.layers]), ("float32", "bfloat16")):
+    # The dtypes of the matrices, and of the norms and biases.
+    mixes = ("float32", "float32"), ("bfloat16", "bfloat16"), ("bfloat16", "float32")
+    for kind, (matrices, vectors) in product(dict.fromkeys([None, *arch.layers]), mixes):
         methods = methods_of(arch, kind).values()
         if any(not isinstance(method, Int8) for method in methods):
             continue  # only a checkpoint in the same format can replace these
@@ -164,12 +167,18 @@ def precompile_updates(arch: Architecture, numerics: Numerics, mesh: Mesh) -> No
             tensors = {
                 name: jax.ShapeDtypeStruct(
                     spec.shape,
-                    own or ("float32" if name.endswith(".scale") else dtype),
+                    own or _float_dtype(name, spec, matrices, vectors),
                     sharding=loading_sharding(mesh, spec),
                 )
                 for name, (spec, own, _) in form.items()
             }
             _assemble.lower(tensors, arch, kind, numerics, mesh).compile()
+
+
+def _float_dtype(name: str, spec: Spec, matrices: str, vectors: str) -> str:
+    if name.endswith(".scale"):
+        return "float32"
+    return matrices if len(spec.shape) > 1 else vectors
 
 
 def abstract_weights(arch: Architecture, numerics: Numerics, mesh: Mesh) -> Weights:

@@ -27,7 +27,7 @@ from .config_files import (
 from .download import ModelFiles, is_url
 from .lora import NO_ROOM, check_fits, lora_shape
 from .lora.options import AdapterOptions
-from .lora.reader import read_adapter
+from .lora.reader import ReadBase, read_adapter
 from .manifest import MANIFEST, UNFINISHED, WEIGHTS, Manifest
 from .orbax import OrbaxReader
 from .quantization.config import read_quantization, refuse
@@ -105,26 +105,32 @@ class Checkpoint:
         if (files := self.adapter_files) is None:
             return None
         with _naming_adapter(files.model):
-            return read_adapter(files.folder, self.family, self.arch, self._read_table)
+            return read_adapter(files.folder, self.family, self.arch, self.read_table)
 
     @functools.cached_property
     def lora(self) -> LoraShape | None:
         return lora_shape(self._config, self.family, self.arch, self.adapter)
 
-    def open_adapter(self, path: str) -> Adapter:
-        """Reads another adapter for this model, from a folder or the hub."""
+    def open_adapter(self, path: str, read_table: ReadBase | None = None) -> Adapter:
+        """Reads another adapter, from a folder or the hub. `read_table` is a later update's."""
         with _naming_adapter(path):
             if self.lora is None:
                 raise StartupError(NO_ROOM)
             files = ModelFiles(EngineConfig(model=path))
-            adapter = read_adapter(files.folder, self.family, self.arch, self._read_table)
+            read_table = read_table or self.read_table
+            adapter = read_adapter(files.folder, self.family, self.arch, read_table)
             check_fits(adapter, self.lora)
         return adapter
 
-    def _read_table(self, module: str) -> np.ndarray | None:
+    def read_table(self, module: str) -> np.ndarray | None:
+        """The embeddings or the head, if they are stored as floats and can still be read."""
         if self._dummy:
             return None
-        tensors = dict(self.reader()(weight_groups(self.arch)[0]))
+        reader = self.reader()
+        try:
+            tensors = dict(reader(weight_groups(self.arch)[0]))
+        except StartupError:  # a trainer deletes its old checkpoints
+            return None
         table = tensors.get(f"{module}.weight", tensors["embedding.weight"])
         return table if table.dtype.name in FLOATS else None
 

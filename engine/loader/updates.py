@@ -15,12 +15,14 @@ from .arrays import ArrayReader
 from .assemble import Reader
 from .checkpoint import Checkpoint
 from .lora import check_fits
+from .lora.reader import ReadBase
 
 
 class WeightSource(NamedTuple):
     read: Reader
     path: str | None = None  # `None` for arrays in memory
     adapter: Adapter | None = None  # the one that is saved with them
+    read_table: ReadBase = lambda _: None  # arrays are not kept
 
 
 def open_update(
@@ -55,7 +57,7 @@ def open_update(
     reader.matrix_dtypes()  # a converted checkpoint's groups are checked only on demand
     if adapter := checkpoint.adapter:
         check_fits(adapter, served.lora)
-    return WeightSource(reader, source, adapter)
+    return WeightSource(reader, source, adapter, checkpoint.read_table)
 
 
 def _unquantized(arch: Architecture) -> Architecture:

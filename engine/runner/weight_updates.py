@@ -13,6 +13,7 @@ from ..distributed.multihost import Hosts
 from ..errors import StartupError, first_line
 from ..loader.assemble import assemble_group, read_group
 from ..loader.checkpoint import Checkpoint
+from ..loader.lora.reader import ReadBase
 from ..loader.updates import WeightSource, open_update
 from ..models.tensors import WeightGroup, weight_groups
 from .layout import Leaves, ModelLayout
@@ -31,6 +32,7 @@ class WeightUpdater:
     ) -> None:
         self._config, self._served, self._layout, self._hosts = config, served, layout, hosts
         self.incoming: WeightSource | None = None  # what `load` will read
+        self._read_table: ReadBase | None = None  # that of the last update
 
     def open(self, source: str | Mapping[str, Any]) -> WeightSource:
         try:
@@ -41,7 +43,7 @@ class WeightUpdater:
 
     def open_adapter(self, path: str) -> Adapter:
         try:
-            return self._served.open_adapter(path)
+            return self._served.open_adapter(path, self._read_table)
         except StartupError as error:
             raise InvalidRequestError("path", str(error)) from None
 
@@ -54,11 +56,17 @@ class WeightUpdater:
         return self.on_all_hosts(open_own)
 
     def load(self, groups: list[Leaves]) -> Exception | None:
-        """Refills each group's list. Its old arrays go first, to make room for the new ones."""
+        """Refills each group's list.
+
+        All the old arrays go first. So the embeddings and the head, which may be far larger than a
+        layer, are loaded in the layers' room.
+        """
         source, self.incoming = self.incoming, None
         assert source is not None
-        for group, leaves in zip(weight_groups(self._layout.arch), groups, strict=True):
+        self._read_table = source.read_table
+        for leaves in groups:
             free(leaves)
+        for group, leaves in zip(weight_groups(self._layout.arch), groups, strict=True):
             if error := self._load_group(source, group, leaves):
                 return error
         return None

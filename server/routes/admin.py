@@ -29,11 +29,27 @@ from ..http.responses import json_response, while_connected
 from ..protocol.base import WireModel, report_ignored
 from ..service import CurrentService, Service
 
-router = APIRouter()
+
+async def _refuse_other_sites(client: fastapi.Request, service: CurrentService) -> None:
+    """With no key, any page in a local browser could send these routes a plain POST."""
+    origin, flags = client.headers.get("origin"), service.flags
+    own = f"{client.url.scheme}://{client.url.netloc}"
+    if origin and not flags.api_key and not {origin, "*"} & {own, *flags.allowed_origins}:
+        raise ApiError(403, "pages of other sites may not do this; see --allowed-origins")
+
+
+router = APIRouter(dependencies=[fastapi.Depends(_refuse_other_sites)])
 
 _MODE = "Earlier requests finish first (wait), end (abort), or are recomputed later (keep)."
 Mode = Annotated[PauseMode | None, Query(description=_MODE)]
-_WIRE_NAMES = {"source": "model_path", "name": "lora_name", "path": "lora_path"}
+_TAGS = "With weights alone, it sleeps on: an update allocates those."
+Tags = list[Literal["weights", "kv_cache"]] | None
+_WIRE_NAMES = {
+    "source": "model_path",
+    "version": "weight_version",
+    "name": "lora_name",
+    "path": "lora_path",
+}
 
 
 class ModeBody(WireModel):
@@ -42,6 +58,10 @@ class ModeBody(WireModel):
 
 class SleepBody(ModeBody):
     level: int | None = Field(None, description="1 frees the cache, and 2 the weights too.")
+
+
+class WakeUpBody(WireModel):
+    tags: Tags = Field(None, description=_TAGS)
 
 
 class UpdateBody(ModeBody):
@@ -102,9 +122,14 @@ async def pause(
     service: CurrentService,
     body: ModeBody | None = None,
     mode: Mode = None,
+    wait_for_inflight_requests: Annotated[bool, Query(description="False is mode abort.")] = True,
+    clear_cache: Annotated[bool, Query(description="Also reset the prefix cache.")] = False,
 ) -> Response:
     """Runs no step until /resume. Later requests queue."""
+    mode = mode or ("wait" if wait_for_inflight_requests else "abort")
     await _ask(service, client, Pause, _mode(mode, body))
+    if clear_cache:
+        await _ask(service, client, ResetPrefixCache)
     return _done(body, status="paused")
 
 
@@ -133,15 +158,14 @@ async def sleep(
 async def wake_up(
     client: fastapi.Request,
     service: CurrentService,
-    tags: Annotated[
-        list[Literal["weights", "kv_cache"]] | None,
-        Query(description="With weights alone, it sleeps on: an update allocates those."),
-    ] = None,
+    body: WakeUpBody | None = None,
+    tags: Annotated[Tags, Query(description=_TAGS)] = None,
 ) -> Response:
     """Allocates the cache again."""
+    tags = (body and body.tags) or tags
     if not tags or "kv_cache" in tags:
         await _ask(service, client, WakeUp)
-    return _done()
+    return _done(body)
 
 
 @router.get("/is_sleeping")

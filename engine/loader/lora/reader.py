@@ -1,5 +1,6 @@
 """Reads the tensors that peft saves, as factors of our own modules."""
 
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +20,8 @@ from ..config_files import ADAPTER_WEIGHTS
 from ..locate import Location, locate
 from ..tensor_files import FLOATS, StoredTensor, list_tensors
 from .options import AdapterOptions
+
+logger = logging.getLogger(__name__)
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<part>[AB])(\.weight)?")
@@ -147,6 +150,11 @@ class _AdapterReader:
                     raise StartupError(
                         f"{copy.name} differs from the base model's, and an adapter cannot replace "
                         "a tensor (save_embedding_layers); merge it into its base, and serve that"
+                    )
+                if base is None:
+                    logger.warning(
+                        "The adapter's %s is not applied, and cannot be compared with the base's",
+                        copy.name,
                     )
 
 

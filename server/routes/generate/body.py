@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from ....sampling.errors import InvalidRequestError
+from ....sampling.errors import InvalidRequestError, invalid
 from ...protocol.prompt_fields import TruncationField
 from ...protocol.response_format import PeerConstraints, StructuredFields
 from ...protocol.sampling_fields import (
@@ -29,8 +29,12 @@ class NestedParams(SamplingFields, PeerConstraints):
 
 class GenerateBody(SamplingFields, StructuredFields, TruncationField):
     model: str | None = Field(None, description="A name from /v1/models.")
-    lora_path: str | None = Field(None, description="In place of model: a loaded adapter's name.")
-    rid: str | list[str] | None = Field(None, description="An id for the result, or one for each.")
+    lora_path: str | list[str | None] | None = Field(
+        None, description="A loaded adapter's name, or one for each prompt."
+    )
+    rid: str | int | list[str | int] | None = Field(
+        None, description="An id for the result, or one for each."
+    )
     prompt: str | list[str] | None = Field(None, description="Text, in the flat form.")
     text: str | list[str] | None = Field(None, description="Text, in the nested form.")
     input_ids: list[int] | list[list[int]] | None = Field(None, description="In place of text.")
@@ -61,11 +65,19 @@ class GenerateBody(SamplingFields, StructuredFields, TruncationField):
         is_list = isinstance(value, list) and bool(value) and not isinstance(value[0], int)
         return given[0], value if is_list else [value], is_list
 
-    def rids(self) -> list[str]:
-        count = len(self.prompts()[1])
-        if isinstance(self.rid, list) and len(self.rid) != count:
-            raise InvalidRequestError("rid", f"rid has {len(self.rid)} entries for {count} prompts")
-        return [self.rid] * count if isinstance(self.rid, str) else self.rid or []
+    def rids(self) -> list[list[str]]:
+        """For each prompt, its one id or those of its choices."""
+        rids, count = self._for_each_prompt("rid"), len(self.prompts()[1])
+        each = len(rids) // count or 1
+        return [list(map(str, rids[at : at + each])) for at in range(0, len(rids), each)]
+
+    def _for_each_prompt(self, field: str) -> list[Any]:
+        value, count = getattr(self, field), len(self.prompts()[1])
+        if not isinstance(value, list):
+            return [] if value is None else [value] * count
+        if len(value) % count if field == "rid" else len(value) != count:
+            raise invalid(field, f" has {len(value)} entries for {count} prompts")
+        return value
 
     def to_job(self) -> Job:
         refuse_unsupported(self)
@@ -86,7 +98,8 @@ class GenerateBody(SamplingFields, StructuredFields, TruncationField):
         field, prompts, _ = self.prompts()
         options, names = merge_spellings(spellings)
         return Job(
-            model=self.lora_path or self.model,
+            model=self.model,
+            adapters=self._for_each_prompt("lora_path"),
             prompts=prompts,
             options=options,
             inputs=self.input_options(

@@ -54,8 +54,9 @@ class GenerateWriter:
         last = shown[-1]
         request, index = last.request, self._index(last.request, last.choice)
         count = len(so_far) - (last.token_id is None)  # only a last event can lack a token
+        rids = self._rids[self._prompt_index[request]] if self._rids else [f"{self._id}-{index}"]
         meta = {
-            "id": self._rids[self._prompt_index[request]] if self._rids else f"{self._id}-{index}",
+            "id": rids[last.choice % len(rids)],
             "prompt_tokens": len(request.prompt),
             "completion_tokens": count,
             "cached_tokens": request.cached_tokens,

@@ -40,7 +40,8 @@ def interrupted(llm, message, prompts=PROMPTS, params=None, steps=6):
         step(deliver)
         if stepping.call_count == steps:
             answers.append(client.call(message))
-            wait_until(lambda: client._inbox.qsize() or answers[0].done())
+            opening = isinstance(message, UpdateWeights)  # a second message says that it is open
+            wait_until(lambda: client._inbox.qsize() > opening or answers[0].done())
             sent.set()
 
     with patch.object(core, "step", side_effect=counting) as stepping, ThreadPoolExecutor() as pool:
@@ -126,6 +127,38 @@ def test_an_update_that_is_cancelled_while_it_waits_changes_nothing(live, new, b
         assert answer.cancel()
         live._client.call(AbortRequests())
     byte_reference.check_greedy(*live.generate(PROMPTS[:1], greedy()))
+
+
+@contextmanager
+def slow_to_open(llm, source):
+    """An update opens `source` when the block ends, whatever it was asked for."""
+    updater, released = llm._client._updater, threading.Event()
+    opening = updater.open
+    with patch.object(updater, "open", lambda _: released.wait(60) and opening(source)):
+        try:
+            yield
+        finally:
+            released.set()
+
+
+@pytest.mark.parametrize("mode", ["wait", "abort"])
+def test_a_request_that_follows_an_update_gets_its_weights(mode, live, new, new_model):
+    with ThreadPoolExecutor() as pool, slow_to_open(live, str(new_model)):
+        answer = live._client.call(UpdateWeights(new_model, mode))
+        results = pool.submit(live.generate, PROMPTS[:1], greedy())
+        wait_until(lambda: live._client.core.held_back)
+    new.check_greedy(*results.result())
+    assert results.result()[0].weight_version == answer.result()
+
+
+def test_a_download_holds_back_no_request_and_no_operation(live, new, new_model, byte_reference):
+    with slow_to_open(live, str(new_model)):
+        answer = live._client.call(UpdateWeights("some/model"))
+        live.reset_prefix_cache()
+        byte_reference.check_greedy(*live.generate(PROMPTS[:1], greedy()))
+        assert not answer.done()
+    answer.result()
+    new.check_greedy(*live.generate(PROMPTS[:1], greedy()))
 
 
 def test_an_update_that_fails_midway_leaves_it_refusing_work_until_a_whole_one(live, new):

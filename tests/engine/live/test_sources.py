@@ -1,5 +1,6 @@
 """What `update_weights` takes and refuses. transformers says what the new weights should give."""
 
+import gc
 import shutil
 from unittest.mock import patch
 
@@ -8,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests import families
 from tests.conftest import SMALL
 from tests.engine.helpers import greedy, random_prompts, run_in_process, slow
 from tests.engine.live.conftest import arrays_of, trained
 from tests.reference import Reference
-from tests.tiny import edit_json
+from tests.tiny import SHAPE, edit_json
 from tokenloom.engine import LLM
 from tokenloom.engine.distributed.compilations import compilation_count
 from tokenloom.engine.loader import arrays, assemble
@@ -45,7 +47,7 @@ def test_an_update_compiles_nothing_and_clears_the_cache(form, live, new, new_mo
         "numpy": lambda: arrays_of(new),
         "jax": lambda: jax.tree.map(jnp.asarray, arrays_of(new)),
         "sharded": lambda: jax.tree.map(lambda x: spread(x, mesh), arrays_of(new)),
-        "torch": new.model.state_dict,
+        "torch": lambda: dict(new.model.named_parameters()),
     }[form]()
     replies(live)
     compiled = compilation_count()
@@ -56,6 +58,13 @@ def test_an_update_compiles_nothing_and_clears_the_cache(form, live, new, new_mo
         assert result.weight_version == result.choices[0].weight_version == version
     assert compilation_count() == compiled
     assert live.update_weights(source) == version + 1 == live.weight_version
+
+
+def test_bfloat16_matrices_with_float32_norms_compile_nothing(live, new):
+    given = {n: x.astype(jnp.bfloat16) if x.ndim > 1 else x for n, x in arrays_of(new).items()}
+    compiled = compilation_count()
+    live.update_weights(given)
+    assert compilation_count() == compiled
 
 
 def test_the_caller_keeps_its_arrays_and_may_overwrite_them(live, new):
@@ -110,6 +119,7 @@ def test_arrays_move_from_device_to_device(family, family_model, one_bucket, tmp
         jax.make_mesh((2, 2), ("fsdp", "tp")),
         Mesh(devices[3::-1], ("x",)),
         Mesh(devices[:1], ("x",)),
+        Mesh(devices[2:4], ("x",)),
     ]
     settings = SMALL | {"tensor_parallel_size": 4}
     with (
@@ -118,7 +128,7 @@ def test_arrays_move_from_device_to_device(family, family_model, one_bucket, tmp
         patch.object(arrays, "HOST_PLATFORMS", ()),
     ):
         for mesh, reference in zip(
-            meshes[: 3 if family == "llama" else 1], [new, base, new], strict=False
+            meshes[: 4 if family == "llama" else 1], [new, base, new, base], strict=False
         ):
             given = {name: spread(x, mesh) for name, x in arrays_of(reference).items()}
             with patch.object(assemble, "host_to_device", side_effect=AssertionError):
@@ -131,22 +141,30 @@ def test_arrays_move_from_device_to_device(family, family_model, one_bucket, tmp
             assert compilation_count() == compiled
 
 
-def test_an_update_needs_room_for_one_weight_group_at_most(live, new):
+def test_an_update_needs_room_for_one_layer_at_most(one_bucket, tmp_path):
     def held():
         return sum(array.nbytes for array in jax.live_arrays())
 
     def measuring(*args):
         module = assemble.assemble_group(*args)
-        peaks.append(held() + sum(x.nbytes for x in args[0].values() if x.is_deleted()))
+        peaks.append(held())
         return module
 
-    given, peaks, before = arrays_of(new), [], held()
-    with patch("tokenloom.engine.runner.weight_updates.assemble_group", measuring):
-        live.update_weights(given)
+    model = LlamaForCausalLM(LlamaConfig(**SHAPE | {"num_hidden_layers": 6}, vocab_size=1400))
+    model.config.save_pretrained(tmp_path)
+    given, peaks = {name: x.numpy() for name, x in model.state_dict().items()}, []
     layer = sum(array.nbytes for name, array in given.items() if ".layers.0." in name)
-    assert len(peaks) == 3
+    assert given["lm_head.weight"].nbytes > 2 * layer
+    with (
+        LLM(tmp_path, load_format="dummy", **SMALL) as llm,
+        patch("tokenloom.engine.runner.weight_updates.assemble_group", measuring),
+    ):
+        gc.collect()
+        before = held()
+        llm.update_weights(given)
+        assert held() <= before
+    assert len(peaks) == 7
     assert before < max(peaks) <= before + layer
-    assert held() <= before
 
 
 def test_a_wrong_update_changes_nothing(live, new, new_model, piece_model, tmp_path):

@@ -20,6 +20,7 @@ from tests.engine.helpers import (
     running_out_of_pages,
     wait_until,
 )
+from tests.engine.live.conftest import arrays_of, trained
 from tests.tiny import edit_json
 from tokenloom.engine import LLM, StartupError
 from tokenloom.engine.distributed.compilations import compilation_count
@@ -167,6 +168,29 @@ def test_tensors_that_cannot_be_applied_are_refused(lora_llm, llm, byte_referenc
         refused(message)
     file.rename(tmp_path / "adapter_model.bin")
     refused("only safetensors")
+
+
+def test_saved_tables_are_compared_with_the_latest_weights(
+    lora_llm, byte_model, byte_reference, tmp_path, caplog
+):
+    new = trained(byte_reference, tmp_path / "new")
+    save_adapter(byte_reference, tmp_path / "stale", target_modules=["lm_head"])
+    expected = save_adapter(new, tmp_path / "fresh", target_modules=["lm_head"])
+    try:
+        lora_llm.update_weights(tmp_path / "new")
+        with pytest.raises(InvalidRequestError, match="differs from the base"):
+            lora_llm.load_lora("x", tmp_path / "stale")
+        lora_llm.load_lora("x", tmp_path / "fresh")
+        assert "cannot be compared" not in caplog.text
+        shutil.rmtree(tmp_path / "new")
+        lora_llm.load_lora("x", tmp_path / "fresh", replace=True)
+        lora_llm.update_weights(arrays_of(new))
+        lora_llm.load_lora("x", tmp_path / "fresh", replace=True)
+        assert caplog.text.count("cannot be compared") == 2
+        expected.check_greedy(*lora_llm.generate(PROMPTS[:1], greedy(), lora="x"))
+        lora_llm.unload_lora("x")
+    finally:
+        lora_llm.update_weights(byte_model)
 
 
 def test_room_can_be_kept_on_some_modules_only(byte_model, folder, references, one_bucket):

@@ -89,6 +89,16 @@ def test_they_need_the_flag_and_the_key(served, byte_model, tmp_path):
         run_in_process("serve", byte_model, "--enable-admin-routes", "--host=0.0.0.0", "--port=0")
 
 
+def test_with_no_key_other_sites_are_refused(byte_model, tmp_path):
+    flags = "--enable-admin-routes", "--allowed-origins", "https://ours.example"
+    with hosting("m", tmp_path, *flags, scripted=ScriptedEngine(byte_model)) as server:
+        for method, path in ROUTES:
+            reply = server.http.request(method, path, headers={"origin": "https://other.example"})
+            assert reply.status_code == 403
+        for origin in "https://ours.example", str(server.http.base_url).rstrip("/"):
+            assert server.http.get("/is_sleeping", headers={"origin": origin}).status_code == 200
+
+
 def test_every_protocol_reports_the_new_version(served, folder, references):
     compiled = served.metric("tokenloom:compilations_total")
     done = post(served, "/update_weights_from_disk", model_path=str(folder / "new"))
@@ -107,6 +117,9 @@ def test_bad_input_is_a_400_that_names_its_field(served, piece_model, references
         ("/update_weights_from_disk", {"model_path": str(piece_model)}, "model_path"),
         ("/update_weights_from_disk", {"model_path": ""}, "model_path"),
         ("/update_weights_from_disk", {"mode": "keep"}, "model_path"),
+        ("/update_weights_from_disk", {"model_path": "x", "weight_version": -1}, "weight_version"),
+        ("/generate", {"text": ["a", "b"], "lora_path": ["a"]}, "lora_path"),
+        ("/generate", {"text": ["a", "b"], "rid": ["a"]}, "rid"),
         ("/pause?mode=retract", {}, "mode"),
         ("/pause", {"mode": "retract"}, "mode"),
         ("/sleep?level=3", {}, "level"),
@@ -155,6 +168,7 @@ def test_sleep_as_vllms_scripts_call_it(served, folder, references):
     for path, body in BODIES.items():
         assert "asleep" in post(served, path, 503, **body, stream=True)["error"]["message"]
     post(served, "/wake_up?tags=weights")
+    post(served, "/wake_up", tags=["weights"])
     post(served, "/update_weights_from_disk", model_path=str(folder / "new"))
     assert is_sleeping()
     post(served, "/wake_up?tags=kv_cache")
@@ -163,7 +177,10 @@ def test_sleep_as_vllms_scripts_call_it(served, folder, references):
     cached.append(check_served(served, references["new"])["meta_info"]["cached_tokens"])
     post(served, "/reset_prefix_cache")
     cached.append(check_served(served, references["new"])["meta_info"]["cached_tokens"])
-    assert cached == [0, 4, 0]
+    post(served, "/pause?wait_for_inflight_requests=false&clear_cache=true")
+    post(served, "/resume")
+    cached.append(check_served(served, references["new"])["meta_info"]["cached_tokens"])
+    assert cached == [0, 4, 0, 0]
 
 
 def test_a_failed_update_is_unhealthy_until_a_whole_one(served, folder, references):
@@ -190,6 +207,12 @@ def test_adapters_are_listed_chosen_loaded_and_unloaded(served, folder, referenc
     assert listed() == {"m": None, "a": "m", "team/b": "m"}
     check_served(served, references["a"], model="a")
     check_served(served, references["b"], lora_path="team/b")
+    post(served, "/generate", 404, **BODIES["/generate"], model="nope", lora_path="a")
+    both = {"input_ids": [PROMPT] * 2, "max_tokens": 8, "temperature": 0, "n": 2}
+    results = post(served, "/generate", **both, lora_path=["a", None], rid=[1, 2, "x", "y"])
+    assert [each["meta_info"]["id"] for each in results] == ["1", "2", "x", "y"]
+    for name, ids in zip("aamm", (each["output_ids"] for each in results), strict=True):
+        assert ids == references[name].logprobs(PROMPT + ids)[4:-1].argmax(axis=1).tolist()
     for path in "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses":
         body = BODIES[path] | {"model": "a", "temperature": 0, "return_token_ids": True}
         reply = post(served, path, **body)
