@@ -105,10 +105,6 @@ def refusals(capsys):
         ("--limit-mm-per-prompt.video 0", {}),
         ("--structured-outputs-config.backend xgrammar", {}),
         ("-pp 1 -dp 1 --enable-sleep-mode --max-cpu-loras 8 --lora-dtype auto", {}),
-        (
-            "--enable-lora --lora-modules a=b c=d",
-            {"enable_lora": True, "lora_modules": ["a=b", "c=d"]},
-        ),
         ("""--structured-outputs-config '{"backend": "xgrammar"}' """, {}),
         ("--kv-cache-dtype bfloat16 --dtype bfloat16", {"dtype": "bfloat16"}),
         ("--long-prefill-token-threshold 512", {}),
@@ -121,6 +117,12 @@ def test_a_flag_maps_to_ours_with_a_note_wherever_the_model_stands(theirs, ours)
     for line in *lines, f"{theirs} --enforce-eager org/a_model":
         assert read(line)[0] == {"model": "org/a_model"} | ours
     assert re.match(r"[\w-]+", theirs)[0] in " ".join(read(lines[0])[1])
+
+
+def test_the_lora_flags_are_our_own_and_need_no_note():
+    settings, notes = read("m --enable-lora --lora-modules a=b c=d")
+    assert settings == {"model": "m", "enable_lora": True, "lora_modules": ["a=b", "c=d"]}
+    assert not notes
 
 
 @pytest.mark.parametrize("command", ["serve", "plan", "chat", "batch -i in -o out"])
