@@ -88,7 +88,7 @@ def test_a_faulty_kernel_for_experts_is_reported_and_not_used(
     monkeypatch.setattr(
         grouped_matmul,
         "ragged_dot",
-        lambda x, w, sizes, interpret: right(x, w[::-1], sizes, interpret),
+        lambda x, w, *args, **options: right(x, w[::-1], *args, **options),
     )
     with LLM(model, **SMALL, attention_backend="gpu", kv_cache_tokens=256) as llm:
         Reference(model).check_greedy(llm.generate(random_prompts(0, [40]), greedy(6))[0])

@@ -190,7 +190,7 @@ def test_the_doctor_reports_kernels_that_cannot_be_imported(monkeypatch):
     for name in "launch", "grouped_matmul", "quantized_matmul":
         make_unimportable(monkeypatch, f"kernels.gpu.{name}")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    for module in report.sampler, report.sharding:
+    for module in report.sampler, report.sharding, report.invariance:
         monkeypatch.setattr(module, "checks", list)
     lines, count = [], len(list(doctor.checks()))
     assert report.examine(lines.append) == count
