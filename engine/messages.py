@@ -8,7 +8,7 @@ import itertools
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, get_args
 
 from ..sampling.checks import OneOf, check_integer, check_text
@@ -40,6 +40,9 @@ class EngineRequest:
     keep_marker_tokens: bool = False  # the text keeps special tokens that a reply parser needs
     lora: str | None = None  # the name of a loaded adapter
     arrived: float = field(default_factory=time.monotonic)
+
+    def with_lora(self, name: str | None) -> "EngineRequest":
+        return self if name is None else replace(self, lora=name)
 
     @property
     def params(self) -> ResolvedParams:

@@ -30,9 +30,7 @@ class EngineStats:
     failure: str | None = None  # set if it stopped without being asked to
     paused: bool = False
     sleeping: bool = False
-    has_weights: bool = (
-        True  # false from a sleep at level 2, or a failed update, to the next update
-    )
+    has_weights: bool = True  # a sleep at level 2 and a failed update take them away
     update_failed: bool = False
     weight_version: WeightVersion = 0
     adapters: tuple[str, ...] = ()  # the names of those that are loaded

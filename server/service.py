@@ -95,17 +95,22 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
         return asked or self.names[0]
 
+    def _adapter_named(self, name: str | None) -> str | None:
+        return name if name and name not in self.names else None
+
     async def accept(self, job: Job, client: fastapi.Request) -> Accepted:
         """Bad input is refused here, before any header is sent."""
-        if (model := self.model_name(job.model)) not in self.names:
-            job = replace(job, inputs=replace(job.inputs, lora=model))
+        model = self.model_name(job.model)
         for name in filter(None, dict.fromkeys(job.adapters)):
             self.model_name(name)
         with _renaming_fields(job) as names, self.place_in_queue(job):
             requests, expected = await self.off_loop(lambda: self._prepare(job, names), client)
-            for index, name in enumerate(job.adapters):
-                if name and name not in self.names:
-                    requests[index] = replace(requests[index], lora=name)
+            requests = [
+                request.with_lora(self._adapter_named(own) or self._adapter_named(model))
+                for request, own in zip(
+                    requests, job.adapters or [None] * len(requests), strict=True
+                )
+            ]
             if requests[0].params.structured_outputs:
                 compiling = self._inputs.compile_grammars_async(requests)
                 requests = await while_connected(compiling, client.receive)

@@ -30,7 +30,6 @@ class InputOptions:
     truncate_prompt_tokens: int | None = None  # keeps the last so many; -1 keeps what fits
     structure: ReplyStructure = field(default_factory=ReplyStructure)
     keep_marker_tokens: bool = False
-    lora: str | None = None
 
 
 _PLAIN = InputOptions()
@@ -158,7 +157,6 @@ class InputProcessor:
             max_tokens=max_tokens,
             structure=options.structure,
             keep_marker_tokens=options.keep_marker_tokens,
-            lora=options.lora,
         )
 
     def _resolve(self, params: Any) -> ResolvedParams:

@@ -84,10 +84,7 @@ class BaseLLM:
         each_params, each_lora = self._for_each(len(each_prompt), params, lora)
         try:
             requests = self._inputs.prepare(each_prompt, each_params, InputOptions(single_bos=True))
-            return [
-                replace(request, lora=name) if name else request
-                for request, name in zip(requests, each_lora, strict=True)
-            ]
+            return [each.with_lora(name) for each, name in zip(requests, each_lora, strict=True)]
         except InvalidRequestError as error:
             if (index := error.prompt_index) is None:
                 raise
@@ -110,9 +107,9 @@ class BaseLLM:
                     add_special_tokens=False,  # the template writes its own
                     structure=chat.structure,
                     keep_marker_tokens=chat.expected.needs_markers,
-                    lora=name,
                 )
-                requests += self._inputs.prepare([chat.text], [own], inputs)
+                (request,) = self._inputs.prepare([chat.text], [own], inputs)
+                requests.append(request.with_lora(name))
                 formats.append(chat.expected)
         return requests, formats
 
