@@ -17,7 +17,8 @@ class EngineClient(Protocol):
     def submit(self, requests: Sequence[EngineRequest], sink: Sink) -> None:
         """Starts requests, or raises `EngineStoppedError` or `EngineUnavailableError`.
 
-        Each choice gets exactly one output with a finish reason, unless its request is aborted.
+        Each choice gets exactly one output with an ending, unless its request is aborted. The
+        requests of one call are a group, which gets one share of the engine.
         """
         ...
 

@@ -3,11 +3,26 @@
 Every protocol, and the Python API, is written from these events.
 """
 
+import math
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .messages import EngineOutput, EngineRequest
+from ..sampling.params import MAX_TOP_LOGPROBS
+from .messages import EngineOutput, EngineRequest, logprob_bytes
 from .results import FinishReason, TokenLogprob, WeightVersion
+
+_UNPACK = {
+    logprob_bytes(count): struct.Struct("f" + "if" * count).unpack
+    for count in range(MAX_TOP_LOGPROBS + 1)
+}
+
+
+def unpack_logprobs(packed: bytes) -> tuple[float, dict[int, float]]:
+    """Returns a token's logprob, and its alternatives less those that could not be drawn."""
+    words = iter(_UNPACK[len(packed)](packed))
+    own = next(words)
+    return own, {token: value for token in words if (value := next(words)) > -math.inf}
 
 
 class RequestState:
@@ -15,29 +30,34 @@ class RequestState:
 
     def __init__(self, request: EngineRequest) -> None:
         self.id, self.prompt, self.params = request.id, request.prompt, request.params
+        self.unfinished_choices = self.params.n
         self.cached_tokens = 0
-        self.prompt_logprobs: list[TokenLogprob | None] | None = None
+        self._prompt_logprobs: bytes | None = None
 
-    def to_events(self, output: EngineOutput) -> "list[Event]":
-        """Takes in one of this request's outputs. One with no token gives one event."""
-        if output.prefill is not None:
-            self.cached_tokens, self.prompt_logprobs = output.prefill
-        choice, version = output.choice, output.weight_version
-        events = [
-            Event(self, choice, t.id, t.text, t.piece, t.offset, t.logprob, t.drafted, version)
-            for t in output.tokens
-        ] or [Event(self, choice, weight_version=version)]
-        if output.finish_reason:
-            last = events[-1]
-            last.text += output.final_text
-            last.finish_reason, last.stop_reason = output.finish_reason, output.stop_reason
-            last.error = output.error
-        return events
+    def read_prompt_logprobs(self) -> list[TokenLogprob | None] | None:
+        """One for each token of the prompt. The first has none."""
+        if (packed := self._prompt_logprobs) is None:
+            return None
+        size = logprob_bytes(self.params.prompt_logprobs)
+        rows = (packed[start : start + size] for start in range(0, len(packed), size))
+        pairs = zip(self.prompt[1:], map(unpack_logprobs, rows), strict=True)
+        return [None, *(TokenLogprob(token, *scores) for token, scores in pairs)]
+
+    def to_event(self, output: EngineOutput) -> "Event":
+        """Takes in one of this request's outputs."""
+        _, choice, token, text, piece, offset, packed, drafted, version, prefill, ending = output
+        event = Event(self, choice, token, text, piece, offset, packed, drafted, version)
+        if prefill:
+            self.cached_tokens, self._prompt_logprobs = prefill
+        if ending:
+            event.finish_reason, event.stop_reason, event.error = ending
+            self.unfinished_choices -= 1
+        return event
 
 
 @dataclass(slots=True)
 class Event:
-    """One token of one choice, with the fields of `OutputToken`. Only a last event may lack one."""
+    """One token of one choice, as in `EngineOutput`. Only a last event may lack one."""
 
     request: RequestState
     choice: int
@@ -45,12 +65,18 @@ class Event:
     text: str = ""
     piece: bytes = b""
     offset: int = 0
-    logprob: TokenLogprob | None = None
+    packed_logprobs: bytes = b""
     drafted: bool = False
     weight_version: WeightVersion = 0
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     error: Exception | None = None
+
+    @property
+    def logprob(self) -> TokenLogprob | None:
+        if self.token_id is None or not self.packed_logprobs:
+            return None
+        return TokenLogprob(self.token_id, *unpack_logprobs(self.packed_logprobs))
 
 
 def by_choice(
@@ -71,5 +97,5 @@ def latest_version(events: Sequence[Event]) -> WeightVersion:
 def has_logprobs(events: Sequence[Event]) -> bool:
     """Whether the request asked for logprobs, and all of these events' tokens have one."""
     return events[0].request.params.top_logprobs is not None and all(
-        event.logprob is not None or event.token_id is None for event in events
+        event.packed_logprobs or event.token_id is None for event in events
     )

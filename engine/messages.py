@@ -7,8 +7,9 @@ message once it has been sent.
 import itertools
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 from ..sampling.checks import OneOf, check_integer, check_text
@@ -16,7 +17,7 @@ from ..sampling.constraints import GrammarSource, ReplyStructure
 from ..sampling.errors import invalid, refuse
 from ..sampling.params import CONFIGURABLE, ResolvedParams, SamplingParams, resolve
 from ..sampling.rows import PreparedParams, Vocabulary
-from .results import FinishReason, TokenLogprob, WeightVersion
+from .results import FinishReason, WeightVersion
 from .settings import TEXT
 
 RequestId = int
@@ -39,6 +40,8 @@ class EngineRequest:
     grammar: GrammarSource | None = None  # the answer to `CompileGrammar`, if it is constrained
     keep_marker_tokens: bool = False  # the text keeps special tokens that a reply parser needs
     lora: str | None = None  # the name of a loaded adapter
+    # Requests that were submitted together share their slots. This is the id of the first.
+    group: RequestId | None = None
     arrived: float = field(default_factory=time.monotonic)
 
     def with_lora(self, name: str | None) -> "EngineRequest":
@@ -49,36 +52,44 @@ class EngineRequest:
         return self.prepared.params
 
 
-@dataclass(slots=True)
-class OutputToken:
-    id: int
-    # The text that may be shown now. It lags while a character or a stop string is unfinished.
-    text: str = ""
-    piece: bytes = b""  # the token's own bytes; empty if it is hidden
-    offset: int = 0  # where those start in the choice's text, in characters
-    logprob: TokenLogprob | None = None
-    drafted: bool = False  # it was a draft, which the sampler then drew
+def logprob_bytes(alternatives: int | None) -> int:
+    """A token's logprobs travel packed, in words of 32 bits.
+
+    Its own comes first, and then each alternative's id and logprob, best first.
+    """
+    return 0 if alternatives is None else 4 + 8 * alternatives
 
 
 class PrefillOutput(NamedTuple):
     cached_tokens: int
-    prompt_logprobs: list[TokenLogprob | None] | None
+    prompt_logprobs: bytes | None  # packed, for each token but the first
 
 
-@dataclass(slots=True)
-class EngineOutput:
-    """New tokens of one choice. A choice's last output has a finish reason, and may have none."""
+class Ending(NamedTuple):
+    finish_reason: FinishReason
+    stop_reason: str | int | None = None
+    error: Exception | None = None  # set if the finish reason is "error"
+
+
+class EngineOutput(NamedTuple):
+    """One token of one choice. A choice's last output has an ending, and may have no token."""
 
     request_id: RequestId
     choice: int
-    tokens: list[OutputToken]
-    finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None
-    final_text: str = ""  # text that was held back for a stop string which never came
-    error: Exception | None = None  # set if the finish reason is "error"
-    prefill: PrefillOutput | None = None  # comes with the request's first output
-    request_finished: bool = False  # this is the last output of any of the request's choices
+    token_id: int | None = None
+    # The text that may be shown now. It lags while a character or a stop string is unfinished.
+    text: str = ""
+    piece: bytes = b""  # the token's own bytes; empty if it is hidden
+    offset: int = 0  # where those start in the choice's text, in characters
+    packed_logprobs: bytes = b""
+    drafted: bool = False  # it was a draft, which the sampler then drew
     weight_version: WeightVersion = 0  # of the weights that made the choice's latest token
+    prefill: PrefillOutput | None = None  # comes with the request's first output
+    ending: Ending | None = None
+
+
+# It takes all fields as one tuple, and is twice as quick as the constructor.
+to_output: Callable[[tuple[Any, ...]], EngineOutput] = partial(tuple.__new__, EngineOutput)
 
 
 @dataclass(frozen=True)
@@ -208,5 +219,5 @@ class EngineInfo:
 
     vocabulary: Vocabulary
     max_model_len: int
-    max_num_seqs: int
+    max_num_seqs: int  # of all replicas together
     defaults: SamplingDefaults

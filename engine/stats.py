@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
-from typing import get_args
+from typing import Any, get_args
 
 from .results import FinishReason, WeightVersion
 
@@ -34,7 +34,9 @@ class EngineStats:
     update_failed: bool = False
     weight_version: WeightVersion = 0
     adapters: tuple[str, ...] = ()  # the names of those that are loaded
-    unfinished_choices: int = 0  # counted from `submit`, so it never lags as the next two can
+    # These two are counted from `submit`, so they never lag as the next two can.
+    unfinished_groups: int = 0
+    unfinished_choices: int = 0
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0
@@ -65,8 +67,8 @@ class EngineStats:
             return "the engine is asleep; wake it up"
         return None if self.has_weights else "the engine gave up its weights to sleep; update them"
 
-    def snapshot(self) -> "EngineStats":
-        copied = replace(self, finished=dict(self.finished))
+    def snapshot(self, **changes: Any) -> "EngineStats":
+        copied = replace(self, finished=dict(self.finished), **changes)
         for name, value in vars(self).items():
             if isinstance(value, Histogram):
                 setattr(copied, name, Histogram(list(value.counts), value.total))

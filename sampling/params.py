@@ -235,6 +235,13 @@ class SamplingParams:
         group=None,
         in_sampler=False,
     )
+    priority: int | None = option(
+        0,
+        Integer(-(2**63), 2**63 - 1),
+        "A lower number starts sooner, and is preempted later.",
+        group=None,
+        in_sampler=False,
+    )
 
     def __post_init__(self) -> None:
         # Each check returns its own copy, so a caller's later edits cannot reach a running request.

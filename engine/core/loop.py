@@ -2,12 +2,9 @@
 
 import logging
 import os
-import random
 import threading
-from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -17,12 +14,12 @@ from ...sampling.grammar.threads import then
 from ..client import Sink
 from ..distributed.compilations import compilation_count
 from ..errors import EngineStoppedError, EngineUnavailableError, GenerationError
+from ..ledger import Ledger
 from ..messages import (
     AbortRequests,
     Call,
     CompileGrammar,
     EngineInfo,
-    EngineOutput,
     EngineRequest,
     LoadLora,
     Operation,
@@ -46,11 +43,7 @@ class _Inbound(NamedTuple):
 
 
 class EngineLoop:
-    """Implements `EngineClient`.
-
-    The unfinished choices are listed here as well as in the core, so that any thread can fail them
-    all, even while the engine's thread is stuck in the device.
-    """
+    """Implements `EngineClient`."""
 
     def __init__(
         self,
@@ -63,10 +56,9 @@ class EngineLoop:
     ) -> None:
         self.core: EngineCore | None = core  # dropped on stopping, with the device's memory
         self._grammars, self._info, self._stats = grammars, info, core.stats
-        self._seeds = None if seed is None else random.Random(seed)
         self._inbox: SimpleQueue[_Inbound] = SimpleQueue()
-        self._lock = threading.RLock()
-        self._unfinished: dict[RequestId, tuple[Sink, set[int]]] = {}
+        self._ledger = Ledger(seed)
+        self._lock, self._deliver = self._ledger.lock, self._ledger.deliver
         self._unanswered: set[Future[Any]] = set()
         # Files are opened and checked on these threads, so that steps go on meanwhile.
         self._updater, self._opener = updater, ThreadPoolExecutor(16, "tokenloom-open")
@@ -83,23 +75,13 @@ class EngineLoop:
                 raise EngineStoppedError(self._stats.stop_reason)
             if refusal := self._stats.refusal:
                 raise EngineUnavailableError(refusal)
-            for request in requests:
-                self._unfinished[request.id] = sink, set(range(request.params.n))
-                self._stats.unfinished_choices += request.params.n
-            self._inbox.put(_Inbound(added=tuple(map(self._seeded, requests))))
-
-    def _seeded(self, request: EngineRequest) -> EngineRequest:
-        """With `--seed`, requests that have none take the next of one sequence, as they arrive."""
-        if self._seeds is None or request.params.seed is not None:
-            return request
-        prepared = request.prepared.with_default_seed(self._seeds.getrandbits(63))
-        return replace(request, prepared=prepared)
+            for request in (added := self._ledger.stamp(requests)):
+                self._ledger.open(request, sink)
+            self._inbox.put(_Inbound(added=added))
 
     def abort(self, request_ids: Sequence[RequestId]) -> None:
         with self._lock:
-            for request_id in request_ids:
-                _, choices = self._unfinished.pop(request_id, (None, ()))
-                self._stats.unfinished_choices -= len(choices)
+            self._ledger.close(request_ids)
             self._inbox.put(_Inbound(aborted=tuple(request_ids)))
 
     def call(self, message: Call) -> Future[Any]:
@@ -149,9 +131,7 @@ class EngineLoop:
         return self._info
 
     def stats(self) -> EngineStats:
-        stats = self._stats.snapshot()
-        stats.compilations = compilation_count()
-        return stats
+        return self._stats.snapshot(compilations=compilation_count(), **self._ledger.unfinished)
 
     def close(self) -> None:
         self._stop("the engine is closed")
@@ -171,33 +151,10 @@ class EngineLoop:
         with self._lock:
             self._stats.stop_reason = self._stats.stop_reason or reason
             error = EngineStoppedError(self._stats.stop_reason)
-            self._deliver(
-                [
-                    EngineOutput(request_id, choice, [], "error", error=error)
-                    for request_id, (_, choices) in self._unfinished.items()
-                    for choice in sorted(choices)
-                ]
-            )
+            self._ledger.fail(error)
             for answer in list(self._unanswered):
                 settle(answer, error)
             self._inbox.put(_Inbound())  # wakes an idle loop
-
-    def _deliver(self, outputs: list[EngineOutput]) -> None:
-        by_sink: defaultdict[Sink, list[EngineOutput]] = defaultdict(list)
-        with self._lock:
-            for output in outputs:
-                if (waiting := self._unfinished.get(output.request_id)) is None:
-                    continue
-                sink, choices = waiting
-                by_sink[sink].append(output)
-                if output.finish_reason:
-                    choices.remove(output.choice)
-                    self._stats.unfinished_choices -= 1
-                    if not choices:
-                        output.request_finished = True
-                        del self._unfinished[output.request_id]
-            for sink, own in by_sink.items():
-                sink(own)
 
     def _run(self) -> None:
         core = self.core

@@ -5,7 +5,10 @@ import time
 from collections import Counter
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
+
+import numpy as np
 
 from ...sampling.errors import InvalidRequestError
 from ...sampling.grammar.compiler import Grammar
@@ -14,13 +17,22 @@ from ...sampling.ops.sampler import Failure, Sampled
 from ...sampling.ops.verifier import REJECTED
 from ..adapter import Adapter
 from ..errors import GenerationError, ReplyValidationError, warn_of_lost_logprobs
-from ..messages import EngineOutput, EngineRequest, PrefillOutput, RequestId
+from ..messages import (
+    Ending,
+    EngineOutput,
+    EngineRequest,
+    PrefillOutput,
+    RequestId,
+    logprob_bytes,
+    to_output,
+)
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.sequence import Request, Sequence
+from ..scheduler.slots import Rows
 from ..speculation.speculator import Drafts
 from ..tokenizer.tokenizer import Tokenizer
-from .logprobs import LogprobsReader
-from .stop_checker import append_token
+from .logprobs import NOT_A_NUMBER, pack_logprobs
+from .stop_checker import StopChecker
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +43,25 @@ class PromptLogprobs(NamedTuple):
     logprobs: TokenLogprobs
 
 
+class SampledRows(NamedTuple):
+    """The sampler's rows. A sequence has one, and another for each draft.
+
+    Slots are reused before these are read, so each row keeps its sequence and a copy of its record.
+    """
+
+    sequences: list[Sequence]
+    records: Rows
+    depths: np.ndarray  # the drafts before each
+    lengths: np.ndarray  # of its sequence, if its token joins that
+    on_device: Sampled
+
+
 @dataclass
 class InFlight:
-    """A step's results, still on the device. Rows name their sequences, since slots are reused."""
+    """A step's results, still on the device."""
 
-    rows: list[Sequence] = field(default_factory=list)  # a sequence has another for each draft
+    rows: SampledRows | None = None
     drafts: dict[Sequence, Drafts] = field(default_factory=dict)
-    sampled: Sampled | None = None
     prompts: list[PromptLogprobs] = field(default_factory=list)
 
 
@@ -45,7 +69,9 @@ class OutputProcessor:
     """Whatever goes wrong with one sequence ends that sequence alone."""
 
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer | None) -> None:
-        self._scheduler, self._stats, self._tokenizer = scheduler, scheduler.stats, tokenizer
+        self._scheduler, self._stats = scheduler, scheduler.stats
+        self._stops = StopChecker(tokenizer)
+        self._piece_of = tokenizer.piece if tokenizer else lambda _: b""
         self._unfinished: dict[RequestId, list[Sequence]] = {}
         # Constrained replies that have ended. Each one's last output waits for its validation.
         self._validating: dict[Sequence, tuple[EngineOutput, Future[None]]] = {}
@@ -82,31 +108,30 @@ class OutputProcessor:
         """Gives a request's unfinished choices their last output: `error`, or else "abort"."""
         for sequence in list(self._unfinished.get(request_id, ())):
             if sequence not in self._validating:
-                self._send_last(sequence, _early_end(sequence, error))
+                self._send_last(sequence, _last_output(sequence, _early_ending(error)))
 
     def end_unstarted(self, message: EngineRequest, error: Exception | None = None) -> None:
         """As `end`, for a request that has no sequences yet."""
-        reason, error = ("error", _for_client(error)) if error else ("abort", None)
-        version, count = self._stats.weight_version, message.params.n
+        ending, version = _early_ending(error), self._stats.weight_version
         self._outbox += [
-            EngineOutput(message.id, choice, [], reason, error=error, weight_version=version)
-            for choice in range(count)
+            EngineOutput(message.id, choice, weight_version=version, ending=ending)
+            for choice in range(message.params.n)
         ]
-        self._stats.finished[reason] += count
+        self._stats.finished[ending.finish_reason] += message.params.n
 
     def finish_validating(self) -> None:
         wait([verdict for _, verdict in self._validating.values()])
         self._send_validated()
 
     def fail(self, sequence: Sequence, error: Exception) -> None:
-        self._send_last(sequence, _early_end(sequence, error))
+        self._send_last(sequence, _last_output(sequence, _early_ending(error)))
 
     def process(self, flight: InFlight) -> None:
         """Reads a step's results. It blocks until the device has finished that step."""
         for scored in flight.prompts:
             self._read_prompt_logprobs(scored)
-        if flight.sampled is not None:
-            self._read_tokens(flight.rows, flight.sampled)
+        if flight.rows is not None:
+            self._read_tokens(flight.rows)
         self._send_validated()
 
     def take_outputs(self) -> list[EngineOutput]:
@@ -118,50 +143,85 @@ class OutputProcessor:
             request.prompt_logprobs = None
             self._count_logprobs_failure(error)
 
-    def _read_tokens(self, rows: list[Sequence], sampled: Sampled) -> None:
-        tokens, logprobs = sampled.tokens.tolist(), LogprobsReader(TokenLogprobs(*sampled[1:]))
-        now, previous_token_times, last = time.monotonic(), [], len(rows) - 1
-        version = self._stats.weight_version
-        for row, sequence in enumerate(rows):
-            sequence.in_flight = 0
-            if sequence.finished or tokens[row] == REJECTED:
+    def _read_tokens(self, rows: SampledRows) -> None:
+        tokens = np.asarray(rows.on_device.tokens)[: len(rows.sequences)]
+        now, version, stops = time.monotonic_ns(), self._stats.weight_version, self._stops
+        self._scheduler.slots.land(now)
+        examined = stops.screen(tokens, rows.lengths, rows.records)
+        drafted = np.zeros(len(tokens), bool)
+        drafted[:-1] = (rows.depths[1:] > 0) & (tokens[1:] != REJECTED)
+        # Those of the token before each; 0 for a first token, and for a row that adds none.
+        times = np.where(rows.depths, now, rows.records.last_token_ns).tolist()
+        piece_of, send = self._piece_of, self._outbox.append
+        columns = tokens.tolist(), examined.tolist(), drafted.tolist(), self._logprobs(rows, tokens)
+        for row, sequence, token, examines, was_draft, logprobs in zip(
+            count(), rows.sequences, *columns
+        ):
+            if sequence.finished or token == REJECTED:
+                times[row] = 0
                 continue
-            sequence.weight_version = version
-            was_draft = row < last and rows[row + 1] is sequence and tokens[row + 1] != REJECTED
+            text, sequence.weight_version = sequence.detokenizer, version
             try:
-                output = append_token(sequence, tokens[row], self._tokenizer)
+                if examines and (ending := stops.ending_instead(sequence, token)):
+                    times[row] = 0
+                    self._finish(sequence, _last_output(sequence, ending))
+                    continue
+                piece, may_stop, ending = (
+                    stops.examine(sequence, token) if examines else (piece_of(token), True, None)
+                )
+                sequence.tokens.append(token)
+                offset = text.length
+                new, stop_string = text.add(piece, may_stop)
+                if examines or stop_string:
+                    ending = ending or stops.ending_after(sequence, stop_string)
+                    new += text.flush() if ending else ""
             except Exception as error:
-                output = _early_end(sequence, error)
-            for token in output.tokens:
-                if sequence.last_token_time is None:
-                    self._stats.count_first_token(now - sequence.request.arrived)
-                else:
-                    previous_token_times.append(sequence.last_token_time)
-                sequence.last_token_time, token.drafted = now, was_draft
-                if sequence.top_logprobs is not None:
-                    try:
-                        token.logprob = logprobs.entry(row, token.id, sequence.top_logprobs)
-                    except Exception as error:
-                        sequence.top_logprobs = None
-                        self._count_logprobs_failure(error)
-            if output.finish_reason is None:
-                self._send(sequence, output)
-            else:
-                if tokens[row] == Failure.NON_FINITE_LOGITS:
+                times[row] = 0
+                if token == Failure.NON_FINITE_LOGITS:
                     self._scheduler.kv_cache.uncache(sequence)
+                self.fail(sequence, error)
+                continue
+            request = sequence.request
+            output = to_output((
+                request.id, sequence.choice, token, new, piece, offset,
+                logprobs, was_draft, version, None, ending,
+            ))  # fmt: skip
+            if not times[row]:
+                self._stats.count_first_token(now / 1e9 - request.arrived)
+            if ending:
                 self._finish(sequence, output)
-        for then, count in Counter(previous_token_times).items():
-            self._stats.count_later_tokens(now - then, count)
+            else:
+                send(output if request.prefill_reported else self._with_prefill(request, output))
+        for then, later_tokens in Counter(times).items():
+            if then:
+                self._stats.count_later_tokens((now - then) / 1e9, later_tokens)
+
+    def _logprobs(self, rows: SampledRows, tokens: np.ndarray) -> list[bytes]:
+        """Steps that want no logprobs copy none from the device."""
+        sizes = rows.records.logprob_bytes * (tokens >= 0)
+        packed, cause = [b""] * len(sizes), ValueError(NOT_A_NUMBER)
+        if not (wanted := np.count_nonzero(sizes)):
+            return packed
+        try:
+            packed = pack_logprobs(TokenLogprobs(*rows.on_device[1:]), sizes)
+        except Exception as error:
+            cause = error
+        if packed.count(b"") > len(packed) - wanted:
+            for sequence, size, own in zip(rows.sequences, sizes, packed, strict=True):
+                if size and not own and sequence.logprob_bytes and not sequence.finished:
+                    sequence.logprob_bytes = 0
+                    self._count_logprobs_failure(cause)
+        return packed
 
     def _read_prompt_logprobs(self, scored: PromptLogprobs) -> None:
-        request, logprobs = scored.request, LogprobsReader(scored.logprobs)
+        request = scored.request
         if request.prompt_logprobs is None:
             return
+        sizes = np.full(len(scored.positions), logprob_bytes(request.params.prompt_logprobs))
         try:
-            request.prompt_logprobs += [
-                logprobs.entry(row, request.prompt[position], request.params.prompt_logprobs or 0)
-                for row, position in enumerate(scored.positions)
-            ]
+            if not all(packed := pack_logprobs(scored.logprobs, sizes)):
+                raise ValueError(NOT_A_NUMBER)
+            request.prompt_logprobs += b"".join(packed)
         except Exception as error:
             self.drop_prompt_logprobs(request, error)
 
@@ -170,8 +230,8 @@ class OutputProcessor:
         warn_of_lost_logprobs(error)
 
     def _finish(self, sequence: Sequence, output: EngineOutput) -> None:
-        matcher = sequence.matcher
-        if output.finish_reason == "stop" and matcher and matcher.grammar.validate:
+        matcher, stopped = sequence.matcher, output.ending and output.ending.finish_reason == "stop"
+        if stopped and matcher and matcher.grammar.validate:
             verdict = matcher.grammar.validate(matcher.text(sequence.detokenizer.length))
             self._validating[sequence] = output, verdict
             self._scheduler.release(sequence)
@@ -183,28 +243,25 @@ class OutputProcessor:
             if verdict.done():
                 if error := verdict.exception():
                     logger.error("A guided reply failed validation")  # the error quotes the text
-                    output.finish_reason, output.stop_reason = "error", None
-                    output.error = ReplyValidationError(
-                        f"the reply failed its last validation: {error}"
-                    )
+                    error = ReplyValidationError(f"the reply failed its last validation: {error}")
+                    output = output._replace(ending=Ending("error", error=error))
                 self._send_last(sequence, output)
 
-    def _send(self, sequence: Sequence, output: EngineOutput) -> None:
-        if not (request := sequence.request).prefill_reported:
-            logprobs = request.prompt_logprobs
-            if output.finish_reason == "abort" and len(logprobs or ()) < len(request.prompt):
-                logprobs = None  # it was cut off in mid-prompt
-            output.prefill = PrefillOutput(request.cached_tokens, logprobs and list(logprobs))
-            # A choice can fail before the prompt is scored, so the next output reports it again.
-            request.prefill_reported = output.error is None
-        output.weight_version = sequence.weight_version
-        self._outbox.append(output)
+    def _with_prefill(self, request: Request, output: EngineOutput) -> EngineOutput:
+        if request.prefill_reported:
+            return output
+        packed, size = request.prompt_logprobs, logprob_bytes(request.params.prompt_logprobs)
+        is_whole = packed is not None and len(packed) == size * (len(request.prompt) - 1)
+        # A choice can fail before the prompt is scored, so the next output reports it again.
+        request.prefill_reported = not (output.ending and output.ending.error)
+        prefill = PrefillOutput(request.cached_tokens, bytes(packed or b"") if is_whole else None)
+        return output._replace(prefill=prefill)
 
     def _send_last(self, sequence: Sequence, output: EngineOutput) -> None:
-        assert output.finish_reason is not None
-        self._send(sequence, output)
+        assert output.ending is not None
+        self._outbox.append(self._with_prefill(sequence.request, output))
         self._stats.request_latency.observe(time.monotonic() - sequence.request.arrived)
-        self._release(sequence, output.finish_reason)
+        self._release(sequence, output.ending.finish_reason)
 
     def _release(self, sequence: Sequence, reason: str) -> None:
         if self._validating.pop(sequence, None) is None:  # else it has left the scheduler already
@@ -216,10 +273,16 @@ class OutputProcessor:
             del self._unfinished[sequence.request.id]
 
 
-def _early_end(sequence: Sequence, error: Exception | None) -> EngineOutput:
-    reason, error = ("error", _for_client(error)) if error else ("abort", None)
-    text = sequence.detokenizer.flush()
-    return EngineOutput(sequence.request.id, sequence.choice, [], reason, None, text, error)
+def _early_ending(error: Exception | None) -> Ending:
+    return Ending("error", error=_for_client(error)) if error else Ending("abort")
+
+
+def _last_output(sequence: Sequence, ending: Ending) -> EngineOutput:
+    """It has no token, but has the text that was held back for a stop string."""
+    text, version = sequence.detokenizer.flush(), sequence.weight_version
+    return EngineOutput(
+        sequence.request.id, sequence.choice, text=text, weight_version=version, ending=ending
+    )
 
 
 def _for_client(error: Exception) -> Exception:

@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 
+import numpy as np
+
 from ...sampling.errors import invalid
 from ...sampling.grammar.compiler import Grammar, GrammarCompiler
 from ..adapter import Adapter
@@ -12,12 +14,13 @@ from ..messages import EngineRequest, RequestId
 from ..runner.input_batch import HELD
 from ..runner.model_runner import ModelRunner
 from ..runner.profiler import Profiler
-from ..scheduler.scheduler import Chunk, Scheduler, SchedulerOutput
+from ..scheduler.chunks import Chunk, Chunks
+from ..scheduler.scheduler import Scheduler, SchedulerOutput
 from ..scheduler.sequence import Sequence
 from ..speculation.speculator import Drafts, Speculator
 from ..tokenizer.tokenizer import Tokenizer
 from .grammar_masks import POLL_SECONDS, GrammarMaskFiller
-from .output_processor import InFlight, OutputProcessor, PromptLogprobs
+from .output_processor import InFlight, OutputProcessor, PromptLogprobs, SampledRows
 
 
 class EngineCore:
@@ -139,22 +142,18 @@ class EngineCore:
 
     def _read(self) -> None:
         flight, self._in_flight = self._in_flight, InFlight()
-        if flight.drafts and flight.sampled and self.speculator:
-            tokens = flight.sampled.tokens.tolist()
+        if flight.drafts and flight.rows and self.speculator:
+            tokens = flight.rows.on_device.tokens.tolist()
             for sequence, drafts in flight.drafts.items():
                 self.speculator.settle(
                     sequence, drafts, tokens[drafts.rows.start : drafts.rows.stop]
                 )
         self._outputs.process(flight)
 
-    def _fill_masks(
-        self, chunks: list[Chunk], drafts: dict[Sequence, Drafts], deliver: Sink
-    ) -> None:
-        if matchers := {
-            sequence: sequence.matcher
-            for sequence, _, _, samples in chunks
-            if sequence.matcher and samples and not sequence.finished
-        }:
+    def _fill_masks(self, chunks: Chunks, drafts: dict[Sequence, Drafts], deliver: Sink) -> None:
+        table = self.scheduler.slots
+        guided = table.sequences[chunks.slots[chunks.samples & table.guided[chunks.slots] > 0]]
+        if matchers := {sequence: sequence.matcher for sequence in guided.tolist()}:
             self.flush(deliver)  # step N's text need not wait for the masks
             self._masks.fill(list(matchers.values()), self.runner.forward_is_done)
             expected = {}
@@ -165,49 +164,66 @@ class EngineCore:
                 self._masks.look_ahead(expected, self.runner.forward_is_done)
 
     def _sample(self, step: SchedulerOutput, drafts: dict[Sequence, Drafts]) -> InFlight:
-        flight, rows, masks, late, end = InFlight(), [], {}, [], 0
-        due = [(sequence, HELD) for sequence in step.resumed]
-        for chunk in step.chunks:
-            sequence, _, size, samples = chunk
-            end += size
+        flight, chunks, table = InFlight(), step.chunks, self.scheduler.slots
+        # These are by slot. A sequence that ended in the step just read gets no rows.
+        indices, drafted, counts = np.zeros((3, len(table.sequences)), np.int64)
+        indices[chunks.slots] = chunks.sizes.cumsum() - 1
+        for sequence, chunk in step.prefills.items():
             if sequence.pending_prompt_logprobs and sequence.slot is not None:
-                flight.prompts += self._score_prompt(chunk, end - size)
-            if samples:
-                due.append((sequence, end - size if sequence in drafts else end - 1))
-        no_drafts = (0, 0) if self.speculator else ()
-        for sequence, index in due:
-            if sequence.slot is None:  # it ended in the step just read, so its chunk is surplus
-                continue
-            own = drafts.get(sequence)
-            if (matcher := sequence.matcher) is not None:
-                sequence.mask_was_late = (mask := matcher.mask) is None
-                if mask is None:
-                    late.append((index, sequence.slot))
-                    if own and self.speculator:  # only its first token's hidden state is kept
-                        self.speculator.settle(sequence, own, drawn=[])
-                    continue
-                if matcher.error is not None:
-                    self._outputs.fail(sequence, matcher.error)
-                    continue
-                masks.update(enumerate([mask, *(matcher.draft_masks if own else ())], len(rows)))
-            sequence.decoding = True
-            if own is None:
-                sequence.in_flight = 1
-                flight.rows.append(sequence)
-                rows.append((index, sequence.slot, *no_drafts))
-                continue
-            # Drafts beyond a grammar's last mask are not verified, and count as rejected.
-            verified = len(matcher.draft_masks) if matcher else own.count
-            own.rows = range(len(rows), len(rows) + 1 + verified)
-            sequence.in_flight, flight.drafts[sequence] = 1 + own.count, own
-            for depth in range(1 + verified):
-                flight.rows.append(sequence)
-                rows.append((index + depth, sequence.slot, depth, own.count - depth))
-        if rows:
-            flight.sampled = self.runner.sample(rows, masks)
+                flight.prompts += self._score_prompt(chunk, indices[sequence.slot] + 1 - chunk.size)
+        counts[chunks.slots] = chunks.samples & (table.max_length[chunks.slots] > 0)
+        for sequence in step.resumed:
+            if sequence.slot is not None:
+                indices[sequence.slot], counts[sequence.slot] = HELD, 1
+        for sequence, own in drafts.items():
+            if sequence.slot is not None:
+                drafted[sequence.slot] = own.count
+        indices -= drafted
+        counts += drafted
+        masks, late = self._take_masks(drafts, counts)
+
+        firsts = counts.cumsum() - counts
+        for sequence, own in drafts.items():
+            if (slot := sequence.slot) is not None and counts[slot]:
+                own.rows = range(firsts[slot], firsts[slot] + counts[slot])
+                flight.drafts[sequence] = own
+        if len(slots := np.arange(len(counts)).repeat(counts)):
+            depths, drafted = np.arange(len(slots)) - firsts[slots], drafted[slots]
+            table.dispatch(slots, 1 + drafted)
+            by_row = {}
+            for slot, own in masks.items():
+                by_row.update(enumerate(own, firsts[slot]))
+            rows = np.array([indices[slots] + depths, slots, depths, drafted - depths])
+            sampled, records = self.runner.sample(rows.T, by_row), table.copy_of(slots)
+            lengths = records.num_computed_tokens + 1 - rows[3]
+            sequences = table.sequences[slots].tolist()
+            flight.rows = SampledRows(sequences, records, depths, lengths, sampled)
         if late:  # a recurrent state has moved on, so their last tokens cannot be computed again
-            self.runner.hold(late)
+            self.runner.hold([(indices[slot], slot) for slot in late])
         return flight
+
+    def _take_masks(
+        self, drafts: dict[Sequence, Drafts], counts: np.ndarray
+    ) -> tuple[dict[int, list[np.ndarray]], list[int]]:
+        """Returns the guided slots' masks, and the slots whose masks are late.
+
+        It cuts `counts`, each slot's rows of the sampler, to those that have a mask. Drafts beyond
+        a grammar's last mask are not verified, and count as rejected.
+        """
+        table, masks, late = self.scheduler.slots, {}, []
+        for sequence in table.sequences[table.guided * counts > 0].tolist():
+            matcher, slot, own = sequence.matcher, sequence.slot, drafts.get(sequence)
+            sequence.mask_was_late = (mask := matcher.mask) is None
+            if mask is None:
+                late.append(slot)
+                if own and self.speculator:  # only its first token's hidden state is kept
+                    self.speculator.settle(sequence, own, drawn=[])
+            elif matcher.error is not None:
+                self._outputs.fail(sequence, matcher.error)
+            else:
+                masks[slot] = [mask, *(matcher.draft_masks if own else ())]
+            counts[slot] = len(masks.get(slot, ()))
+        return masks, late
 
     def _score_prompt(self, chunk: Chunk, first_index: int) -> list[PromptLogprobs]:
         """Dispatches logprobs for the prompt tokens that this chunk predicts, some at a time.

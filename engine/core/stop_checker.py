@@ -1,70 +1,84 @@
-"""Appends a sampled token to its sequence, and decides whether that ends the sequence."""
+"""Decides whether a sampled token ends its sequence.
+
+Stops are checked in this order: end token, stop id or string, length, repetition.
+"""
+
+import numpy as np
 
 from ...sampling.ops.sampler import Failure
 from ..errors import GenerationError
-from ..messages import EngineOutput, OutputToken
+from ..messages import Ending
 from ..scheduler.sequence import Sequence
+from ..scheduler.slots import Rows
 from ..tokenizer.tokenizer import Tokenizer
 
 
-def append_token(sequence: Sequence, token: int, tokenizer: Tokenizer | None) -> EngineOutput:
-    """Stops are checked in this order: end token, stop id or string, length, repetition."""
-    request, text, matcher = sequence.request, sequence.detokenizer, sequence.matcher
-    params, prepared = request.params, request.prepared
-    if (
-        sequence.ends_by_token_or_length
-        and len(sequence.tokens) + 1 < sequence.max_length
-        and tokenizer is not None
-        and (piece := tokenizer.ordinary_pieces.get(token)) is not None
-        and token not in prepared.end_ids
-        and token not in prepared.stop_ids
-    ):  # Fast path for a token that cannot end the sequence. The rest costs twice as much.
-        sequence.tokens.append(token)
-        offset = text.length
-        new = OutputToken(token, text.add(piece)[0], piece, offset)
-        return EngineOutput(request.id, sequence.choice, [new])
-    if request.max_tokens == 0:
-        return EngineOutput(request.id, sequence.choice, [], "length")
-    if token == Failure.NO_TOKEN_LEFT and matcher and matcher.complete:  # end tokens are banned
-        return EngineOutput(request.id, sequence.choice, [], "stop", final_text=text.flush())
-    if token < 0:
-        raise _explain(Failure(token), sequence)
-    sequence.tokens.append(token)
-    length = sequence.output_length
-    new = OutputToken(token, offset=text.length)
-    output = EngineOutput(request.id, sequence.choice, [new])
+class StopChecker:
+    """Most tokens only add their text. `screen` finds the others, which the rest examine."""
 
-    # Under min_tokens the sampler masks stop tokens, but stop strings must be ignored here.
-    may_stop = length > params.min_tokens
-    is_stop_token = token in prepared.end_ids or (
-        token in prepared.stop_ids and (matcher is None or (matcher.complete and may_stop))
-    )
-    if matcher and not is_stop_token:
-        matcher.advance(token)
-    shows_stop_token = params.include_stop_str_in_output and matcher is None
-    if tokenizer is not None and (shows_stop_token or not is_stop_token):
-        piece, may_stop = tokenizer.piece(token), may_stop and not is_stop_token
-        needed = matcher is not None or (
-            request.keep_marker_tokens and token in tokenizer.marker_ids
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        special = sorted(tokenizer.special_ids) if tokenizer else []
+        self._is_special = np.zeros(max(special, default=0) + 2, bool)
+        self._is_special[special] = True
+
+    def screen(self, tokens: np.ndarray, lengths: np.ndarray, rows: Rows) -> np.ndarray:
+        """Marks the tokens to examine. `lengths` are their sequences', once they have joined."""
+        return (
+            (tokens < 0)
+            | (lengths >= rows.max_length)
+            | (lengths <= rows.examined_until)
+            | (rows.stop_ids == tokens).any(axis=0)
+            | self._is_special.take(tokens, mode="clip")
         )
-        if needed or not (params.skip_special_tokens and token in tokenizer.special_ids):
-            new.piece = piece
-            new.text, output.stop_reason = text.add(piece, may_stop=may_stop)
-        elif may_stop and piece.decode() in params.stop:  # a stop string names this hidden token
-            output.stop_reason = piece.decode()
 
-    repeats = sequence.detector is not None and sequence.detector.add(token)
-    if is_stop_token and token not in prepared.end_ids:
-        output.stop_reason = token
-    if is_stop_token or output.stop_reason is not None:
-        output.finish_reason = "stop"
-    elif length >= request.max_tokens:
-        output.finish_reason = "length"
-    elif repeats and length >= params.min_tokens:
-        output.finish_reason, output.stop_reason = "repetition", "repetition_detected"
-    if output.finish_reason:
-        output.final_text = text.flush()
-    return output
+    def ending_instead(self, sequence: Sequence, token: int) -> Ending | None:
+        """How the sequence ends, if the token is not to join it. It raises for a failure."""
+        matcher = sequence.matcher
+        if sequence.request.max_tokens == 0:
+            return Ending("length")
+        if token == Failure.NO_TOKEN_LEFT and matcher and matcher.complete:  # end tokens are banned
+            return Ending("stop")
+        if token < 0:
+            raise _explain(Failure(token), sequence)
+        return None
+
+    def examine(self, sequence: Sequence, token: int) -> tuple[bytes, bool, Ending | None]:
+        """Shows the grammar a token that is about to join its sequence.
+
+        Returns its bytes in the text, whether they may complete a stop string, and its own stop.
+        """
+        request, matcher, tokenizer = sequence.request, sequence.matcher, self._tokenizer
+        params, prepared, ending = request.params, request.prepared, None
+        # Under min_tokens the sampler masks stop tokens, but stop strings must be ignored here.
+        may_stop = sequence.output_length >= params.min_tokens
+        if token in prepared.end_ids:
+            ending = Ending("stop")
+        elif token in prepared.stop_ids and (matcher is None or (matcher.complete and may_stop)):
+            ending = Ending("stop", token)
+        elif matcher:
+            matcher.advance(token)
+        shows_stop_token = params.include_stop_str_in_output and matcher is None
+        if tokenizer is None or (ending and not shows_stop_token):
+            return b"", False, ending
+        piece, may_stop = tokenizer.piece(token), may_stop and not ending
+        needed = matcher or (request.keep_marker_tokens and token in tokenizer.marker_ids)
+        if needed or not (params.skip_special_tokens and token in tokenizer.special_ids):
+            return piece, may_stop, ending
+        if may_stop and piece.decode() in params.stop:  # a stop string names this hidden token
+            ending = Ending("stop", piece.decode())
+        return b"", False, ending
+
+    def ending_after(self, sequence: Sequence, stop_string: str | None) -> Ending | None:
+        """How the sequence ends, if its last token was no stop itself."""
+        request, detector, length = sequence.request, sequence.detector, sequence.output_length
+        if stop_string is not None:
+            return Ending("stop", stop_string)
+        if length >= request.max_tokens:
+            return Ending("length")
+        if detector and detector.add(sequence.tokens[-1]) and length >= request.params.min_tokens:
+            return Ending("repetition", "repetition_detected")
+        return None
 
 
 def _explain(failure: Failure, sequence: Sequence) -> Exception:

@@ -119,9 +119,10 @@ class LLM(BaseLLM):
                 while unfinished:
                     events = []
                     for output in mailbox.get():
-                        events += unfinished[output.request_id].to_events(output)
-                        if output.request_finished:
-                            del unfinished[output.request_id]
+                        request = unfinished[output.request_id]
+                        events.append(request.to_event(output))
+                        if not request.unfinished_choices:
+                            del unfinished[request.id]
                     collector.add(events)
             finally:
                 if unfinished:
@@ -169,7 +170,7 @@ class AsyncLLM(BaseLLM):
             raise InvalidRequestError("prompt_logprobs", message)
         requests = await self._inputs.compile_grammars_async(requests)
         with EventStream(self._client, requests) as stream:
-            async for batch in stream.batches():
+            while batch := await stream.read():
                 for event in batch:
                     yield Delta(**choice_fields([event]))
 
@@ -214,6 +215,6 @@ class AsyncLLM(BaseLLM):
             EventStream(self._client, requests) as stream,
             Collector(stream.requests, use_tqdm) as collector,
         ):
-            async for batch in stream.batches():
+            while batch := await stream.read():
                 collector.add(batch)
         return collector.results(formats)

@@ -52,7 +52,7 @@ class Collector:
         return [
             Result(
                 prompt_token_ids=request.prompt,
-                prompt_logprobs=request.prompt_logprobs,
+                prompt_logprobs=request.read_prompt_logprobs(),
                 cached_tokens=request.cached_tokens,
                 choices=[_to_choice(events, expected.get(request)) for events in choices],
                 weight_version=latest_version(own[request]),
@@ -76,7 +76,7 @@ def choice_fields(events: list[Event]) -> dict[str, Any]:
         "index": last.choice,
         "text": "".join(event.text for event in events),
         "token_ids": [event.token_id for event in events if event.token_id is not None],
-        "logprobs": [e.logprob for e in events if e.logprob] if has_logprobs(events) else None,
+        "logprobs": [own for e in events if (own := e.logprob)] if has_logprobs(events) else None,
         "finish_reason": last.finish_reason,
         "stop_reason": last.stop_reason,
         "error": last.error and str(last.error),

@@ -1,20 +1,22 @@
 """Lays a step out as one int32 array, padded to a bucket, for a single transfer."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
-from itertools import accumulate, chain, takewhile
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..adapter import NO_ADAPTER
 from ..limits import RESERVED_PAGE, Limits
-from ..scheduler.scheduler import Chunk
+from ..scheduler.chunks import Chunk, Chunks
+from ..scheduler.sequence import Sequence as ScheduledSequence
 
 # Stands in for the id of a token that only the device knows: a draft, or one that it just sampled.
 FROM_DEVICE = -1
 # Stands in for a token's index in the step, where its slot's hidden state was kept from earlier.
 HELD = -1
+
+Pairs = Sequence[tuple[int, ...]] | np.ndarray
 
 
 class InputBatch(NamedTuple):
@@ -73,62 +75,53 @@ def bucket_for(size: int, buckets: Sequence[int]) -> int:
     return buckets[bisect_left(buckets, size)]
 
 
-def pack_step(chunks: Sequence[Chunk], limits: Limits, bucket: int) -> np.ndarray:
-    ids, positions, token_slots, sizes = [], [], [], []
-    for sequence, start, size, _ in chunks:
-        sizes.append(size)
-        if size == 1:
-            ids.append(FROM_DEVICE if start >= len(sequence.tokens) else sequence.tokens[start])
-            positions.append(start)
-            token_slots.append(sequence.slot)
-        else:
-            known = sequence.tokens[start : start + size]
-            ids += known + [FROM_DEVICE] * (size - len(known))
-            positions += range(start, start + size)
-            token_slots += [sequence.slot] * size
-
+def pack_step(chunks: Iterable[Chunk], limits: Limits, bucket: int) -> np.ndarray:
     by_token, by_slot = _sizes(limits)
     packed = np.zeros(bucket * sum(by_token) + sum(by_slot), np.int32)
-    out, rows, tokens = fields(packed, limits), len(chunks), len(ids)
-    out.ids[:tokens], out.positions[:tokens] = ids, positions
-    out.token_slots[:tokens], out.token_slots[tokens:] = token_slots, limits.padding_slot
-    ends = np.arange(1, rows + 1) if tokens == rows else [*accumulate(sizes)]
+    out, chunks = fields(packed, limits), Chunks.of(chunks)
+    sequences, starts, sizes = chunks.sequences, chunks.starts, chunks.sizes
+    row_of = np.arange(len(sizes)).repeat(sizes)  # for each token
+    rows, tokens, ends = len(sizes), len(row_of), sizes.cumsum()
+    positions = np.arange(tokens) + (starts + sizes - ends)[row_of]
+
+    out.ids[:tokens] = FROM_DEVICE
+    on_host = starts < [len(sequence.tokens) for sequence in sequences]
+    for row in on_host.nonzero()[0].tolist():
+        sequence, start, size, _ = chunks[row]
+        known = sequence.tokens[start : start + size]
+        out.ids[ends[row] - size :][: len(known)] = known
+    out.positions[:tokens] = positions
+    out.token_slots[:tokens], out.token_slots[tokens:] = chunks.slots[row_of], limits.padding_slot
+    out.row_slots[:rows], out.row_slots[rows:] = chunks.slots, limits.padding_slot
     out.query_starts[1 : rows + 1], out.query_starts[rows + 1 :] = ends, tokens
-    out.context_lengths[:rows] = out.positions[out.query_starts[1 : rows + 1] - 1] + 1
-    out.row_slots[:rows] = out.token_slots[out.query_starts[:rows]]
-    out.row_slots[rows:] = limits.padding_slot
-    decodes = rows if tokens == rows else next(row for row, size in enumerate(sizes) if size > 1)
-    short = takewhile(lambda size: 1 < size <= limits.max_drafts + 1, sizes[decodes:])
-    out.counts[:] = rows, decodes, len(list(short))
-    _fill_pages(out, chunks, limits.page_size)
+    out.context_lengths[:rows] = starts + sizes
+    decodes = _leading(sizes == 1)
+    others = sizes[decodes:]
+    out.counts[:] = rows, decodes, _leading((others > 1) & (others <= limits.max_drafts + 1))
+    places = row_of.tolist(), (positions // limits.page_size).tolist()
+    for table, written in enumerate(out.write_pages):
+        written[:tokens] = [
+            sequences[row].pages[table][at] for row, at in zip(*places, strict=True)
+        ]
+        written[tokens:] = RESERVED_PAGE
     if limits.state_entries:
         _fill_entries(out, chunks)
     if limits.max_drafts:
-        _fill_unsure(out, chunks)
+        _fill_unsure(out, [sequences[row] for row in (~on_host).nonzero()[0].tolist()])
     if limits.rotary_switch:
-        out.long[:tokens] = np.repeat([chunk.sequence.is_long for chunk in chunks], sizes)
+        out.long[:tokens] = np.repeat([sequence.is_long for sequence in sequences], sizes)
     if limits.adapter_slots:
-        out.adapter_slots[:tokens] = np.repeat(
-            [each.sequence.adapter_slot for each in chunks], sizes
-        )
+        out.adapter_slots[:tokens] = np.repeat([each.adapter_slot for each in sequences], sizes)
         out.adapter_slots[tokens:] = NO_ADAPTER
     return packed
 
 
-def _fill_pages(out: InputBatch, chunks: Sequence[Chunk], page_size: int) -> None:
-    tokens = out.query_starts[-1]
-    for table, written in enumerate(out.write_pages):
-        found = []
-        for sequence, start, size, _ in chunks:
-            pages = sequence.pages[table]
-            if size == 1:
-                found.append(pages[start // page_size])
-            else:
-                found += [pages[position // page_size] for position in range(start, start + size)]
-        written[:tokens], written[tokens:] = found, RESERVED_PAGE
+def _leading(flags: np.ndarray) -> int:
+    """How many are true before the first false one."""
+    return (flags.tobytes() + b"\0").index(0)
 
 
-def _fill_entries(out: InputBatch, chunks: Sequence[Chunk]) -> None:
+def _fill_entries(out: InputBatch, chunks: Chunks) -> None:
     first = 0
     for row, (sequence, start, size, _) in enumerate(chunks):
         state = sequence.state
@@ -144,22 +137,23 @@ def _fill_entries(out: InputBatch, chunks: Sequence[Chunk]) -> None:
         first += size
 
 
-def _fill_unsure(out: InputBatch, chunks: Sequence[Chunk]) -> None:
-    for sequence, start, _, _ in chunks:
-        if sequence.in_flight > 1 and start >= len(sequence.tokens):
+def _fill_unsure(out: InputBatch, sequences: list[ScheduledSequence]) -> None:
+    for sequence in sequences:
+        if sequence.in_flight > 1:
             out.unsure[sequence.slot] = 1
             if state := sequence.state:
                 out.entries[sequence.slot, : 1 + len(state.spares)] = state.own, *state.spares
 
 
-def with_next_ids(packed: np.ndarray, chunks: Sequence[Chunk], limits: Limits) -> np.ndarray:
+def with_next_ids(packed: np.ndarray, chunks: Chunks, limits: Limits) -> np.ndarray:
     """Copies a step for a head, which takes at each position the id of the token after it."""
     out = fields(packed := packed.copy(), limits)
     out.ids[:-1] = out.ids[1:]
-    out.ids[out.query_starts[1 : len(chunks) + 1] - 1] = [
-        FROM_DEVICE if samples else sequence.tokens[start + size]
-        for sequence, start, size, samples in chunks
-    ]
+    lasts = out.query_starts[1 : len(chunks) + 1] - 1
+    out.ids[lasts] = FROM_DEVICE
+    for row in (chunks.samples == 0).nonzero()[0].tolist():
+        sequence, start, size, _ = chunks[row]
+        out.ids[lasts[row]] = sequence.tokens[start + size]
     return packed
 
 
@@ -191,13 +185,12 @@ def sample_width(limits: Limits) -> int:
     return 4 if limits.max_drafts else 2
 
 
-def pack_pairs(
-    pairs: Sequence[tuple[int, ...]], bucket: int, padding: int, width: int = 2
-) -> np.ndarray:
+def pack_pairs(pairs: Pairs, bucket: int, padding: int, width: int = 2) -> np.ndarray:
     """Returns [bucket, width]. A row starts with an index, and then a slot or the next token."""
     packed = np.zeros((bucket, width), np.int32)
     packed[:, 1] = padding
-    packed.flat[: width * len(pairs)] = [*chain.from_iterable(pairs)]  # NumPy reads tuples slowly
+    if len(pairs):
+        packed[: len(pairs)] = np.asarray(pairs)[:, :width]
     return packed
 
 

@@ -18,10 +18,11 @@ from ..limits import Limits
 from ..loader.updates import WeightSource
 from ..models.lora import flatten_factors
 from ..models.tensors import weight_groups
-from ..scheduler.scheduler import Chunk
+from ..scheduler.chunks import Chunk, Chunks
 from ..scheduler.sequence import Sequence
 from .executor import Command, Executor, idle_row
 from .input_batch import (
+    Pairs,
     StoppingRule,
     bucket_for,
     pack_draft_loop,
@@ -34,7 +35,6 @@ from .input_batch import (
 
 RECOUNT_TOKENS = 1024
 
-Pairs = list[tuple[int, ...]]
 Broadcast = Callable[[int, tuple[np.ndarray, ...]], None]
 
 
@@ -81,7 +81,7 @@ class ModelRunner:
             for start in range(0, len(output), RECOUNT_TOKENS):
                 self._recount(sequence.slot, output[start : start + RECOUNT_TOKENS])
 
-    def forward(self, chunks: list[Chunk]) -> None:
+    def forward(self, chunks: Chunks) -> None:
         self._packed = _pack(chunks, self.limits)
         self._run(Command.FORWARD, self._packed)
 
@@ -161,19 +161,20 @@ class ModelRunner:
         self._run(Command.DRAFT_PAGES, _pack_pages(slot, pages, self.draft_limits))
 
     def forward_draft(self, chunks: list[Chunk]) -> None:
-        self._run(Command.DRAFT_FORWARD, _pack(chunks, self.draft_limits))
+        self._run(Command.DRAFT_FORWARD, _pack(Chunks.of(chunks), self.draft_limits))
 
     def draft_while_sure(self, passes: list[Chunk], rule: StoppingRule) -> int:
         """Runs these passes of the draft model until `rule` stops it, and waits for their count."""
         return int(self._run(Command.DRAFT_LOOP, *pack_draft_loop(passes, rule, self.draft_limits)))
 
-    def follow_with_head(self, chunks: list[Chunk]) -> None:
+    def follow_with_head(self, chunks: Chunks) -> None:
         """Runs the head over the last step's chunks, once their tokens have been sampled."""
         self._run_head(with_next_ids(self._packed, chunks, self.limits), follows=True)
 
     def forward_head(self, chunks: list[Chunk]) -> None:
         """Runs the head on its own last output and draft. Each chunk is one token that samples."""
-        self._run_head(with_next_ids(_pack(chunks, self.limits), chunks, self.limits))
+        step = Chunks.of(chunks)
+        self._run_head(with_next_ids(_pack(step, self.limits), step, self.limits))
 
     def wait(self) -> None:
         """Blocks until the device has drawn all the tokens and drafts that it was asked for."""
@@ -228,8 +229,8 @@ class ModelRunner:
         self._run(Command.RECOUNT, packed)
 
 
-def _pack(chunks: list[Chunk], limits: Limits) -> np.ndarray:
-    bucket = bucket_for(sum(chunk.size for chunk in chunks), limits.token_buckets)
+def _pack(chunks: Chunks, limits: Limits) -> np.ndarray:
+    bucket = bucket_for(chunks.sizes.sum(), limits.token_buckets)
     return pack_step(chunks, limits, bucket)
 
 

@@ -13,6 +13,10 @@ class AdapterSlots:
         self._contents: dict[int, int | None] = dict.fromkeys(range(count))
         self._users = Counter[int]()
 
+    @property
+    def least_recent(self) -> int:
+        return next(iter(self._contents))
+
     def find(self, adapter: Adapter | None) -> int | None:
         """The slot that a sequence with this adapter would get, or None if it must wait."""
         if adapter is None:

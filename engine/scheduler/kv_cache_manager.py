@@ -42,6 +42,13 @@ class KVCacheManager:
         if self.states:
             self.states.begin_step()
 
+    @property
+    def is_writing_snapshots(self) -> bool:
+        return bool(self.states and self.states.being_written)
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        return self._match(self._reusable_hashes(sequence))[0] * self._page_size
+
     def allocate(self, sequence: Sequence, running: int) -> bool:
         """Starts a waiting sequence from its longest cached prefix, if all its tokens will fit.
 
@@ -49,11 +56,7 @@ class KVCacheManager:
         every table. That avoids admitting one only to preempt it. `reserve` takes the other pages.
         """
         size, length = self._page_size, len(sequence.tokens)
-        # The token before one that is sampled or scored must be computed, for its hidden state.
-        pending = sequence.pending_prompt_logprobs
-        first_needed = (pending.start if pending else length) - 1
-        hashes = self._page_hashes(sequence, first_needed // size if self.prefix_caching else 0)
-        hit, in_pages = self._match(hashes[: first_needed // size])
+        hit, in_pages = self._match(hashes := self._reusable_hashes(sequence))
         chunk = min(length - hit * size, self._limits.max_num_batched_tokens)
         found, needs = [], Counter[PagePool]()
         for index, (table, pool) in enumerate(self._tables):
@@ -89,7 +92,7 @@ class KVCacheManager:
         chunk's. A full one takes those of all known tokens, so that a prompt's rest has its room.
         """
         start = sequence.num_computed_tokens
-        if not self._reserve_pages(sequence, start, end):
+        if not self.reserve_pages(sequence, start, end):
             return False
         # With drafts in flight, the host does not know where the chunk will start.
         if self.states and sequence.state and self.prefix_caching and not sequence.drafts_in_flight:
@@ -99,7 +102,7 @@ class KVCacheManager:
 
     def reserve_drafts(self, sequence: Sequence, start: int, end: int, drafts: int) -> int:
         """Finds room for drafts after the chunk [start, end). Returns how many of them have it."""
-        if not self._reserve_pages(sequence, start, end + drafts):
+        if not self.reserve_pages(sequence, start, end + drafts):
             return 0
         if self.states and sequence.state:
             return self.states.reserve_spares(sequence.state, drafts)
@@ -149,7 +152,8 @@ class KVCacheManager:
         sequence.pages, sequence.state = [], None
         sequence.num_computed_tokens = sequence.num_cached_pages = 0
 
-    def _reserve_pages(self, sequence: Sequence, start: int, end: int) -> bool:
+    def reserve_pages(self, sequence: Sequence, start: int, end: int) -> bool:
+        """As `reserve`, but it takes no snapshots, so the chunk may turn out shorter."""
         size = self._page_size
         self.cache_full_pages(sequence)
         tables = list(zip(self._tables, sequence.pages, strict=True))
@@ -165,6 +169,13 @@ class KVCacheManager:
                     return False
                 pages += fresh
         return True
+
+    def _reusable_hashes(self, sequence: Sequence) -> list[bytes]:
+        # The token before one that is sampled or scored must be computed, for its hidden state.
+        pending = sequence.pending_prompt_logprobs
+        first_needed = (pending.start if pending else len(sequence.tokens)) - 1
+        pages = first_needed // self._page_size if self.prefix_caching else 0
+        return self._page_hashes(sequence, pages)[:pages]
 
     def _match(self, hashes: list[bytes]) -> tuple[int, int]:
         """Returns the longest prefix that can be reused, and the longest that full tables have.

@@ -1,28 +1,24 @@
-"""Decides which tokens each step computes: first come, first served, under a token budget."""
+"""Decides which tokens each step computes, under a token budget."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+import numpy as np
 
 from ..adapter import Adapter
 from ..limits import Limits
 from ..stats import EngineStats
 from .adapter_slots import AdapterSlots
+from .chunks import Chunk, Chunks
 from .kv_cache_manager import KVCacheManager
+from .line import Group, Line
 from .sequence import Sequence
+from .slots import SlotTable
 
 SNAPSHOT_TOKENS = 256  # drafts pass over page boundaries, so a recurrent state stops this often
-
-
-class Chunk(NamedTuple):
-    """The tokens of one sequence that a step computes. A decode is one token, and its drafts."""
-
-    sequence: Sequence
-    start: int  # the position of its first token, if all drafts in flight are accepted
-    size: int
-    samples: bool  # it reaches the end of the known tokens, so the next one is sampled
+LOOKAHEAD = 32  # a step passes over at most this many groups, to find one that can start
+_NO_CHUNKS = Chunks.of([])
 
 
 @dataclass
@@ -31,16 +27,18 @@ class SchedulerOutput:
 
     admitted: list[Sequence] = field(default_factory=list)
     adapters: dict[int, Adapter] = field(default_factory=dict)  # to write into these slots first
-    chunks: list[Chunk] = field(default_factory=list)
+    prefills: dict[Sequence, Chunk] = field(default_factory=dict)
+    chunks: Chunks = _NO_CHUNKS  # the decodes, and then the prefills
     resumed: list[Sequence] = field(default_factory=list)  # their late masks have come
     budget: int = 0  # the tokens that are left for drafts
 
 
 class Scheduler:
-    """`running` is oldest first, and only its last entry can be in mid-prefill.
+    """Every decode runs in every step, and prefills share the rest of the budget.
 
-    So walking it in order puts decodes first, and preempting from its end never undoes work of the
-    step being built. The oldest is never preempted for room, which guarantees progress.
+    A prefill's pages are cached as it is scheduled, so it cannot be preempted in that step. Running
+    sequences therefore take their pages before any prefill is scheduled. The one with the best
+    standing is never preempted for room, which guarantees progress.
     """
 
     def __init__(self, limits: Limits, stats: EngineStats, *, prefix_caching: bool) -> None:
@@ -49,59 +47,54 @@ class Scheduler:
         self.kv_cache = KVCacheManager(limits, prefix_caching=prefix_caching)
         self.adapter_slots = AdapterSlots(limits.adapter_slots)
         self.default_adapter: Adapter | None = None  # it serves the requests that name none
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue with O(1) removal
-        self.running: list[Sequence] = []
-        self._free_slots = list(reversed(range(limits.max_num_seqs)))
+        self.slots = SlotTable(limits.max_num_seqs)
+        self.waiting = Line()
+        self.running: list[Sequence] = []  # oldest first
+        self._prefilling: dict[Sequence, Group] = {}  # those in mid-prefill, oldest first
         self.on_leaving: Callable[[Sequence], None] = lambda _: None  # it ends, or is preempted
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """Every sequence leaves through here, whether it finished, was aborted or failed."""
         assert not sequence.finished
         sequence.finished = True
+        self.waiting.remove(sequence)
         if sequence.slot is None:
-            del self.waiting[sequence]
             self.on_leaving(sequence)
         else:
             self._free(sequence)
 
     def schedule(self) -> SchedulerOutput:
-        step, budget = SchedulerOutput(), self.limits.max_num_batched_tokens
-        preemptions, page_size = self.stats.preemptions, self.limits.page_size
+        step, table, preemptions = SchedulerOutput(), self.slots, self.stats.preemptions
         self.kv_cache.begin_step()
         if self.limits.rotary_switch:
             self._restart_long(self.limits.rotary_switch)
         if self.limits.max_drafts and self.limits.state_entries:
             self._free_spares()
-        for sequence in self.running:  # preemption shortens the list from its end
-            length, start = len(sequence.tokens) + sequence.in_flight, sequence.num_computed_tokens
-            if length >= sequence.max_length:
-                continue
-            if sequence.in_flight > 1 and self._next_landing(sequence, length - 1) == length:
-                continue  # it sits out a step, to learn whether it is really there
-            if sequence.mask_was_late:
-                if not sequence.waits_for_mask:
-                    step.resumed.append(sequence)
-            elif length - start == 1 and length % page_size > 1:
-                # Fast path: a decode in mid-page has nothing to allocate, free or cache.
-                sequence.num_computed_tokens, budget = length, budget - 1
-                step.chunks.append(tuple.__new__(Chunk, (sequence, start, 1, True)))
-            else:
-                budget -= self._add_chunk(step, sequence, length, budget)
-        # Nothing is admitted after a preemption. The victim is first in line, but its last token
-        # may still be in flight, and its slot cannot be rebuilt without that.
-        if self.stats.preemptions == preemptions:
-            while budget and self.waiting and self._admit(step, next(iter(self.waiting))):
-                sequence = self.waiting.popitem(last=False)[0]
-                step.admitted.append(sequence)
-                budget -= self._add_chunk(step, sequence, len(sequence.tokens), budget)
-        step.budget = 0 if self._lacks_states else budget
+        slots = self._due_decodes()
+        self._reserve_for_running(slots)
+        step.budget = self.limits.max_num_batched_tokens - len(slots)
+        if not step.budget and (sequence := self.waiting.first(())):
+            self._preempt_for(step, sequence)  # decodes fill the step, so it starts in the next
+        elif self._prefilling or self.waiting:
+            # After a preemption the cache has no room to offer.
+            self._add_prefills(step, admits=self.stats.preemptions == preemptions)
+        slots = slots[table.decoding[slots] > 0]  # some may have been preempted since
+        starts = table.num_computed_tokens[slots]
+        table.num_computed_tokens[slots] = starts + 1
+        step.chunks = Chunks.of_decodes(table.sequences[slots].tolist(), slots, starts)
+        if step.prefills:
+            step.chunks += Chunks.of(step.prefills.values())
+        late = table.sequences[table.mask_was_late > 0].tolist()
+        step.resumed = [sequence for sequence in late if not sequence.waits_for_mask]
+        if self._lacks_states:
+            step.budget = 0
         return step
 
     def suspend(self) -> None:
-        """Sends all running sequences back to the head of the queue. No token may be in flight."""
+        """Sends all running sequences back to the line. No token may be in flight."""
         while self.running:
             self._requeue(self.running[-1])
 
@@ -135,9 +128,7 @@ class Scheduler:
     def _lacks_states(self) -> bool:
         """A request may be waiting for the recurrent state that drafts would take."""
         limits = self.limits
-        return bool(
-            limits.max_drafts and limits.state_entries and self.waiting and self._free_slots
-        )
+        return bool(limits.max_drafts and limits.state_entries and self.waiting and self.slots.free)
 
     def _free_spares(self) -> None:
         for sequence in self.running:
@@ -154,21 +145,112 @@ class Scheduler:
             landing = min(landing, -(-length // period) * period + 1)
         return landing
 
-    def _add_chunk(
-        self, step: SchedulerOutput, sequence: Sequence, length: int, budget: int
-    ) -> int:
-        """Preempts the youngest until the chunk has its pages. Returns its size: 0 if preempted."""
-        start = sequence.num_computed_tokens
-        end = min(length, start + budget)
-        assert end > start
-        while not self.kv_cache.reserve(sequence, end):
-            self._preempt(victim := self.running[-1])
-            if victim is sequence:
-                return 0
-        sequence.num_computed_tokens = end
-        step.chunks.append(Chunk(sequence, start, end - start, end == length))
+    def _due_decodes(self) -> np.ndarray:
+        table = self.slots
+        lengths = table.num_computed_tokens + 1
+        due = (table.decoding > table.mask_was_late) & (lengths < table.max_length)
+        if self.limits.max_drafts:
+            for sequence in table.sequences[due & (table.in_flight > 1)].tolist():
+                length = sequence.num_computed_tokens + 1
+                # At a landing it sits out a step, to learn whether it is really there.
+                due[sequence.slot] = self._next_landing(sequence, length - 1) != length
+        return due.nonzero()[0]
+
+    def _reserve_for_running(self, decodes: np.ndarray) -> None:
+        """A decode needs the cache only as it opens a page. A prefill may get all of the budget."""
+        table, cache, limits = self.slots, self.kv_cache, self.limits
+        opening = decodes[table.num_computed_tokens[decodes] % limits.page_size == 0]
+        for sequence in table.sequences[opening].tolist():
+            while sequence.decoding and not cache.reserve(
+                sequence, sequence.num_computed_tokens + 1
+            ):
+                self._make_room_for(sequence)
+        for sequence in list(self._prefilling):
+            start = sequence.num_computed_tokens
+            end = min(len(sequence.tokens), start + limits.max_num_batched_tokens)
+            while sequence.slot is not None and not cache.reserve_pages(sequence, start, end):
+                self._make_room_for(sequence)
+
+    def _make_room_for(self, sequence: Sequence) -> None:
+        weakest = self.waiting.weakest()
+        self._preempt(weakest[1] if weakest else sequence)
+
+    def _add_prefills(self, step: SchedulerOutput, *, admits: bool) -> None:
+        """The oldest prefill keeps half of the budget. Shorter ones have first call on the rest."""
+        if self._prefilling:
+            oldest, *others = self._prefilling
+            kept = min(oldest.tokens_to_prefill, -(-step.budget // 2))
+            step.budget -= kept
+            if admits:
+                self._admit_waiting(step, bar=min(map(_urgency, self._prefilling)))
+            for sequence in sorted(others, key=_urgency):
+                self._add_prefill(step, sequence)
+            step.budget += kept
+            self._add_prefill(step, oldest)
+        if admits:
+            self._admit_waiting(step)
+
+    def _add_prefill(self, step: SchedulerOutput, sequence: Sequence) -> None:
+        if not step.budget or sequence not in self._prefilling or sequence in step.prefills:
+            return
+        start, size = sequence.num_computed_tokens, min(sequence.tokens_to_prefill, step.budget)
+        has_pages = self.kv_cache.reserve(sequence, start + size)
+        assert has_pages  # they were reserved, or counted at its admission
+        sequence.num_computed_tokens += size
+        step.budget -= size
+        step.prefills[sequence] = Chunk(sequence, start, size, not sequence.tokens_to_prefill)
         self.kv_cache.cache_full_pages(sequence)
-        return end - start
+        if not sequence.tokens_to_prefill:
+            del self._prefilling[sequence]
+
+    def _admit_waiting(self, step: SchedulerOutput, bar: tuple[int, int] | None = None) -> None:
+        """With `bar`, the best `_urgency` among running prefills, only those that beat it start."""
+        line, passed_over, draining = self.waiting, set[Group](), None
+        while step.budget and len(passed_over) < LOOKAHEAD:
+            # A slot cannot be rebuilt without a token that is still in flight.
+            if (sequence := line.first(passed_over)) is None or sequence.in_flight:
+                return
+            adapter = sequence.request.adapter or self.default_adapter
+            group = line.group_of(sequence)
+            if (adapter_slot := self.adapter_slots.find(adapter)) is None:
+                draining = self.adapter_slots.least_recent  # nobody joins it, so it comes free
+            self._update_rotation(sequence)
+            # A group prefills one prompt at a time, so that its choices find that prompt cached.
+            if (
+                adapter_slot is None
+                or adapter_slot == draining
+                or group in self._prefilling.values()
+                or (bar and not self._overtakes(sequence, bar))
+            ):
+                passed_over.add(group)
+            elif self._allocate(step, sequence):
+                self._admit(step, sequence, adapter, adapter_slot)
+            else:
+                return
+
+    def _overtakes(self, sequence: Sequence, bar: tuple[int, int]) -> bool:
+        """It must be more urgent, or have at most half as much to compute."""
+        priority = self.waiting.standing(sequence)[0]
+        if priority != bar[0]:
+            return priority < bar[0]
+        return 2 * (len(sequence.tokens) - self.kv_cache.cached_tokens(sequence)) <= bar[1]
+
+    def _allocate(self, step: SchedulerOutput, sequence: Sequence) -> bool:
+        """Finds a slot and pages, for which it preempts sequences of a worse standing."""
+        cache = self.kv_cache
+        while not (self.slots.free and cache.allocate(sequence, len(self.running))):
+            if self.slots.free and cache.is_writing_snapshots:  # it may need only one of those
+                return False
+            if not self._preempt_for(step, sequence):
+                return False
+        return True
+
+    def _preempt_for(self, step: SchedulerOutput, sequence: Sequence) -> bool:
+        weakest = self.waiting.weakest(exempt=step.prefills)
+        if weakest is None or weakest[0] <= self.waiting.standing(sequence):
+            return False
+        self._preempt(weakest[1])
+        return True
 
     def _preempt(self, sequence: Sequence) -> None:
         self._requeue(sequence)
@@ -176,8 +258,7 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self._free(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self.waiting.requeue(sequence)
 
     def _restart_long(self, switch: int) -> None:
         """As in transformers, a sequence that outgrows LongRoPE's switch is computed again."""
@@ -187,17 +268,17 @@ class Scheduler:
             if outgrown and not sequence.is_long:
                 self._preempt(sequence)
 
-    def _admit(self, step: SchedulerOutput, sequence: Sequence) -> bool:
-        adapter = sequence.request.adapter or self.default_adapter
-        if not self._free_slots or (adapter_slot := self.adapter_slots.find(adapter)) is None:
-            return False
-        assert not sequence.in_flight
+    def _update_rotation(self, sequence: Sequence) -> None:
         switch = self.limits.rotary_switch
         if switch and len(sequence.tokens) > switch and not sequence.is_long:
             sequence.is_long, sequence.page_hashes = True, []
-        if not self.kv_cache.allocate(sequence, len(self.running)):
-            return False
-        sequence.slot, sequence.adapter_slot = self._free_slots.pop(), adapter_slot
+
+    def _admit(
+        self, step: SchedulerOutput, sequence: Sequence, adapter: Adapter | None, adapter_slot: int
+    ) -> None:
+        self.waiting.start(sequence)
+        self.slots.take(sequence)
+        sequence.adapter_slot = adapter_slot
         if adapter and self.adapter_slots.acquire(adapter_slot, adapter):
             step.adapters[adapter_slot] = adapter
         self.running.append(sequence)
@@ -205,7 +286,9 @@ class Scheduler:
         if sequence.admissions == 1:
             sequence.tokens = list(sequence.tokens)
             self._count_arrival(sequence)
-        return True
+        step.admitted.append(sequence)
+        self._prefilling[sequence] = self.waiting.group_of(sequence)
+        self._add_prefill(step, sequence)
 
     def _count_arrival(self, sequence: Sequence) -> None:
         request, stats = sequence.request, self.stats
@@ -218,10 +301,13 @@ class Scheduler:
                 stats.prefix_hits += sequence.num_computed_tokens
 
     def _free(self, sequence: Sequence) -> None:
-        assert sequence.slot is not None
         self.kv_cache.free(sequence)
         self.running.remove(sequence)
-        self._free_slots.append(sequence.slot)
+        self._prefilling.pop(sequence, None)
+        self.slots.give_back(sequence)
         self.adapter_slots.release(sequence.adapter_slot)
-        sequence.slot, sequence.mask_was_late, sequence.decoding = None, False, False
         self.on_leaving(sequence)
+
+
+def _urgency(sequence: Sequence) -> tuple[int, int]:
+    return sequence.request.params.priority, sequence.tokens_to_prefill

@@ -3,10 +3,12 @@
 from ...sampling.grammar.compiler import Grammar
 from ...sampling.grammar.matcher import GrammarMatcher
 from ...sampling.repetition import RepetitionDetector
+from ...sampling.rows import PreparedParams
 from ..adapter import NO_ADAPTER, Adapter
-from ..messages import EngineRequest
-from ..results import TokenLogprob, WeightVersion
+from ..messages import EngineRequest, logprob_bytes
+from ..results import WeightVersion
 from ..tokenizer.detokenizer import IncrementalDetokenizer
+from .slots import ALWAYS, NO_TOKEN, STOP_IDS, Column, Record
 from .snapshots import StateEntries
 
 
@@ -21,15 +23,14 @@ class Request:
         self.max_tokens, self.keep_marker_tokens = message.max_tokens, message.keep_marker_tokens
         assert (grammar is not None) == bool(self.params.structured_outputs)
         self.grammar, self.adapter = grammar, adapter
+        self.group_key = self.id if message.group is None else message.group, self.params.priority
         # These two are complete before the request's first token is sent, and go out with it.
         self.cached_tokens = 0
-        self.prompt_logprobs: list[TokenLogprob | None] | None = (
-            None if self.params.prompt_logprobs is None else [None]
-        )
+        self.prompt_logprobs = None if self.params.prompt_logprobs is None else bytearray()
         self.prefill_reported = False
 
 
-class Sequence:
+class Sequence(Record):
     """One choice of a request. It is the unit that the scheduler admits and preempts."""
 
     def __init__(self, request: Request, choice: int, weight_version: WeightVersion = 0) -> None:
@@ -47,18 +48,21 @@ class Sequence:
         self.detector = (
             RepetitionDetector(**detection) if detection.get("max_pattern_size") else None
         )
-        self.ends_by_token_or_length = not (self.matcher or params.stop or self.detector)
         # The prompt and then the output. The list is the request's own until admission copies it.
         self.tokens = request.prompt
+        stop_ids = _stop_ids(request.prepared)
+        self.row = [0] * Column.count + (stop_ids or [NO_TOKEN] * STOP_IDS)
         # A request that only scores its prompt samples one token too, and discards it.
         self.max_length = len(request.prompt) + max(1, request.max_tokens)
-        # The most tokens that a step which is still on the device may add: one, and its drafts.
-        self.in_flight = 0
-        # Tokens whose keys and values have been dispatched, if all drafts in flight are accepted.
-        self.num_computed_tokens = 0
-        self.decoding = False  # it has been sampled since its admission, so it may have drafts
-        # Positions that await prompt logprobs. Only choice 0 has any: it is admitted first and
-        # preempted last.
+        self.guided = self.matcher is not None
+        self.examined_until = (
+            ALWAYS
+            if self.matcher or self.detector or stop_ids is None
+            else len(request.prompt) + max(1, params.min_tokens * bool(params.stop))
+        )
+        self.logprob_bytes = logprob_bytes(params.top_logprobs)  # it becomes 0 if they fail
+        # Positions that await prompt logprobs. Only choice 0 has any, and the others start after
+        # its prefill.
         scores_prompt = choice == 0 and params.prompt_logprobs is not None
         self.pending_prompt_logprobs = range(1, len(request.prompt) if scores_prompt else 1)
         self.slot: int | None = None
@@ -70,17 +74,19 @@ class Sequence:
         self.page_hashes: list[bytes] = []  # for the full pages of `tokens`, computed on demand
         self.num_cached_pages = 0  # leading pages that have been offered to the prefix cache
         self.admissions = 0
-        self.mask_was_late = False  # its last hidden state is kept on the device, to sample from
         self.finished = False
-        self.top_logprobs = params.top_logprobs  # becomes None if its logprobs fail
-        self.last_token_time: float | None = None
 
     def restart_prompt_logprobs(self) -> None:
         """Scores the prompt afresh, unless its logprobs have been sent. It must not be running."""
         request = self.request
-        if self.choice == 0 and request.prompt_logprobs and not request.prefill_reported:
-            request.prompt_logprobs = [None]
+        is_scored = self.choice == 0 and request.prompt_logprobs is not None
+        if is_scored and not request.prefill_reported:
+            request.prompt_logprobs = bytearray()
             self.pending_prompt_logprobs = range(1, len(request.prompt))
+
+    @property
+    def tokens_to_prefill(self) -> int:
+        return len(self.tokens) - self.num_computed_tokens
 
     @property
     def waits_for_mask(self) -> bool:
@@ -97,3 +103,10 @@ class Sequence:
     @property
     def output_length(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+
+def _stop_ids(prepared: PreparedParams) -> list[int] | None:
+    """The tokens that may end a sequence, padded for its row. None if they are too many."""
+    if (spare := STOP_IDS - len(prepared.end_ids) - len(prepared.stop_ids)) < 0:
+        return None
+    return [*prepared.end_ids, *prepared.stop_ids, *[NO_TOKEN] * spare]

@@ -47,7 +47,7 @@ class SnapshotPool:
         self.pool, self._page_size = PagePool(size), page_size
         self._step_entries: list[int] = []
         self._step_users: list[StateEntries] = []
-        self._being_written: set[bytes] = set()
+        self.being_written: set[bytes] = set()
         self._pinned: dict[int, None] = {}  # least recently used first
         self._most_pinned = min(max(1, size // PINNED_ONE_IN), size - 2)
         self._sequences = 0
@@ -57,7 +57,7 @@ class SnapshotPool:
         self.pool.release(self._step_entries)
         for entries in self._step_users:
             entries.source, entries.snapshots, entries.drafts = entries.own, [], 0
-        self._step_entries, self._step_users, self._being_written = [], [], set()
+        self._step_entries, self._step_users, self.being_written = [], [], set()
 
     def allocate(self, page_hash: bytes | None, wanted: dict[int, bool]) -> StateEntries | None:
         """Start a sequence from the snapshot under `page_hash`, or from zeros.
@@ -66,7 +66,7 @@ class SnapshotPool:
         """
         found = self.pool.match([page_hash] if page_hash else [])
         needed = 1 + any(wanted.values()) * bool(self._sequences)
-        if page_hash in self._being_written or needed > self.pool.available:
+        if page_hash in self.being_written or needed > self.pool.available:
             return None
         if (held := self.pool.acquire(1, found)) is None:
             return None
@@ -111,7 +111,7 @@ class SnapshotPool:
         for length, shared in entries.wanted.items():
             if start < length < end and (entry := self._entry_for(page_hashes[length // size - 1])):
                 self.pool.cache(entry, page_hash := page_hashes[length // size - 1])
-                self._being_written.add(page_hash)
+                self.being_written.add(page_hash)
                 self._step_entries.append(entry)
                 self._step_users.append(entries)
                 entries.snapshots.append((length, entry))

@@ -6,8 +6,8 @@ from itertools import accumulate
 from ..limits import RESERVED_PAGE
 from ..runner.input_batch import StoppingRule
 from ..runner.model_runner import ModelRunner
+from ..scheduler.chunks import Chunk
 from ..scheduler.kv_cache_manager import KVCacheManager
-from ..scheduler.scheduler import Chunk
 from ..scheduler.sequence import Sequence
 from .acceptance import Acceptance
 from .drafter import Drafter, Offer
@@ -149,7 +149,7 @@ class ModelDrafter(Drafter):
     def _shadow(self, sequence: Sequence) -> Sequence | None:
         if sequence not in self._shadows:
             shadow = copy.copy(sequence)
-            shadow.state = None
+            shadow.state, shadow.row = None, list(sequence.row)
             if not self.cache.allocate(shadow, running=0):
                 return None
             self._shadows[sequence] = shadow

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from ..scheduler.scheduler import Chunk, SchedulerOutput
+from ..scheduler.chunks import Chunk
+from ..scheduler.scheduler import SchedulerOutput
 from ..scheduler.sequence import Sequence
 
 

@@ -1,7 +1,8 @@
 """The drafter for `mtp` and `eagle3`: one layer that reads the model's hidden states."""
 
 from ..runner.model_runner import ModelRunner
-from ..scheduler.scheduler import Chunk, SchedulerOutput
+from ..scheduler.chunks import Chunk
+from ..scheduler.scheduler import SchedulerOutput
 from ..scheduler.sequence import Sequence
 from .acceptance import Acceptance
 from .drafter import Drafter, Offer
@@ -40,7 +41,7 @@ class HeadDrafter(Drafter):
     def follow(self, step: SchedulerOutput) -> None:
         if step.chunks:
             self._runner.follow_with_head(step.chunks)
-        for sequence, _, _, _ in step.chunks:
+        for sequence in step.chunks.sequences:
             if sequence.in_flight and sequence.slot is not None:
                 self._current.add(sequence)
             else:

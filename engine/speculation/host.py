@@ -10,7 +10,7 @@ from operator import mul
 
 from ...sampling.grammar.threads import DaemonThreadPool
 from ..runner.model_runner import ModelRunner
-from ..scheduler.scheduler import Chunk
+from ..scheduler.chunks import Chunk
 from ..scheduler.sequence import Sequence
 from .drafter import Drafter, Offer
 from .guesser import Guess, Guesser

@@ -9,7 +9,8 @@ from ..config import EngineConfig
 from ..config.speculation import SpeculativeConfig
 from ..runner.input_batch import bucket_for
 from ..runner.model_runner import ModelRunner
-from ..scheduler.scheduler import Chunk, Scheduler, SchedulerOutput
+from ..scheduler.chunks import Chunk
+from ..scheduler.scheduler import Scheduler, SchedulerOutput
 from ..scheduler.sequence import Sequence
 from ..tokenizer.tokenizer import Tokenizer
 from .draft_model import ModelDrafter
@@ -77,11 +78,12 @@ class Speculator:
                 by_drafter[drafter].append(chunk)
             if stops_early or (not offer.runs_model and sum(offer.chances) > GOOD_GUESS):
                 self._steps_since_need = 0
-            step.chunks[index], drafts[chunk.sequence] = chunk, Drafts(drafter, chunk.size - 1)
+            step.chunks.sizes[index] = chunk.size
+            drafts[chunk.sequence] = Drafts(drafter, chunk.size - 1)
         for drafter, chunks in by_drafter.items():
             drafter.draft(chunks)
         if drafts:  # the kernels for short rows take the leading ones
-            step.chunks.sort(key=lambda chunk: chunk.size)
+            step.chunks = step.chunks.shortest_first()
         return drafts
 
     def follow(self, step: SchedulerOutput) -> None:
@@ -109,7 +111,7 @@ class Speculator:
 
     def _plan(self, step: SchedulerOutput) -> list[tuple[int, Drafter, Offer, int]]:
         """Returns each chunk's index, drafter, offer and count of drafts, where it has any."""
-        rows = len(step.resumed) + sum(chunk.samples for chunk in step.chunks)
+        rows = len(step.resumed) + int(step.chunks.samples.sum())
         if not (self._planner.could_gain(rows) and (room := self._room(step))):
             return []
         offers: dict[tuple[int, Drafter], Offer] = {}
@@ -123,13 +125,13 @@ class Speculator:
                     break
         if not offers:
             return []
-        context = sum(chunk.start for chunk in step.chunks)
+        context = int(step.chunks.starts.sum())
         counts = self._planner.plan(list(offers.values()), rows, room, context)
         return [(*key, offers[key], n) for key, n in zip(offers, counts, strict=True) if n]
 
     def _room(self, step: SchedulerOutput) -> int:
         """The planner knows the times of decodes, so beside a prompt drafts only fill padding."""
-        tokens = sum(chunk.size for chunk in step.chunks)
+        tokens = int(step.chunks.sizes.sum())
         if tokens == len(step.chunks):
             return step.budget
         return min(step.budget, bucket_for(tokens, self._scheduler.limits.token_buckets) - tokens)

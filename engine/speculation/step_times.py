@@ -12,7 +12,7 @@ from ..limits import RESERVED_PAGE
 from ..messages import EngineRequest
 from ..runner.layout import ModelLayout
 from ..runner.model_runner import ModelRunner
-from ..scheduler.scheduler import Chunk
+from ..scheduler.chunks import Chunk, Chunks
 from ..scheduler.sequence import Request, Sequence
 from ..scheduler.snapshots import StateEntries
 
@@ -116,7 +116,7 @@ def _time(runner: ModelRunner, case: _Case, longest: int) -> float:
         runner.admit(chunks[0].sequence)
     started = time.perf_counter()
     if kind == "step":
-        runner.forward(chunks)
+        runner.forward(Chunks.of(chunks))
         runner.sample([(row, 0, 0, 0) for row in range(tokens)], {})
     else:
         (runner.forward_draft if draft else runner.forward_head)(chunks)

@@ -1,6 +1,6 @@
 """Turns a choice's token bytes into text that is safe to send at once."""
 
-import codecs
+from codecs import utf_8_decode
 from collections.abc import Callable, Iterator
 
 
@@ -26,10 +26,10 @@ class IncrementalDetokenizer:
         self._held = ""
         self.length = 0  # characters decoded, whether sent or held, less any cut by a stop
 
-    def add(self, piece: bytes, *, may_stop: bool = True) -> tuple[str, str | None]:
+    def add(self, piece: bytes, may_stop: bool = True) -> tuple[str, str | None]:
         """Returns the text to send now, and the stop string that `piece` completed, if any."""
         piece = self._undecoded + piece
-        new, used = codecs.utf_8_decode(piece, "replace", False)
+        new, used = utf_8_decode(piece, "replace", False)
         self._undecoded = piece[used:]
         self.length += len(new)
         if not self._stops or not new or (not self._held and self._openers.isdisjoint(new)):

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,9 @@ class Tokenizer:
         self.special_ids = frozenset(
             {*backend.all_special_ids, *(i for i, token in added.items() if token.special)}
         )
-        self._pieces = {i: token.content.encode() for i, token in added.items() if token.special}
-        self.ordinary_pieces: dict[int, bytes] = {}  # a cache of tokens that are not special
+        self._specials = {i: token.content.encode() for i, token in added.items() if token.special}
+        # The bytes that a token adds in the middle of a text. They may be part of a character.
+        self.piece: Callable[[int], bytes] = cache(self._spell)
         self._added = {i: token.content for i, token in added.items()}
         steps = _decoder_steps(backend.backend_tokenizer.decoder)
         self._byte_level, self._byte_fallback = "ByteLevel" in steps, "ByteFallback" in steps
@@ -150,15 +151,9 @@ class Tokenizer:
     def render(self, messages: Sequence[dict[str, Any]], **variables: Any) -> str:
         return self.backend.apply_chat_template(list(messages), tokenize=False, **variables)
 
-    def piece(self, token: int) -> bytes:
-        """The bytes that a token adds in the middle of a text. They may be part of a character."""
-        if (piece := self._pieces.get(token)) is None:
-            piece = self._pieces[token] = self._spell(token)
-            if token not in self.special_ids:
-                self.ordinary_pieces[token] = piece
-        return piece
-
     def _spell(self, token: int) -> bytes:
+        if token in self._specials:
+            return self._specials[token]
         if (name := self.backend.backend_tokenizer.id_to_token(token)) is None:
             return b""
         if self._byte_level:

@@ -72,7 +72,7 @@ class Reply(Response):
 
     async def _send_body(self, scope: Scope, receive: Receive, send: Send) -> None:
         events = []
-        async for batch in self._events.batches():
+        while batch := await self._events.read():
             if error := next((event.error for event in batch if event.error), None):
                 raise error
             events += batch
@@ -96,7 +96,7 @@ class Reply(Response):
         raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
         try:
-            async for batch in self._events.batches():
+            while batch := await self._events.read():
                 good = next((i for i, event in enumerate(batch) if event.error), len(batch))
                 await write(self._writer.frames(batch[:good]))
                 if good < len(batch) and (error := batch[good].error):

@@ -19,7 +19,6 @@ from tests.engine.helpers import (
     wait_until,
 )
 from tokenloom.engine import LLM, AsyncLLM, GenerationError
-from tokenloom.engine.core.logprobs import LogprobsReader
 from tokenloom.sampling import InvalidRequestError, SamplingParams
 
 PROMPT = "the quick brown fox"
@@ -178,7 +177,7 @@ def test_non_finite_logits_fail_one_request_and_spare_its_prefix(
 
 def test_the_text_arrives_when_logprobs_fail(llm, monkeypatch, caplog):
     expected, failures = only_choice(llm, greedy()), llm._client.stats().logprob_failures
-    monkeypatch.setattr(LogprobsReader, "entry", lambda *_: 1 / 0)
+    monkeypatch.setattr("tokenloom.engine.core.output_processor.pack_logprobs", lambda *_: 1 / 0)
     (result,) = llm.generate([PROMPT], greedy(prompt_logprobs=1))
     (choice,) = result.choices
     assert (choice.text, choice.logprobs, result.prompt_logprobs) == (expected.text, None, None)

@@ -10,7 +10,6 @@ import pytest
 from tests.engine.helpers import greedy, wait_until
 from tokenloom.engine import AsyncLLM
 from tokenloom.engine.inputs.processor import InputProcessor
-from tokenloom.engine.messages import EngineOutput
 from tokenloom.sampling import InvalidRequestError, SamplingParams
 
 PROMPT = "the quick brown fox"
@@ -21,7 +20,7 @@ def sent(message):
 
 
 class Remote:
-    """Passes only copies, as a client in another process would, and joins each choice's outputs."""
+    """Passes only copies, as a client in another process would, and a choice's outputs at once."""
 
     def __init__(self, client):
         self._client, self.largest_output = client, 0
@@ -31,15 +30,10 @@ class Remote:
 
         def relay(outputs):
             for output in sent(outputs):
-                key = output.request_id, output.choice
-                held[key] = earlier = held.get(key) or EngineOutput(
-                    *key, [], prefill=output.prefill
-                )
-                earlier.tokens += output.tokens
-                if output.finish_reason:
-                    output.tokens, output.prefill = earlier.tokens, earlier.prefill
-                    self.largest_output = max(self.largest_output, len(output.tokens))
-                    sink([output])
+                (own := held.setdefault((output.request_id, output.choice), [])).append(output)
+                if output.ending:
+                    self.largest_output = max(self.largest_output, len(own))
+                    sink(own)
 
         self._client.submit(sent(requests), relay)
 
@@ -80,7 +74,7 @@ def test_pickled_messages_give_the_same_results(llm, remote_llm, params):
     assert sent(llm._client.stats()) == llm._client.stats()
 
 
-def test_an_output_of_several_tokens_streams_as_a_delta_for_each(llm, remote_llm):
+def test_outputs_that_come_together_stream_as_a_delta_for_each(llm, remote_llm):
     async def stream():
         return [delta async for delta in remote_llm.stream(PROMPT, greedy(12))]
 
@@ -100,7 +94,7 @@ def test_an_abort_ends_one_request_and_stats_are_a_copy(llm):
     client.abort([aborted.id, -1])
     wait_until(lambda: client.stats().finished["abort"] == before.finished["abort"] + 2)
     wait_until(lambda: not client.stats().unfinished_choices)
-    assert [output.request_id for output in outputs if output.request_finished] == [kept.id]
+    assert [output.request_id for output in outputs if output.ending] == [kept.id]
 
 
 @pytest.mark.parametrize(

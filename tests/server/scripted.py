@@ -1,19 +1,19 @@
 """An `EngineClient` with no model, which replies with the text that a test gives it."""
 
 import pickle
+import struct
 from concurrent.futures import Future
 
 from tokenloom.engine.chat.formats import MARKERS
 from tokenloom.engine.errors import EngineStoppedError
 from tokenloom.engine.messages import (
+    Ending,
     EngineInfo,
     EngineOutput,
-    OutputToken,
     PrefillOutput,
     SamplingDefaults,
     Stop,
 )
-from tokenloom.engine.results import TokenLogprob
 from tokenloom.engine.stats import EngineStats
 from tokenloom.engine.tokenizer.tokenizer import Tokenizer
 from tokenloom.sampling.constraints import GrammarSource
@@ -25,6 +25,11 @@ CACHED_TOKENS = 2
 def sent(message):
     """The message as another process would get it."""
     return pickle.loads(pickle.dumps(message))
+
+
+def packed(logprob, alternatives=()):
+    top = dict(alternatives).items()
+    return struct.pack("f", logprob) + b"".join(struct.pack("if", *each) for each in top)
 
 
 class ScriptedEngine:
@@ -62,10 +67,10 @@ class ScriptedEngine:
             outputs = [
                 o for choice in range(request.params.n) for o in self._reply(request, choice)
             ]
-            outputs[0].prefill = PrefillOutput(min(CACHED_TOKENS, len(request.prompt)), None)
-            outputs[-1].request_finished = self._ending is not None
-            for output in outputs:
-                sink(sent([output]))
+            prefill = PrefillOutput(min(CACHED_TOKENS, len(request.prompt)), None)
+            outputs[0] = outputs[0]._replace(prefill=prefill)
+            for start in range(0, len(outputs), self._size):
+                sink(sent(outputs[start : start + self._size]))
 
     def abort(self, request_ids):
         self.aborted += sent(request_ids)
@@ -86,21 +91,15 @@ class ScriptedEngine:
         return sent(self._stats)
 
     def _reply(self, request, choice):
-        tokens, offset = [], 0
+        outputs, offset = [], 0
         for index, token in enumerate(self.token_ids[: request.max_tokens]):
-            piece = self.tokenizer.piece(token)
-            wanted = request.params.top_logprobs is not None
-            logprob = TokenLogprob(token, -float(index), {}) if wanted else None
-            tokens.append(OutputToken(token, piece.decode(), piece, offset, logprob))
-            offset += len(piece.decode())
-        outputs = [
-            EngineOutput(request.id, choice, tokens[start : start + self._size])
-            for start in range(0, len(tokens), self._size)
-        ]
+            text = (piece := self.tokenizer.piece(token)).decode()
+            logprobs = b"" if request.params.top_logprobs is None else packed(-index)
+            outputs.append(EngineOutput(request.id, choice, token, text, piece, offset, logprobs))
+            offset += len(text)
         if isinstance(self._ending, Exception):
-            outputs.append(EngineOutput(request.id, choice, [], "error", error=self._ending))
-        else:
-            outputs[-1].finish_reason = (
-                self._ending if len(tokens) == len(self.token_ids) else "length"
-            )
+            ending = Ending("error", error=self._ending)
+            outputs.append(EngineOutput(request.id, choice, ending=ending))
+        elif reason := self._ending if len(outputs) == len(self.token_ids) else "length":
+            outputs[-1] = outputs[-1]._replace(ending=Ending(reason))
         return outputs

@@ -175,8 +175,8 @@ def _run(
 
     def note(outputs: list[EngineOutput]) -> None:
         nonlocal seen
-        seen += sum(len(output.tokens) for output in outputs)
-        errors.extend(output.error for output in outputs if output.error)
+        seen += sum(output.token_id is not None for output in outputs)
+        errors.extend(each.ending.error for each in outputs if each.ending and each.ending.error)
         if len({output.request_id for output in outputs}) == len(requests):
             marks.append((time.perf_counter(), time.thread_time(), seen))
         if errors or seen == tokens or 0 < full_steps <= len(marks):

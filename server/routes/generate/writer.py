@@ -67,7 +67,7 @@ class GenerateWriter:
             scored = [event.logprob for event in shown if event.logprob]
             meta |= self._logprobs("output", scored if has_logprobs(shown) else None, [])
         if scores_prompt and (start := self._wire.scores_prompt_from) is not None:
-            scored = request.prompt_logprobs
+            scored = request.read_prompt_logprobs()
             meta |= self._logprobs("input", scored and scored[start:], request.prompt)
         return {
             "text": "".join(event.text for event in shown),

@@ -117,9 +117,9 @@ class CompletionWriter(OpenAIWriter):
         request, shift = events[0].request, len(echo.text) if echo else 0
         tokens: list[Any] = []
         if echo and first:
-            if request.prompt_logprobs is None:
+            if (scored := request.read_prompt_logprobs()) is None:
                 return None
-            tokens += zip(request.prompt, request.prompt_logprobs, echo.offsets, strict=True)
+            tokens += zip(request.prompt, scored, echo.offsets, strict=True)
         tokens += [(e.token_id, e.logprob, shift + e.offset) for e in events if e.logprob]
         return legacy_logprobs(tokens, request.params.top_logprobs or 0, self.token_names)
 

@@ -90,7 +90,7 @@ class OpenAIWriter(ABC):
         if self.wire.return_token_ids:
             fields["prompt_token_ids"] = request.prompt
         if (alternatives := self.wire.prompt_logprobs) is not None:
-            scored = request.prompt_logprobs
+            scored = request.read_prompt_logprobs()
             fields["prompt_logprobs"] = scored and self.or_null(
                 lambda: prompt_logprobs(scored, alternatives, self.token_names)
             )

@@ -27,6 +27,7 @@ from tokenloom.engine.limits import Limits, Table
 from tokenloom.engine.messages import EngineRequest
 from tokenloom.engine.runner.profiler import Profiler
 from tokenloom.engine.scheduler.scheduler import Scheduler
+from tokenloom.engine.scheduler.slots import ALWAYS
 from tokenloom.engine.speculation.draft_model import ModelDrafter
 from tokenloom.engine.speculation.guesser import Guess
 from tokenloom.engine.speculation.host import HostDrafter
@@ -148,20 +149,23 @@ class Engine(RuleBasedStateMachine):
         ignore_eos=st.booleans(),
         guided=st.sampled_from([False, False, True]),
         lora=st.sampled_from([None, None, None, *ADAPTERS]),
+        priority=st.sampled_from([0, 0, 0, -1, 1]),
+        group=st.sampled_from([None, None, -1]),
     )
-    def arrive(self, prompt, wanted, guided=False, lora=None, **options):
+    def arrive(self, prompt, wanted, guided=False, lora=None, group=None, **options):
         prepared = PreparedParams(ResolvedParams(**options), Vocabulary(9, 9, frozenset([END])))
         self.requests.append(
             EngineRequest(
                 prompt=prompt,
                 prepared=prepared,
                 lora=lora,
+                group=group,
                 max_tokens=min(wanted, self.limits.max_model_len - len(prompt)),
             )
         )
         self.core.add(self.requests[-1])
-        for sequence in list(self.scheduler.waiting)[-prepared.params.n :] if guided else ():
-            sequence.matcher = SlowMatcher()
+        for sequence in self.core._outputs._unfinished[self.requests[-1].id] if guided else ():
+            sequence.matcher, sequence.guided, sequence.examined_until = SlowMatcher(), 1, ALWAYS
             self.matchers.append(sequence.matcher)
 
     @rule()
@@ -219,7 +223,7 @@ class Engine(RuleBasedStateMachine):
             assert sorted([*pool._free, *pool._evictable, *owners]) == [*range(1, pool.size + 1)]
             assert owners == +Counter(dict(enumerate(pool._ref_counts)))
             assert pool._evictable.keys() <= pool._key_by_page.keys() <= {*pool._evictable, *owners}
-        slots = [*(sequence.slot for sequence in running), *self.scheduler._free_slots]
+        slots = [*(sequence.slot for sequence in running), *self.scheduler.slots.free]
         assert sorted(slots) == list(range(self.limits.max_num_seqs))
 
     def teardown(self):
@@ -234,14 +238,11 @@ class Engine(RuleBasedStateMachine):
         for request in (r for r in self.requests if r.id not in self.cancelled):
             for choice in range(request.params.n):
                 *earlier, last = events = self.events[request.id, choice]
-                assert last.finish_reason and not any(event.finish_reason for event in earlier)
-                assert [token.id for e in events for token in e.tokens] == alone(
-                    self.limits, request
-                )
+                assert last.ending and not any(event.ending for event in earlier)
+                tokens = [event.token_id for event in events if event.token_id is not None]
+                assert tokens == alone(self.limits, request)
         SEEN.update(stats.finished, preemptions=stats.preemptions, hits=stats.prefix_hits)
-        drafted = sum(
-            t.drafted for events in self.events.values() for e in events for t in e.tokens
-        )
+        drafted = sum(event.drafted for events in self.events.values() for event in events)
         assert drafted <= stats.accepted_tokens
         SEEN.update(accepted=drafted, rejected=stats.draft_tokens - stats.accepted_tokens)
         for drafter in self.core.speculator.drafters[1:] if self.speculation else ():
@@ -251,6 +252,7 @@ class Engine(RuleBasedStateMachine):
 @pytest.mark.parametrize("model", MODELS)
 def test_any_order_of_arrivals_hang_ups_masks_and_steps(model, monkeypatch):
     monkeypatch.setattr("tokenloom.engine.core.step.POLL_SECONDS", 0)
+    monkeypatch.setattr("tokenloom.engine.scheduler.line.MOST_OVERTAKES", 2)
     monkeypatch.setattr(Engine, "limits", MODELS[model])
     SEEN.clear()
     Engine.TestCase.settings = settings(max_examples=25, stateful_step_count=40)
@@ -299,7 +301,7 @@ def test_a_prompt_that_needs_the_whole_pool_is_not_starved_by_a_stream_of_short_
     for step in range(60):
         engine.arrive([0] * 23 if step == 5 else [1, step % 7], 6, ignore_eos=True)
         engine.step()
-    assert engine.events[engine.requests[5].id, 0][-1].finish_reason == "length"
+    assert engine.events[engine.requests[5].id, 0][-1].ending.finish_reason == "length"
     assert len(engine.scheduler.waiting) > 10
 
 

@@ -62,14 +62,15 @@ def test_every_token_reads_its_own_prefix_and_every_page_comes_back(seed):
             for position in range(start + size):
                 assert cache[place(sequence, position)] == known[sequence][: position + 1]
 
+        scheduler.slots.land(1)
         for sequence, token in drawn.items():  # as the engine does, one step late
-            sequence.in_flight = 0
             sequence.tokens.append(token)
             if not sequence.finished and len(sequence.tokens) == sequence.max_length:
                 scheduler.release(sequence)
         drawn = {c.sequence: int(rng.random() < 0.1) for c in chunks if c.samples}
+        drawn = {sequence: token for sequence, token in drawn.items() if not sequence.finished}
         for sequence in drawn:
-            sequence.in_flight = 1
+            sequence.in_flight = sequence.decoding = 1
         live = [sequence for sequence in live if not sequence.finished]
         held = {page for sequence in live for page in chain(*sequence.pages)}
         assert len(held) + scheduler.kv_cache.pools[0].available == LIMITS.pool_sizes[0]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.engine.core.test_state_machine import FULL, Engine
 from tokenloom.engine.runner.executor import Command
-from tokenloom.engine.scheduler.scheduler import Chunk
+from tokenloom.engine.scheduler.chunks import Chunk
 from tokenloom.engine.speculation.step_times import StepTimes
 
 ROOMY = replace(FULL, max_model_len=64, pool_sizes=(200,), max_num_batched_tokens=32, max_drafts=3)
@@ -46,7 +46,7 @@ def test_no_token_that_has_been_read_waits_for_the_draft_model(start):
     def note(command, *arrays):
         if command in (Command.DRAFT_FORWARD, Command.DRAFT_LOOP):
             (sequence,) = engine.scheduler.running
-            delivered = sum(len(each.tokens) for each in engine.events[sequence.request.id, 0])
+            delivered = len(engine.events[sequence.request.id, 0])
             seen.append(command)
             assert delivered == sequence.output_length > 0
         return run(command, *arrays)

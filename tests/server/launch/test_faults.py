@@ -26,7 +26,7 @@ from safetensors.numpy import load_file, save_file
 from tests.engine.helpers import wait_until
 from tests.server import faulty
 from tests.server.process import COMMAND, SMALL_FLAGS, serving
-from tokenloom.engine.messages import EngineOutput, OutputToken
+from tokenloom.engine.messages import Ending, EngineOutput
 from tokenloom.engine.stats import EngineStats
 from tokenloom.engine.stream import EventStream
 from tokenloom.sampling.constraints import GrammarError
@@ -229,10 +229,10 @@ def test_a_backlog_of_tokens_lets_other_streams_run():
         request, turns, events = Mock(**{"params.n": 1}), [], []
         stream = EventStream(Mock(), [request])
         for token in range(4999):
-            stream.receive(EngineOutput(request.id, 0, [OutputToken(token)]))
-        last = EngineOutput(request.id, 0, [OutputToken(4999)], "length", request_finished=True)
+            stream.receive(EngineOutput(request.id, 0, token))
+        last = EngineOutput(request.id, 0, 4999, ending=Ending("length"))
         stream.receive(last)
-        async for batch in stream.batches():
+        while batch := await stream.read():
             events += batch
             asyncio.get_running_loop().call_soon(lambda seen: turns.append(len(seen)), events)
         assert [event.token_id for event in events] == list(range(5000))

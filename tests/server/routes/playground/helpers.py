@@ -2,9 +2,8 @@
 
 from playwright.sync_api import expect
 
-from tests.server.scripted import ScriptedEngine
-from tokenloom.engine.messages import EngineOutput, OutputToken
-from tokenloom.engine.results import TokenLogprob
+from tests.server.scripted import ScriptedEngine, packed
+from tokenloom.engine.messages import Ending, EngineOutput
 from tokenloom.engine.tokenizer.detokenizer import IncrementalDetokenizer
 
 KEY = "open-sesame"
@@ -39,15 +38,14 @@ class PacedEngine(ScriptedEngine):
         text, outputs = IncrementalDetokenizer(tuple(request.params.stop)), []
         for index, token in enumerate([*self.token_ids, END_TOKEN][: request.max_tokens]):
             piece = b"" if token == END_TOKEN else self.tokenizer.piece(token)
-            logprob = TokenLogprob(token, -index / 10, self._alternatives) if self._scored else None
+            logprob = packed(-index / 10, self._alternatives) if self._scored else b""
             offset, (new, stop) = text.length, text.add(piece)
-            tokens = [OutputToken(token, new, piece, offset, logprob, index in self._drafted)]
-            outputs.append(EngineOutput(request.id, choice, tokens))
+            fields = token, new, piece, offset, logprob, index in self._drafted
+            outputs.append(EngineOutput(request.id, choice, *fields))
             if stopped := stop or token == END_TOKEN:
                 break
-        outputs[-1].finish_reason = "stop" if stopped else "length"
-        outputs[-1].final_text = text.flush()
-        return outputs
+        last, ending = outputs.pop(), Ending("stop" if stopped else "length")
+        return [*outputs, last._replace(text=last.text + text.flush(), ending=ending)]
 
 
 def send(page, text, **options):
