@@ -1,7 +1,8 @@
 """The one interface through which the server and the Python API reach an engine."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Any, Protocol
 
 from .messages import Call, EngineInfo, EngineOutput, EngineRequest, RequestId
@@ -35,3 +36,12 @@ class EngineClient(Protocol):
     def stats(self) -> EngineStats:
         """A copy of the engine's counters and health."""
         ...
+
+
+def settle(answer: Future[Any], result: Any) -> None:
+    """Gives an answer its result or error, unless it was cancelled or the engine has stopped."""
+    with suppress(InvalidStateError):
+        if isinstance(result, Exception):
+            answer.set_exception(result)
+        else:
+            answer.set_result(result)

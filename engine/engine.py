@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..sampling.grammar.compiler import GrammarCompiler
 from ..sampling.rows import Vocabulary
@@ -19,7 +20,7 @@ from .errors import StartupError, first_line
 from .inputs.generation_config import read_defaults
 from .kernels.cpu import build
 from .loader.checkpoint import Checkpoint
-from .messages import EngineInfo
+from .messages import CompileGrammar, EngineInfo
 from .runner.executor import Command
 from .runner.layout import ModelLayout
 from .runner.memory import gigabytes
@@ -41,6 +42,13 @@ class Engine:
     client: EngineLoop
     tokenizer: Tokenizer | None  # it never changes, so the front end shares it
     layout: ModelLayout
+    tokenizer_folder: Path
+
+    def start_grammar_compiler(self) -> None:
+        """A server does so before it listens, or its first guided request would wait."""
+        if self.tokenizer is not None:
+            logger.info("Starting the grammar compiler")
+            self.client.call(CompileGrammar({"json_object": True})).result()
 
     def close(self) -> None:
         self.client.close()
@@ -98,7 +106,7 @@ def start_engine(
     if config.seed is not None:
         logger.info("Requests that have no seed take theirs from --seed %d", config.seed)
     hosts.on_host_lost = loop.fail
-    return Engine(loop, tokenizer, runner.executor.layout)
+    return Engine(loop, tokenizer, runner.executor.layout, source.tokenizer_folder)
 
 
 def follow(config: EngineConfig, hosts: Hosts, *, expects_updates: bool = False) -> None:

@@ -28,8 +28,17 @@ def unpack_logprobs(packed: bytes) -> tuple[float, dict[int, float]]:
 class RequestState:
     """A submitted request, and what the engine has reported about its prompt."""
 
-    def __init__(self, request: EngineRequest) -> None:
+    # Hundreds of streams take turns, so each object that a token touches is a miss of the cache.
+    __slots__ = (
+        *("id", "prompt", "params", "index", "first_choice", "wants_logprobs"),
+        *("unfinished_choices", "cached_tokens", "_prompt_logprobs", "__weakref__"),
+    )
+
+    def __init__(self, request: EngineRequest, index: int = 0) -> None:
+        """`index` is its place among its group's requests, which all have the same options."""
         self.id, self.prompt, self.params = request.id, request.prompt, request.params
+        self.index, self.first_choice = index, index * self.params.n
+        self.wants_logprobs = self.params.top_logprobs is not None
         self.unfinished_choices = self.params.n
         self.cached_tokens = 0
         self._prompt_logprobs: bytes | None = None
@@ -88,6 +97,18 @@ def by_choice(
     return grouped
 
 
+def by_interval(events: list[Event], interval: int) -> list[list[Event]]:
+    """The events that share each chunk of a stream: one, or else all that a choice has here."""
+    if len(events) == 1:
+        return [events]
+    if interval == 1:
+        return [[event] for event in events]
+    grouped: dict[tuple[RequestState, int], list[Event]] = {}
+    for event in events:
+        grouped.setdefault((event.request, event.choice), []).append(event)
+    return list(grouped.values())
+
+
 def latest_version(events: Sequence[Event]) -> WeightVersion:
     """That of the weights that made the last token, among events in the order of their arrival."""
     with_tokens = (event for event in reversed(events) if event.token_id is not None)
@@ -96,6 +117,7 @@ def latest_version(events: Sequence[Event]) -> WeightVersion:
 
 def has_logprobs(events: Sequence[Event]) -> bool:
     """Whether the request asked for logprobs, and all of these events' tokens have one."""
-    return events[0].request.params.top_logprobs is not None and all(
-        event.packed_logprobs or event.token_id is None for event in events
-    )
+    for event in events:
+        if not event.packed_logprobs and event.token_id is not None:
+            return False
+    return events[0].request.wants_logprobs

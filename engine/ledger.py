@@ -88,13 +88,27 @@ class Ledger:
             for sink, own in by_sink.items():
                 sink(own)
 
+    def move(self, request_id: RequestId, owner: Hashable) -> bool:
+        """Gives a request another owner. Returns False if it is no longer open."""
+        with self.lock:
+            if entry := self._entries.get(request_id):
+                self._entries[request_id] = entry._replace(owner=owner)
+                self.choices_of[entry.owner] -= len(entry.choices)
+                self.choices_of[owner] += len(entry.choices)
+        return entry is not None
+
     def fail(self, error: Exception, owner: Hashable = None) -> int:
         """Ends all of an owner's choices, and returns their number."""
         with self.lock:
+            ids = [key for key, entry in self._entries.items() if entry.owner == owner]
+            return self.fail_these(ids, error)
+
+    def fail_these(self, request_ids: Iterable[RequestId], error: Exception) -> int:
+        with self.lock:
             outputs = [
                 EngineOutput(request_id, choice, ending=Ending("error", error=error))
-                for request_id, entry in self._entries.items()
-                if entry.owner == owner
+                for request_id in request_ids
+                if (entry := self._entries.get(request_id))
                 for choice in sorted(entry.choices)
             ]
             self.deliver(outputs)

@@ -1,8 +1,9 @@
 """The engine's counters. They are plain numbers, so that any metrics library can export them."""
 
+import operator
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from .results import FinishReason, WeightVersion
 
@@ -10,6 +11,18 @@ SECONDS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75),
     *(1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0, 2560.0),
 )
+NO_REPLICA = "no replica is ready; they are restarting"
+_ADDED_UP = (
+    *("running", "waiting", "cache_usage", "prompt_tokens", "generation_tokens", "preemptions"),
+    *("prefix_queries", "prefix_hits", "drafts", "draft_tokens", "accepted_tokens"),
+    *("logprob_failures", "compilations"),
+)
+
+
+class ReplicaStats(NamedTuple):
+    ready: bool  # it is alive, and has the server's weights
+    requests: int
+    restarts: int
 
 
 @dataclass
@@ -50,6 +63,7 @@ class EngineStats:
     accepted_tokens: int = 0
     logprob_failures: int = 0
     compilations: int = 0
+    replicas: tuple[ReplicaStats, ...] = ()  # empty for an engine in this process
     finished: dict[str, int] = field(
         default_factory=lambda: dict.fromkeys(get_args(FinishReason), 0)
     )
@@ -73,6 +87,17 @@ class EngineStats:
             if isinstance(value, Histogram):
                 setattr(copied, name, Histogram(list(value.counts), value.total))
         return copied
+
+    def add(self, other: "EngineStats") -> None:
+        """Adds another engine's counters and gauges to these."""
+        for name in _ADDED_UP:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for reason, count in other.finished.items():
+            self.finished[reason] += count
+        for name, own in vars(self).items():
+            if isinstance(own, Histogram):
+                own.counts = list(map(operator.add, own.counts, getattr(other, name).counts))
+                own.total += getattr(other, name).total
 
     def count_first_token(self, seconds: float) -> None:
         self.generation_tokens += 1

@@ -1,10 +1,10 @@
 """Carries outputs from the engine to an asyncio task."""
 
 import asyncio
-import contextlib
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 
 from .client import EngineClient, Sink
 from .errors import GenerationError
@@ -12,8 +12,13 @@ from .events import Event, RequestState
 from .messages import EngineOutput, EngineRequest, RequestId
 
 BATCH_EVENTS = 256
+# One turn of the event loop is given about this much to format. A token counts 1, and so do each
+# `LOGPROB_BYTES` of its logprobs.
+MOST_WORK, LOGPROB_BYTES = 4096, 32
 
-_streams: dict[RequestId, "EventStream"] = {}
+_streams: dict[RequestId, tuple["EventStream", RequestState]] = {}
+_in_transit: dict[int, tuple[asyncio.AbstractEventLoop, int]] = {}
+_packed_logprobs = attrgetter("packed_logprobs")
 
 
 @lru_cache(16)
@@ -21,25 +26,40 @@ def _sink_of(event_loop: asyncio.AbstractEventLoop) -> Sink:
     """All the streams of one event loop share a sink, so a step wakes that loop only once."""
 
     def sink(outputs: list[EngineOutput]) -> None:
-        with contextlib.suppress(RuntimeError):  # the event loop has closed
+        logprobs = sum(map(len, map(_packed_logprobs, outputs)))
+        _in_transit[id(outputs)] = event_loop, len(outputs) + logprobs // LOGPROB_BYTES
+        try:
             event_loop.call_soon_threadsafe(_dispatch, outputs)
+        except RuntimeError:  # the event loop has closed
+            del _in_transit[id(outputs)]
 
     return sink
 
 
+def is_backed_up() -> bool:
+    """Whether the engines are outrunning an event loop, which must then be let catch up."""
+    return sum(work for loop, work in list(_in_transit.values()) if loop.is_running()) > MOST_WORK
+
+
 def _dispatch(outputs: list[EngineOutput]) -> None:
+    _in_transit.pop(id(outputs), None)
     for output in outputs:
-        if stream := _streams.get(output.request_id):
-            stream.receive(output)
+        if found := _streams.get(output.request_id):
+            found[0].receive(found[1].to_event(output))
 
 
 class EventStream:
     """The events of some requests. Entering it submits them, and leaving it aborts the rest."""
 
+    __slots__ = (
+        *("_unread", "_due", "_waiter", "_unfinished", "interval", "max_unread"),
+        *("_loop", "_client", "_messages", "requests"),
+    )
+
     def __init__(self, client: EngineClient, requests: Sequence[EngineRequest]) -> None:
         self._client, self._messages = client, requests
-        self.requests = [RequestState(request) for request in requests]
-        self._unfinished = {request.id: request for request in self.requests}
+        self.requests = [RequestState(request, index) for index, request in enumerate(requests)]
+        self._unfinished = len(requests)
         self._unread: list[Event] = []
         self._waiter: asyncio.Future[None] | None = None
         self._due = 1  # the unread events that are worth a read
@@ -49,32 +69,31 @@ class EventStream:
     def __enter__(self) -> "EventStream":
         self._loop = asyncio.get_running_loop()
         self._client.submit(self._messages, _sink_of(self._loop))
-        _streams.update(dict.fromkeys(self._unfinished, self))
+        _streams.update((request.id, (self, request)) for request in self.requests)
         return self
 
     def __exit__(self, *_: object) -> None:
         for request in self.requests:
             _streams.pop(request.id, None)
         if self._unfinished:
-            self._client.abort(list(self._unfinished))
+            self._client.abort([each.id for each in self.requests if each.unfinished_choices])
 
-    def receive(self, output: EngineOutput) -> None:
-        request = self._unfinished[output.request_id]
-        self._unread.append(event := request.to_event(output))
+    def receive(self, event: Event) -> None:
+        request = event.request
+        self._unread.append(event)
         if event.finish_reason or not event.offset:
             self._due = 1
-            if not request.unfinished_choices:
-                del self._unfinished[request.id]
+            self._unfinished -= not request.unfinished_choices
         if (unread := len(self._unread)) > self.max_unread:
             self.__exit__()
-            self._unfinished.clear()
+            self._unfinished = 0
             error = GenerationError(f"the client fell {self.max_unread:,} tokens behind its stream")
             self._unread = [Event(request, event.choice, finish_reason="error", error=error)]
             self._due = 1
         if unread >= self._due and self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    async def read(self) -> list[Event]:
+    async def read(self, most: int = BATCH_EVENTS) -> list[Event]:
         """The events that arrived since the last read, or none once every choice has finished.
 
         A backlog comes in parts, so that the event loop's other tasks run while it is formatted.
@@ -85,8 +104,8 @@ class EventStream:
             self._waiter = self._loop.create_future()
             await self._waiter
         events = self._unread
-        if len(events) > BATCH_EVENTS:
-            events, self._unread, self._due = events[:BATCH_EVENTS], events[BATCH_EVENTS:], 1
+        if len(events) > most:
+            events, self._unread, self._due = events[:most], events[most:], 1
         else:
             self._unread, self._due = [], self.interval
         return events

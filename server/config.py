@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..engine.chat.config import ChatConfig
 from ..engine.errors import StartupError
 from ..engine.settings import TEXT, TEXTS, flag_of, setting, settings_of
+from ..engine.stream import BATCH_EVENTS
 from ..sampling.checks import BOOLEAN, Integer
 from ..sampling.errors import InvalidRequestError
 
@@ -59,13 +60,19 @@ class ServerConfig(ChatConfig):
     max_waiting_requests: int = setting(
         16_384,
         Integer(0),
-        "choices that may queue, before a 429 (default: %(default)s)",
+        "requests that may queue, before a 429 (default: %(default)s)",
         group="HTTP",
     )
     max_body_bytes: int = setting(
         _BODY_MIB * 2**20,
         Integer(1),
         f"in one request, before a 413 (default: {_BODY_MIB} MiB)",
+        group="HTTP",
+    )
+    stream_interval: int = setting(
+        1,
+        Integer(1, BATCH_EVENTS),
+        "tokens that a stream gathers before it sends them (default: %(default)s)",
         group="HTTP",
     )
     drain_seconds: int = setting(
@@ -89,3 +96,25 @@ class ServerConfig(ChatConfig):
                 object.__setattr__(self, name, kind.check(flag, value))
             except InvalidRequestError as error:
                 raise StartupError(error.message) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaConfig:
+    """Where a command runs its engines."""
+
+    data_parallel_size: int = setting(
+        1,
+        Integer(1),
+        "engines to run, each in its own process on its own devices (default: %(default)s)",
+        group="devices",
+    )
+    engine_process: bool | None = setting(
+        None,
+        BOOLEAN,
+        "run a lone engine in its own process too (default: on an accelerator)",
+        group="devices",
+    )
+
+    def __post_init__(self) -> None:
+        if self.data_parallel_size < 1:
+            raise StartupError("--data-parallel-size must be at least 1")

@@ -18,9 +18,9 @@ class _Formatter(logging.Formatter):
         return text.replace("\n", "\n    ")
 
 
-def log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(request)s%(message)s", "%H:%M:%S"))
+def log_to_stderr(process: str = "") -> None:
+    handler, source = logging.StreamHandler(), f"[{process}] " if process else "%(request)s"
+    handler.setFormatter(_Formatter(f"%(asctime)s %(levelname)s {source}%(message)s", "%H:%M:%S"))
     for name, level in ("tokenloom", logging.INFO), ("uvicorn", logging.ERROR):
         logger = logging.getLogger(name)
         logger.addHandler(handler)

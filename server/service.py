@@ -1,13 +1,11 @@
 """The one path from any protocol to the engine."""
 
-import asyncio
 import logging
 import reprlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -29,8 +27,16 @@ from ..engine.tokenizer.tokenizer import Tokenizer
 from ..sampling.errors import InvalidRequestError, invalid, rename_fields
 from ..sampling.params import OPTIONS, SamplingParams
 from .config import ServerConfig
+from .http.bodies import is_large, on_thread
 from .http.errors import ApiError
-from .http.limits import LARGE_BODY_BYTES, MAX_COUNTED_TOKENS, MAX_PROMPTS, check_prompts_size
+from .http.limits import (
+    FEW_CHOICES,
+    LARGE_REQUESTS_AT_ONCE,
+    MAX_COUNTED_TOKENS,
+    MAX_PROMPTS,
+    MAX_WAITING_CHOICES,
+    check_prompts_size,
+)
 from .http.responses import while_connected
 from .logs import request_id
 
@@ -75,8 +81,10 @@ class Service:
         logger.info("%s", self.renderer.describe())
         self.started = int(time.time())
         self._inputs = InputProcessor(engine, tokenizer)
-        self._capacity = self.info.max_num_seqs + flags.max_waiting_requests  # in choices
-        self._preparing = 0  # choices that hold a place in the queue, but are not yet submitted
+        self._capacity = self.info.max_num_seqs + flags.max_waiting_requests  # in requests
+        self._most_choices = max(self._capacity, self.info.max_num_seqs + MAX_WAITING_CHOICES)
+        # Requests, and their choices, that hold a place in the queue but are not yet submitted.
+        self._preparing = self._preparing_choices = 0
         self._logprob_failures = 0
         # What /abort_request may call each request. It is kept only where that route is served.
         self._rids = WeakKeyDictionary[RequestState, set[str | None]]()
@@ -116,6 +124,7 @@ class Service:
                 requests = await while_connected(compiling, client.receive)
         unenforced = grammar.unenforced if (grammar := requests[0].grammar) else ()
         events = EventStream(self.engine, requests)
+        events.interval = self.flags.stream_interval
         for index, request in enumerate(events.requests if self.flags.enable_admin_routes else ()):
             self._rids[request] = {request_id.get(), *(job.rids[index] if job.rids else ())}
         return Accepted(events, expected, unenforced)
@@ -137,10 +146,8 @@ class Service:
 
     async def off_loop(self, work: Callable[[], T], client: fastapi.Request) -> T:
         """Runs `work` on a thread. Large bodies have their own, so they delay only each other."""
-        threads = self._large_threads if len(await client.body()) > LARGE_BODY_BYTES else None
-        context, loop = copy_context(), asyncio.get_running_loop()  # it holds the log's request id
-        run = loop.run_in_executor(threads, lambda: context.run(work))
-        return await while_connected(run, client.receive)
+        threads = self._large_threads if await is_large(client) else None
+        return await while_connected(on_thread(threads, work), client.receive)
 
     @contextmanager
     def place_in_queue(self, job: Job) -> Iterator[None]:
@@ -149,16 +156,22 @@ class Service:
             raise invalid("prompt", f" has {prompts:,} entries; the limit is {MAX_PROMPTS:,}")
         each = job.options.get("n")
         choices = prompts * (1 if each is None else int(OPTIONS["n"].type.check("n", each)))
-        if choices > self._capacity:
-            reason = f" times the prompts is {choices:,}; the queue holds {self._capacity:,}"
+        if choices > self._most_choices:
+            reason = f" times the prompts is {choices:,}; the queue holds {self._most_choices:,}"
             raise invalid("n", reason)
-        if self.engine.stats().unfinished_choices + self._preparing + choices > self._capacity:
+        stats = self.engine.stats()
+        held = stats.unfinished_choices + self._preparing_choices + choices
+        # Choices take memory, so they have a bound too. It never turns a small request away.
+        is_too_large = choices > FEW_CHOICES and held > LARGE_REQUESTS_AT_ONCE * self._most_choices
+        if is_too_large or stats.unfinished_groups + self._preparing >= self._capacity:
             raise ApiError(429, "the queue is full; try again shortly", code="rate_limit_exceeded")
-        self._preparing += choices
+        self._preparing += 1
+        self._preparing_choices += choices
         try:
             yield
         finally:
-            self._preparing -= choices
+            self._preparing -= 1
+            self._preparing_choices -= choices
 
     def stats(self) -> EngineStats:
         """The engine's stats, with the failures that happened on this side added."""

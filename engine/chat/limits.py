@@ -12,25 +12,32 @@ MAX_TEMPLATE_VALUES = 250_000  # for each of tools, past calls and template vari
 MAX_TEMPLATE_LEVELS = 4_000_000  # the sum of those values' nesting depths
 MAX_TYPED_TOKENS = 250_000  # control tokens that are spelt out in texts, and must be escaped
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
-def json_structure(text: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Finds the brackets and commas outside strings. Returns masks for opens, closes and commas."""
+def json_structure(text: bytes) -> tuple[bytes, np.ndarray]:
+    """Returns the text less its escaped quotes, and its punctuation outside strings.
+
+    A string leaves its closing quote there.
+    """
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
-    opens = (marks == ord("[")) | (marks == ord("{"))
-    return opens, (marks == ord("]")) | (marks == ord("}")), marks == ord(",")
+    return unescaped, marks[~np.logical_xor.accumulate(marks == ord('"'))]
+
+
+def json_depths(marks: np.ndarray) -> np.ndarray:
+    """The containers that are open after each mark."""
+    return _STEPS[marks].cumsum(dtype=np.int32)
 
 
 def _levels(text: str) -> int:
     """Sums the nesting depths of a JSON text's values. With few containers it is an upper bound."""
     if (containers := text.count("[") + text.count("{")) <= 8:
         return containers * (containers + text.count(","))
-    opens, closes, commas = json_structure(text.encode(errors="replace"))
-    depths = (opens.astype(np.int8) - closes).cumsum(dtype=np.int32)
-    return int(depths[opens | commas].clip(0).sum(dtype=np.int64))
+    _, marks = json_structure(text.encode(errors="replace"))
+    starts_a_value = (_STEPS[marks] > 0) | (marks == ord(","))
+    return int(json_depths(marks)[starts_a_value].clip(0).sum(dtype=np.int64))
 
 
 def check_conversation_size(conversation: Conversation) -> None:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, Literal
 
 from ...sampling.constraints import Thinking
 from .channels import Header, read_header, skip_end_of_message
@@ -36,9 +36,28 @@ class ReplyFormat:
         return self.reasoning.anywhere and not self.constrained
 
     @property
+    def first_characters(self) -> frozenset[str]:
+        """Those of all markers that count in the middle of a text or a thought."""
+        form, reasoning = self.calls, self.reasoning
+        markers = [*reasoning.tags, *reasoning.markers, *(reasoning.answer_tags or ()), "<|"]
+        markers += [form.opener, form.other_opener, form.implied_opener] if form else []
+        return frozenset(marker.lstrip()[:1] for marker in markers if marker)
+
+    @property
     def needs_markers(self) -> bool:
         may_think = self.thinking != "no" or self.thinks_anywhere
         return self.calls is not None or may_think or self.channels
+
+    @property
+    def is_plain(self) -> bool:
+        """All of the reply is its text, so it needs no parser."""
+        return not (self.needs_markers or self.lead)
+
+
+@cache
+def _shared(characters: frozenset[str]) -> frozenset[str]:
+    """All streams then read one set, which stays in the processor's cache."""
+    return characters
 
 
 class ReplyParser:
@@ -51,16 +70,30 @@ class ReplyParser:
         self.is_reasoning = expected.thinking == "open"
         self._is_thought_unclosed = False  # a call ended it, so its end tag may still come
         self.is_in_header = expected.channels and not expected.prefilled
+        self._copying: Literal["text", "reasoning"] | None = None
+        self._openers = _shared(expected.first_characters)
         self._coroutine = self._read_messages() if expected.channels else self._read_reply()
 
     def feed(self, text: str) -> list[Part]:
-        self._reader.chars += text
+        reader = self._reader
+        reader.chars += text
+        # Text that starts no marker, and ends in no space that one could follow, is only copied.
+        if self._copying and text[-1:].strip() and self._openers.isdisjoint(text):
+            reader.position += len(text)
+            return [Part(self._copying, text)]
         next(self._coroutine, None)
-        return self._reader.take_parts()
+        return reader.take_parts()
 
     def finish(self, text: str, *, cut_off: bool) -> list[Part]:
-        self._reader.ended, self._reader.cut_off = True, cut_off
+        self._reader.ended, self._reader.cut_off, self._copying = True, cut_off, None
         return self.feed(text)
+
+    def _has_more(self, copying: Literal["text", "reasoning"] | None) -> ParseStep[bool]:
+        """Waits for a character. Meanwhile `feed` may copy ordinary text by itself."""
+        self._copying = copying
+        has_more = bool((yield from self._reader.peek()))
+        self._copying = None
+        return has_more
 
     def _read_reply(self) -> ParseStep[None]:
         reader, expected, skip_end = self._reader, self._expected, None
@@ -102,7 +135,7 @@ class ReplyParser:
         reader, form = self._reader, self._expected.calls
         skip_end = partial(skip_end_of_message, reader)
         if self.is_reasoning:
-            while (yield from reader.peek()) and not (yield from skip_end()):
+            while (yield from self._has_more("reasoning")) and not (yield from skip_end()):
                 yield from reader.copy("reasoning", past_space=False)
             return
         # A constrained text is the reply's last message, whatever tokens it holds.
@@ -115,7 +148,9 @@ class ReplyParser:
     ) -> ParseStep[None]:
         """Reads text and the calls within it, until the reply ends or `skip_end` finds its end."""
         reader, reasoning, at_start = self._reader, self._expected.reasoning, True
-        while (yield from reader.peek()) and not (skip_end and (yield from skip_end())):
+        while (yield from self._has_more(None if at_start else "text")):
+            if skip_end and (yield from skip_end()):
+                return
             start = reader.position
             if self._is_thought_unclosed and (yield from reader.skip(reasoning.tags[1])):
                 self._is_thought_unclosed = False
@@ -189,7 +224,7 @@ class ReplyParser:
         """Reads from just after the start tag, up to a call or past the end tag."""
         reader, end_tag = self._reader, self._expected.reasoning.tags[1]
         yield from reader.skip_space()
-        while self.is_reasoning and (yield from reader.peek()):
+        while self.is_reasoning and (yield from self._has_more("reasoning")):
             start = reader.position
             yield from reader.skip_space()
             if (yield from reader.skip(end_tag)):

@@ -2,21 +2,21 @@
 
 import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Literal, NamedTuple
+from itertools import chain, groupby, takewhile
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple
 
 from ..events import Event
 from .parser import ReplyFormat, ReplyParser
-from .reader import Part
 
 # A stream cannot take a call back, so one that no grammar guards is held until it is whole, unless
 # its arguments grow longer than this.
 HELD_CHARACTERS = 200
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ContentBlock:
     kind: Literal["reasoning", "text", "call"]
     index: int  # its position among the turn's blocks
@@ -37,13 +37,15 @@ class Change(NamedTuple):
     action: Literal["open", "add", "close"]
     block: ContentBlock
     text: str = ""
-    events: tuple[Event, ...] = ()
+    events: Sequence[Event] = ()
 
 
 class Turn:
     """An assistant's turn, as it is being generated. Every chat protocol writes from one."""
 
-    def __init__(self, expected: ReplyFormat, *, stream: bool) -> None:
+    def __init__(self, expected: ReplyFormat, *, stream: bool, keeps_events: bool = False) -> None:
+        """`keeps_events` gives text blocks their tokens, for a protocol with logprobs there."""
+        self._keeps_events = keeps_events
         max_held_chars = math.inf if not stream else 0 if expected.enforced else HELD_CHARACTERS
         self._parser = ReplyParser(expected, max_held_chars)
         self._open: ContentBlock | None = None
@@ -82,48 +84,60 @@ class Turn:
         follows_text = block.kind == "text" and bool(before) and before[-1].kind == "text"
         return "\n" * (follows_text and any(call.whole for call in since))
 
+    def add_all(self, events: list[Event]) -> list[Change]:
+        """As `add` for each, but what they add to a block in a row is one change."""
+        if len(events) == 1:
+            return self.add(events[0])
+        joined, changes = [], (change for event in events for change in self.add(event))
+        for (action, block), same in groupby(changes, itemgetter(0, 1)):
+            _, _, texts, tokens = zip(*same, strict=True)
+            joined.append(Change(action, block, "".join(texts), [*chain.from_iterable(tokens)]))
+        return joined
+
     def add(self, event: Event) -> list[Change]:
-        self.last, was_reasoning = event, self._parser.is_reasoning
-        was_in_header = self._parser.is_in_header
+        parser, changes = self._parser, list[Change]()
+        self.last, was_reasoning, was_in_header = event, parser.is_reasoning, parser.is_in_header
         if event.finish_reason:
-            parts = self._parser.finish(event.text, cut_off=self.cut_off)
+            parts = parser.finish(event.text, cut_off=self.cut_off)
         else:
-            parts = self._parser.feed(event.text)
+            parts = parser.feed(event.text)
         if event.token_id is not None:
             self.token_ids.append(event.token_id)
-            self.reasoning_tokens += was_reasoning or self._parser.is_reasoning
-            self._pending_events += [event] if event.piece else []
-        changes = [change for part in parts for change in self._apply(part)]
+            self.reasoning_tokens += was_reasoning or parser.is_reasoning
+            if event.piece and self._keeps_events:
+                self._pending_events.append(event)
+        for kind, text in parts:
+            self._apply(kind, text, changes)
         if parts or was_reasoning or was_in_header:
             self._pending_events.clear()
         if event.finish_reason and self._open:
             self._open.whole = not self.cut_off
-            changes += self._close()
+            self._close(changes)
         return changes
 
-    def _apply(self, part: Part) -> Iterator[Change]:
-        if part.kind in ("end", "cut", "retract"):
-            assert self._open is not None
-            self._open.whole = part.kind == "end"
-            yield from self._close()
+    def _apply(self, kind: Any, text: str, changes: list[Change]) -> None:
+        block = self._open
+        if kind in ("end", "cut", "retract"):
+            assert block is not None
+            block.whole = kind == "end"
+            self._close(changes)
             return
-        if part.kind != "arguments" and not (self._open and self._open.kind == part.kind):
-            yield from self._close()
-            self._open = ContentBlock(
-                part.kind, len(self.blocks), part.text if part.kind == "call" else ""
+        if block is None or kind not in (block.kind, "arguments"):
+            self._close(changes)
+            block = self._open = ContentBlock(
+                kind, len(self.blocks), text if kind == "call" else ""
             )
-            self.blocks.append(self._open)
-            yield Change("open", self._open)
-        if part.kind != "call":
-            assert self._open is not None
-            events, self._pending_events = (
-                (self._pending_events, []) if part.kind == "text" else ([], self._pending_events)
-            )
-            self._open.pieces.append(part.text)
-            self._open.events += events
-            yield Change("add", self._open, part.text, tuple(events))
+            self.blocks.append(block)
+            changes.append(Change("open", block))
+        if kind != "call":
+            events = ()
+            if kind == "text" and self._pending_events:
+                events, self._pending_events = self._pending_events, []
+                block.events += events
+            block.pieces.append(text)
+            changes.append(Change("add", block, text, events))
 
-    def _close(self) -> Iterator[Change]:
+    def _close(self, changes: list[Change]) -> None:
         if self._open is not None:
-            block, self._open = self._open, None
-            yield Change("close", block)
+            changes.append(Change("close", self._open))
+            self._open = None

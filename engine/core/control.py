@@ -2,13 +2,12 @@
 
 import logging
 import time
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, assert_never
 
 from ...sampling.errors import InvalidRequestError, invalid
-from ..client import Sink
+from ..client import Sink, settle
 from ..distributed.devices import is_out_of_memory
 from ..errors import EngineUnavailableError, GenerationError, StartupError, first_line
 from ..loader.updates import WeightSource
@@ -41,15 +40,6 @@ class PendingOperation:
     @property
     def is_opening(self) -> bool:
         return isinstance(self.message, UpdateWeights | LoadLora) and self.opened is None
-
-
-def settle(answer: Future[Any], result: Any) -> None:
-    """Gives an answer its result or error, unless it was cancelled or the engine has stopped."""
-    with suppress(InvalidStateError):
-        if isinstance(result, Exception):
-            answer.set_exception(result)
-        else:
-            answer.set_result(result)
 
 
 class Controller:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ...sampling.constraints import GrammarError, GrammarSource
 from ...sampling.grammar.compiler import Grammar, GrammarCompiler
 from ...sampling.grammar.threads import then
-from ..client import Sink
+from ..client import Sink, settle
 from ..distributed.compilations import compilation_count
 from ..errors import EngineStoppedError, EngineUnavailableError, GenerationError
 from ..ledger import Ledger
@@ -29,7 +29,7 @@ from ..messages import (
 )
 from ..runner.weight_updates import WeightUpdater
 from ..stats import EngineStats
-from .control import Controller, PendingOperation, settle
+from .control import Controller, PendingOperation
 from .step import EngineCore
 
 logger = logging.getLogger(__name__)

@@ -40,6 +40,7 @@ class Hosts:
     """
 
     is_leader = True
+    host_memory: int | None = None  # the engine's bytes, where replicas share a CPU's memory
 
     def __init__(self, devices: Sequence[Any] = ()) -> None:
         """Without `devices`, the engine may use all of this host's."""

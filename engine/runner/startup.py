@@ -57,6 +57,7 @@ def start_executor(
     mesh = choose_mesh(arch, devices, config.tensor_parallel_size, jax.local_device_count())
     share = config.gpu_memory_utilization
     free = hosts.all_reduce_min(usable_memory(mesh.local_devices, share, shares_process))
+    free = hosts.host_memory // mesh.size if hosts.host_memory else free
     report_share(config, mesh.devices[0].platform, free)
     executor = _load_or_fall_back(config, source, drafter, hosts, mesh, free)
     if expects_updates:

@@ -45,6 +45,12 @@ def decode_bytes(layout: ModelLayout, rows: int, context: int) -> float:
     return layout.shapes.bytes_per_device - unread + rows * cached
 
 
+def all_reduce_bytes(layout: ModelLayout, rows: int) -> float:
+    """The bytes that one device sends in a step: two all-reduces a layer, in a ring, in 16 bits."""
+    arch, devices = layout.arch, layout.mesh.size
+    return 2 * len(arch.layers) * rows * arch.hidden_size * 2 * 2 * (devices - 1) / devices
+
+
 def _state_bytes(layout: ModelLayout, state: LayerState, context: int) -> float:
     unit = count_bytes(shard_shapes(state, 1, layout.backend, layout.numerics))
     if isinstance(state, PagedState):

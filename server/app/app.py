@@ -62,6 +62,8 @@ def create_app(
             return json_response({"status": "stopped"}, 503)
         if stats.update_failed:
             return json_response({"status": "needs weights"}, 503)
+        if stats.replicas and not any(replica.ready for replica in stats.replicas):
+            return json_response({"status": "restarting"}, 503)
         return json_response({"status": "ok"})
 
     @app.get("/metrics")

@@ -33,6 +33,11 @@ _HISTOGRAMS = {
     "vllm:e2e_request_latency_seconds": ("request_latency", "From arrival to the last token."),
     "vllm:request_queue_time_seconds": ("queue_time", "From arrival to the first step."),
 }
+_REPLICAS = {
+    "tokenloom:replica_ready": (GaugeMetricFamily, "ready", "1 while it can serve, or else 0."),
+    "tokenloom:replica_requests": (CounterMetricFamily, "requests", "Prompts sent to it."),
+    "tokenloom:replica_restarts": (CounterMetricFamily, "restarts", "Times its process ended."),
+}
 
 
 @dataclass(eq=False)
@@ -76,6 +81,12 @@ class _ServerCollector(Collector):
         for (route, status), count in self.refusals.items():
             metric.add_metric([*values, route, str(status)], count)
         yield metric
+
+        for name, (family, field, text) in _REPLICAS.items() if stats.replicas else ():
+            metric = family(name, text, labels=[*labels, "replica"])
+            for index, replica in enumerate(stats.replicas):
+                metric.add_metric([*values, str(index)], getattr(replica, field))
+            yield metric
 
 
 def create_registry(

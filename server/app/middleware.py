@@ -12,8 +12,10 @@ from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..http.bodies import BODY_THREAD, on_thread
 from ..http.errors import ApiError
 from ..http.limits import LARGE_BODY_BYTES, check_json_size
+from ..http.responses import SEND_BODY
 from ..logs import request_id
 
 logger = logging.getLogger(__name__)
@@ -47,7 +49,7 @@ class AdmissionMiddleware:
         own_id = given if _SAFE_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}"
         request_id.set(own_id)
 
-        started = False
+        started, scope[SEND_BODY] = False, send
 
         async def send_with_id(message: Message) -> None:
             nonlocal started
@@ -107,7 +109,10 @@ class AdmissionMiddleware:
                 self._held_bytes += len(chunks[-1])
                 self._check_size(size)
             chunks = [b"".join(chunks)]
-            check_json_size(chunks[0])
+            if size > LARGE_BODY_BYTES:
+                await on_thread(BODY_THREAD, lambda: check_json_size(chunks[0]))
+            else:
+                check_json_size(chunks[0])
 
             async def replay() -> Message:
                 return {"type": "http.request", "body": chunks.pop()} if chunks else await receive()

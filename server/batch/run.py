@@ -17,7 +17,7 @@ from tqdm import tqdm
 from ...engine.config import EngineConfig
 from ...engine.distributed.multihost import exit_now
 from ...engine.errors import StartupError
-from ..config import ServerConfig
+from ..config import ReplicaConfig, ServerConfig
 from ..http.errors import error_body
 from ..launch.in_process import LocalRoutes
 from .ledger import Ledger
@@ -26,7 +26,13 @@ from .tasks import Task, read_tasks
 logger = logging.getLogger(__name__)
 
 
-def run_batch(config: EngineConfig, flags: ServerConfig, source: Path, target: Path) -> None:
+def run_batch(
+    config: EngineConfig,
+    flags: ServerConfig,
+    source: Path,
+    target: Path,
+    replicas: ReplicaConfig | None = None,
+) -> None:
     """Both files are checked before the model loads. Raises `StartupError`."""
     if not source.is_file():
         raise StartupError(f"{source} is not a file; it is read twice, so it cannot be a pipe")
@@ -48,7 +54,7 @@ def run_batch(config: EngineConfig, flags: ServerConfig, source: Path, target: P
                 logger.info("Keeping the %d answers in %s", ledger.kept, target)
             routes = None
             if counts["to run"]:
-                routes = stack.enter_context(closing(LocalRoutes(config, flags)))
+                routes = stack.enter_context(closing(LocalRoutes(config, flags, replicas)))
             ledger.keep_only_answers()
             progress = stack.enter_context(closing(_Progress(ledger, counts.total())))
             left = (task for task in tasks() if not ledger.has_answer(task.id))

@@ -12,7 +12,14 @@ from pathlib import Path
 from ...engine.errors import StartupError
 from ..logs import log_to_stderr
 from .bench import add_bench_flags
-from .flags import ENGINE_SETTINGS, add_chat_flags, add_engine_flags, add_serve_flags, flag_options
+from .flags import (
+    BATCH_SETTINGS,
+    ENGINE_SETTINGS,
+    add_chat_flags,
+    add_engine_flags,
+    add_serve_flags,
+    flag_options,
+)
 from .translate import Remarks, TranslatingParser
 
 INTERRUPTED = 130
@@ -53,7 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="OUT.jsonl",
         help="if it exists, the batch resumes from it",
     )
-    add_engine_flags(batch)
+    add_engine_flags(batch, BATCH_SETTINGS)
     add_chat_flags(batch)
 
     convert = command("convert", "write a model as a self-contained Orbax checkpoint")

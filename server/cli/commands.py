@@ -10,6 +10,7 @@ from dataclasses import fields
 from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
 from ...engine.settings import flag_of
+from ..config import ReplicaConfig, ServerConfig
 from .bench import run_bench
 from .flags import Settings, pick
 from .loadgen import SAMPLING
@@ -20,15 +21,14 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def serve(settings: Settings) -> None:
     from ...engine.config import SliceConfig
-    from ..config import ServerConfig
     from ..launch.serve import serve
 
     settings = with_variables(settings)
-    serve(pick(EngineConfig, settings), pick(ServerConfig, settings), pick(SliceConfig, settings))
+    config, flags = pick(EngineConfig, settings), pick(ServerConfig, settings)
+    serve(config, flags, pick(SliceConfig, settings), pick(ReplicaConfig, settings))
 
 
 def chat(settings: Settings) -> None:
-    from ..config import ServerConfig
     from .chat import converse
     from .client import RemoteClient
 
@@ -56,7 +56,6 @@ def chat(settings: Settings) -> None:
 
 def batch(settings: Settings) -> None:
     from ..batch.run import run_batch
-    from ..config import ServerConfig
 
     def interrupt(number: int, _: object) -> None:
         os.write(2, b"\nInterrupted; run the same command to resume\n")
@@ -64,7 +63,8 @@ def batch(settings: Settings) -> None:
 
     signal.signal(signal.SIGINT, interrupt)
     config, flags = pick(EngineConfig, settings), pick(ServerConfig, settings)
-    run_batch(config, flags, settings["input_file"], settings["output_file"])
+    files = settings["input_file"], settings["output_file"]
+    run_batch(config, flags, *files, pick(ReplicaConfig, settings))
 
 
 def convert(settings: Settings) -> None:
@@ -79,7 +79,8 @@ def plan(settings: Settings) -> None:
 
     if (target := settings.get("target", settings.get("slice"))) is None:
         raise StartupError("name a --target, or a --config that has a slice")
-    report = make_plan(pick(EngineConfig, settings | {"load_format": "dummy"}), target)
+    config = pick(EngineConfig, settings | {"load_format": "dummy"})
+    report = make_plan(config, target, pick(ReplicaConfig, settings).data_parallel_size)
     print(json.dumps(report.as_dict(), indent=2) if settings["json"] else report.as_text())
     if report.problem:
         raise StartupError(report.problem)

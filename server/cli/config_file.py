@@ -27,6 +27,8 @@ def apply_config(flags: dict[str, Any]) -> dict[str, Any]:
     if "model" in stored and given.get("model", stored["model"]) != stored["model"]:
         for key in "architecture", "revision":  # they describe the file's own model
             stored.pop(key, None)
+    if "tensor_parallel_size" in given and name and name.removesuffix(".toml") in shipped_configs():
+        stored.pop("data_parallel_size", None)  # it assumes an equal share of the slice
     return stored | given
 
 

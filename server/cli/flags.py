@@ -12,14 +12,15 @@ from ...engine.config import EngineConfig, SliceConfig
 from ...engine.errors import StartupError
 from ...engine.settings import Setting, flag_of, settings_of
 from ...sampling.checks import OneOf
-from ..config import ServerConfig
+from ..config import ReplicaConfig, ServerConfig
 
 Parser = argparse.ArgumentParser
 Settings = dict[str, Any]  # what a command is given: its flags, over the values of a config file
 Config = TypeVar("Config")
 
 ENGINE_SETTINGS = settings_of(EngineConfig)
-SERVE_SETTINGS = ENGINE_SETTINGS | settings_of(ServerConfig) | settings_of(SliceConfig)
+BATCH_SETTINGS = ENGINE_SETTINGS | settings_of(ReplicaConfig)
+SERVE_SETTINGS = BATCH_SETTINGS | settings_of(ServerConfig) | settings_of(SliceConfig)
 
 
 def flag_options(declared: Setting) -> dict[str, Any]:

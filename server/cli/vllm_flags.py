@@ -171,7 +171,7 @@ REFUSED = {
     "use --tensor-parallel-size to split the model": """
         --pipeline-parallel-size=1 --decode-context-parallel-size=1
         --prefill-context-parallel-size=1""",
-    "run a server for each replica, or use --tensor-parallel-size": """
+    "`serve --data-parallel-size` runs replicas on one host; for more, use a router": """
         --data-parallel-size=1 --data-parallel-size-local=1 --data-parallel-*""",
     "use --coordinator-address, --num-processes and --process-id": """
         --nnodes=1 --node-rank=0 --master-addr --master-port --headless=off""",
@@ -194,8 +194,8 @@ REFUSED = {
         --allowed-methods=["*"] --allowed-headers=["*"] --allow-credentials=off""",
     "no plug-in is loaded": "--*-plugin --logits-processors --worker-cls --worker-extension-cls",
     "no state-space model is served": "--mamba-*",
-    "requests run in the order that they came": "--scheduling-policy=fcfs",
-    "a stream sends each token as it comes": "--stream-interval=1",
+    "requests share the slots, in the order of their priority": "--scheduling-policy=fcfs|priority",
+    "only `serve` gathers a stream's tokens": "--stream-interval=1",
     "a request may ask for up to 20": "--max-logprobs=20",
     "a reply's role is always assistant": "--response-role=assistant",
     "a layer keeps its window; --hf-overrides can change it": "--disable-sliding-window=off",

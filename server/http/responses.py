@@ -1,10 +1,11 @@
 """Sends a job's events over HTTP, as one body or as server-sent events."""
 
 import asyncio
-import json
 import logging
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
+from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from fastapi import Response
@@ -12,23 +13,30 @@ from starlette.types import Receive, Scope, Send
 
 from ...engine.errors import GenerationError
 from ...engine.events import Event
-from ...engine.stream import EventStream
+from ...engine.messages import logprob_bytes
+from ...engine.stream import BATCH_EVENTS, LOGPROB_BYTES, MOST_WORK, EventStream
 from ...sampling.errors import InvalidRequestError
+from .bodies import REPLY_THREAD, on_thread
+from .encoding import to_json, to_parts
 from .errors import ApiError, HungUpError, to_api_error
-from .limits import MAX_UNREAD_TOKENS
+from .event_log import EventLog
+from .limits import MAX_UNREAD_TOKENS, check_reply_size
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# ASCII only: some clients split a stream at U+2028 and other Unicode line breaks.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-DONE = "data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
+# The event loop itself formats no more than this many tokens and logprobs, or than takes this long.
+INLINE_ENTRIES, INLINE_SECONDS = 4096, 0.1
+WRITE_BYTES = 2**20
+# The scope's key for the server's own `send`. A body needs none of the layers that wrap it.
+SEND_BODY = "tokenloom.send_body"
 
 
-def data_frame(content: dict[str, Any]) -> str:
-    return f"data: {to_json(content)}\n\n"
+def data_frame(content: dict[str, Any]) -> bytes:
+    return b"data: %b\n\n" % to_json(content)
 
 
 def json_response(
@@ -40,15 +48,17 @@ def json_response(
 class Writer(Protocol):
     """Writes one reply in one protocol's form. It is never given an event with an error."""
 
-    def body(self, events: list[Event]) -> Any:
+    def body(self, log: EventLog) -> Any:
         """The whole reply."""
         ...
 
-    def frames(self, events: list[Event]) -> Iterable[str]: ...
+    def frames(self, events: list[Event]) -> Iterator[bytes]:
+        """A generator, which may be run on another thread."""
+        ...
 
-    def closing_frames(self) -> Iterable[str]: ...
+    def closing_frames(self) -> Iterable[bytes]: ...
 
-    def error_frames(self, error: ApiError) -> Iterable[str]: ...
+    def error_frames(self, error: ApiError) -> Iterable[bytes]: ...
 
 
 class Reply(Response):
@@ -60,55 +70,88 @@ class Reply(Response):
         super().__init__()
         self._events, self._writer, self._stream = events, writer, stream
         self._extra_headers = headers
+        params, tokens = events.requests[0].params, sum(len(r.prompt) for r in events.requests)
+        self._entries_of_a_token = 1 + (params.top_logprobs or 0)
+        # A read takes more than a turn of the loop brings, so only a slow client falls behind.
+        self._batch = 2 * MOST_WORK // (1 + logprob_bytes(params.top_logprobs) // LOGPROB_BYTES)
+        self._prompt_entries = (
+            0 if params.prompt_logprobs is None else tokens * (1 + params.prompt_logprobs)
+        )
         if stream:
             events.max_unread = MAX_UNREAD_TOKENS
+        else:
+            events.interval = BATCH_EVENTS
+            check_reply_size(self._prompt_entries)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._events, suppress(HungUpError):
-            sending = (
-                self._send_frames(send) if self._stream else self._send_body(scope, receive, send)
-            )
-            await while_connected(sending, receive)
+            sending = self._send_frames if self._stream else self._send_body
+            await while_connected(sending(send, scope.get(SEND_BODY, send)), receive)
 
-    async def _send_body(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events = []
-        while batch := await self._events.read():
+    async def _start(self, send: Send, headers: Mapping[str, str]) -> None:
+        pairs = {**headers, **self._extra_headers}.items()
+        raw_headers = [(name.encode(), value.encode()) for name, value in pairs]
+        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+
+    async def _send_body(self, send: Send, send_body: Send) -> None:
+        log, entries = EventLog(self._events.requests), self._prompt_entries
+        while batch := await self._events.read(self._batch):
             if error := next((event.error for event in batch if event.error), None):
                 raise error
-            events += batch
-        # Thousands of logprobs take a while to format, and other streams must go on meanwhile.
-        response = await asyncio.to_thread(
-            lambda: json_response(self._writer.body(events), headers=self._extra_headers)
-        )
-        await response(scope, receive, send)
+            check_reply_size(entries := entries + len(batch) * self._entries_of_a_token)
+            log.add(batch)
+        is_long = max(entries, len(self._events.requests[0].prompt)) > INLINE_ENTRIES
+        parts = await _format(lambda: to_parts(self._writer.body(log)), is_long)
+        length = str(sum(map(len, parts)))
+        await self._start(send, {"content-length": length, "content-type": "application/json"})
+        parts.reverse()
+        while parts:
+            body = bytearray()
+            while parts and len(body) < WRITE_BYTES:
+                body += parts.pop()
+            await send_body(_part(bytes(body), more=bool(parts)))
+            await asyncio.sleep(0)
 
-    async def _send_frames(self, send: Send) -> None:
-        async def write(frames: Iterable[str], more: bool = True) -> None:
-            body = "".join(frames).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-
-        headers = {
-            "content-type": "text/event-stream; charset=utf-8",
-            "cache-control": "no-cache",
-            "x-accel-buffering": "no",
-            **self._extra_headers,
-        }
-        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+    async def _send_frames(self, send: Send, send_body: Send) -> None:
+        """All the frames that are ready go in one write."""
+        kind = {"content-type": "text/event-stream; charset=utf-8"}
+        await self._start(send, kind | {"cache-control": "no-cache", "x-accel-buffering": "no"})
+        writer, read, tokens, was_slow = self._writer, self._events.read, 0, False
+        most = (INLINE_ENTRIES - self._prompt_entries) // self._entries_of_a_token
         try:
-            while batch := await self._events.read():
-                good = next((i for i, event in enumerate(batch) if event.error), len(batch))
-                await write(self._writer.frames(batch[:good]))
-                if good < len(batch) and (error := batch[good].error):
+            while batch := await read(self._batch):
+                error, ends = None, False
+                for index, event in enumerate(batch):
+                    if event.finish_reason:
+                        ends = True
+                        if error := event.error:
+                            del batch[index:]
+                tokens, started = tokens + len(batch), perf_counter()
+                # A first frame may hold the prompt's logprobs, and a last one all of the reply.
+                if was_slow or most < 0 or (ends and tokens > most):
+                    body = await on_thread(REPLY_THREAD, partial(b"".join, writer.frames(batch)))
+                else:
+                    body = b"".join(writer.frames(batch))
+                was_slow = perf_counter() - started > INLINE_SECONDS
+                await send_body({"type": "http.response.body", "body": body, "more_body": True})
+                if error:
                     raise error
-            last = list(self._writer.closing_frames())
+            last = await _format(lambda: b"".join(writer.closing_frames()), tokens > most)
         except Exception as error:
             if isinstance(error, GenerationError):
                 logger.warning("A stream failed: %s", error.summary)
             elif not isinstance(error, InvalidRequestError):
                 logger.exception("A stream failed")
-            last = self._writer.error_frames(to_api_error(error))
-        await write(last, more=False)
+            last = b"".join(writer.error_frames(to_api_error(error)))
+        await send_body(_part(last, more=False))
+
+
+def _part(body: bytes, *, more: bool) -> dict[str, Any]:
+    return {"type": "http.response.body", "body": body, "more_body": more}
+
+
+async def _format(work: Callable[[], T], is_long: bool) -> T:
+    return await on_thread(REPLY_THREAD, work) if is_long else work()
 
 
 async def while_connected(work: Awaitable[T], receive: Receive) -> T:

@@ -1,28 +1,36 @@
-"""The routes without a socket, for the commands that run a model in their own process."""
+"""The routes without a socket, for the commands that run a model themselves."""
 
 import asyncio
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from starlette.datastructures import Headers
 from starlette.types import Message
 
-from ...engine.config import EngineConfig
+from ...engine.config import EngineConfig, SliceConfig
 from ...engine.engine import start_engine
 from ..app.app import create_app
-from ..config import ServerConfig
+from ..config import ReplicaConfig, ServerConfig
+from .engines import RemoteEngines, started_pool
 
 
 class LocalRoutes:
-    def __init__(self, config: EngineConfig, flags: ServerConfig) -> None:
-        self._engine = start_engine(config)
-        self.client = self._engine.client
-        # The caller is the only client, and paces itself.
-        flags = replace(flags, api_key=(), max_waiting_requests=2**31)
-        self._app = create_app(self.client, self._engine.tokenizer, config.model, flags)
-
-    def close(self) -> None:
-        self._engine.close()
+    def __init__(
+        self, config: EngineConfig, flags: ServerConfig, replicas: ReplicaConfig | None = None
+    ) -> None:
+        """A lone engine stays in this process unless `replicas` insist, since it joins no slice."""
+        with ExitStack() as stack:
+            if replicas and (replicas.data_parallel_size > 1 or replicas.engine_process):
+                pool = stack.enter_context(started_pool(config, replicas, SliceConfig(), False))
+                engine = RemoteEngines(pool, config)
+            else:
+                engine = stack.enter_context(closing(start_engine(config)))
+            self.client = engine.client
+            # The caller is the only client, and paces itself.
+            flags = replace(flags, api_key=(), max_waiting_requests=2**31)
+            self._app = create_app(self.client, engine.tokenizer, config.model, flags)
+            self.close = stack.pop_all().close
 
     def call(self, path: str, body: bytes, on_line: Callable[[bytes], None]) -> None:
         """As `RemoteClient.call`, but a refusal is passed on as a line."""

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -15,22 +16,42 @@ from ...engine.distributed.multihost import Hosts, exit_now
 from ...engine.distributed.rendezvous import join
 from ...engine.engine import follow, start_engine
 from ...engine.errors import StartupError, first_line
-from ...engine.messages import CompileGrammar
 from ..app.app import create_app
-from ..config import ServerConfig
+from ..config import ReplicaConfig, ServerConfig
+from .engines import Backend, RemoteEngines, needs_processes, started_pool
 from .http_server import FLUSH_SECONDS, Server
 
 logger = logging.getLogger(__name__)
 
+# While a thread reads a large body, the event loop waits this long after each system call.
+SWITCH_SECONDS = 0.001
 
-def serve(config: EngineConfig, flags: ServerConfig, slice_config: SliceConfig) -> None:
+
+def serve(
+    config: EngineConfig, flags: ServerConfig, slice_config: SliceConfig, replicas: ReplicaConfig
+) -> None:
+    if not needs_processes(replicas):
+        _serve_in_this_process(config, flags, slice_config)
+        return
+    with started_pool(config, replicas, slice_config, flags.enable_admin_routes) as pool:
+        if pool.is_leader():
+            with _bind(flags) as listener:
+                _listen(listener, RemoteEngines(pool, config), config.model, flags)
+        else:
+            _outlast_the_leader(flags)
+            pool.wait_until_started()
+
+
+def _serve_in_this_process(
+    config: EngineConfig, flags: ServerConfig, slice_config: SliceConfig
+) -> None:
     set_gpu_share(config)  # joining opens the devices
     hosts = join(slice_config)
     try:
         if hosts.is_leader:
             _lead(config, flags, hosts)
         else:
-            _outlast_the_leader(flags.drain_seconds + 2 * FLUSH_SECONDS)
+            _outlast_the_leader(flags)
             follow(config, hosts, expects_updates=flags.enable_admin_routes)
     except BaseException as error:
         if type(hosts) is Hosts:
@@ -41,8 +62,9 @@ def serve(config: EngineConfig, flags: ServerConfig, slice_config: SliceConfig) 
     hosts.close()
 
 
-def _outlast_the_leader(seconds: int) -> None:
+def _outlast_the_leader(flags: ServerConfig) -> None:
     """Delays a follower's exit on SIGTERM, since the leader needs it while it drains."""
+    seconds = flags.drain_seconds + 2 * FLUSH_SECONDS
 
     def exit_later(*_: object) -> None:
         timer = threading.Timer(seconds, exit_now, ["SIGTERM came, and the leader did not stop"])
@@ -58,22 +80,23 @@ def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
         _bind(flags) as listener,
         closing(start_engine(config, hosts, expects_updates=flags.enable_admin_routes)) as engine,
     ):
-        if engine.tokenizer is not None:
-            logger.info("Starting the grammar compiler")
-            engine.client.call(CompileGrammar({"json_object": True})).result()
-        middleware = create_app(engine.client, engine.tokenizer, config.model, flags)
-        server = Server(middleware, engine.client, flags)
-        gc.collect()
-        gc.freeze()  # start-up's objects stay for good, so later collections need not walk them
-        for each in signal.SIGINT, signal.SIGTERM:  # uvicorn takes them over only once it runs
-            signal.signal(each, server.handle_exit)
-        with _explaining_address(flags):
-            listener.listen(server.config.backlog)
-        host = f"[{flags.host}]" if ":" in flags.host else flags.host
-        url, names = f"http://{host}:{listener.getsockname()[1]}", flags.served_model_name
-        name = names[0] if names else config.model
-        logger.info("Serving %s at %s/v1; the playground is on %s/", name, url, url)
-        server.run([listener])
+        engine.start_grammar_compiler()
+        _listen(listener, engine, config.model, flags)
+
+
+def _listen(listener: socket.socket, engine: Backend, model: str, flags: ServerConfig) -> None:
+    server = Server(create_app(engine.client, engine.tokenizer, model, flags), engine.client, flags)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.collect()
+    gc.freeze()  # start-up's objects stay for good, so later collections need not walk them
+    for each in signal.SIGINT, signal.SIGTERM:  # uvicorn takes them over only once it runs
+        signal.signal(each, server.handle_exit)
+    with _explaining_address(flags):
+        listener.listen(server.config.backlog)
+    host = f"[{flags.host}]" if ":" in flags.host else flags.host
+    url, name = f"http://{host}:{listener.getsockname()[1]}", [*flags.served_model_name, model][0]
+    logger.info("Serving %s at %s/v1; the playground is on %s/", name, url, url)
+    server.run([listener])
     if failure := engine.client.stats().failure:
         exit_now(failure)
     if server.interrupted:

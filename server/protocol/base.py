@@ -3,10 +3,12 @@
 import logging
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, ValidationError
 from pydantic_core import core_schema
 
 from ...sampling.errors import InvalidRequestError
@@ -16,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MOST_NAMES = 32
+SLICE = 2**16
 LOG_INTERVAL_SECONDS = 10.0
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "text-plain")
 
@@ -34,15 +37,30 @@ def _whole_number(integer: Any) -> Any:
     return core_schema.json_or_python_schema(integer, lenient)
 
 
+def _integers(value: Any, check: Callable[[Any], Any]) -> Any:
+    """Checks a long list in slices, since no other thread runs during a check."""
+    if type(value) is list and len(value) > SLICE:
+        with suppress(ValidationError):  # only a check of the whole gives the right index
+            slices = (value[start : start + SLICE] for start in range(0, len(value), SLICE))
+            return [each for own in slices for each in check(own)]
+    return check(value)
+
+
 def _for_the_wire(schema: Any) -> Any:
     """Edits a Pydantic schema in place. Models that were edited already may be part of it."""
     match schema:
-        case {"type": "json-or-python"}:
+        case {"type": "json-or-python" | "function-wrap"}:
             return schema
         case {"type": "int"}:
             lenient = _whole_number(dict(schema))
             schema.clear()
             schema.update(lenient)
+            return schema
+        case {"type": "list", "items_schema": {"type": "int"}, **others} if not others:
+            checked: Any = dict(schema, fail_fast=True)
+            _for_the_wire(checked["items_schema"])
+            schema.clear()
+            schema.update(core_schema.no_info_wrap_validator_function(_integers, checked))
             return schema
         case {"type": "list" | "dict"}:  # or a million wrong items would give a million errors
             schema["fail_fast"] = True
@@ -60,6 +78,11 @@ class WireModel(BaseModel):
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
         return _for_the_wire(handler(source))
+
+    @cached_property
+    def undeclared(self) -> list[str]:
+        """The paths of the first such fields, at any depth."""
+        return list(dict.fromkeys(_undeclared(self)))[:MOST_NAMES]
 
     def unread_fields(self) -> list[str]:
         """A model that stands for several types adds the fields that its own type does not read."""
@@ -120,7 +143,7 @@ _next_log_time = 0.0
 def report_ignored(body: WireModel, also: Iterable[str] = ()) -> dict[str, str]:
     """Returns the header that names a body's undeclared fields, and logs them now and then."""
     global _next_log_time
-    names = list(dict.fromkeys([*also, *_undeclared(body)]))[:MOST_NAMES]
+    names = list(dict.fromkeys([*also, *body.undeclared]))[:MOST_NAMES]
     if not names:
         return {}
     safe = ", ".join(re.sub(r"[^A-Za-z0-9_.-]", "_", name[:64]) or "_" for name in names)

@@ -24,6 +24,7 @@ from ...engine.messages import (
     WakeUp,
 )
 from ...sampling.errors import InvalidRequestError, invalid, rename_fields
+from ..http.bodies import JsonRoute
 from ..http.errors import ApiError
 from ..http.responses import json_response, while_connected
 from ..protocol.base import WireModel, report_ignored
@@ -38,7 +39,7 @@ async def _refuse_other_sites(client: fastapi.Request, service: CurrentService) 
         raise ApiError(403, "pages of other sites may not do this; see --allowed-origins")
 
 
-router = APIRouter(dependencies=[fastapi.Depends(_refuse_other_sites)])
+router = APIRouter(route_class=JsonRoute, dependencies=[fastapi.Depends(_refuse_other_sites)])
 
 _MODE = "Earlier requests finish first (wait), end (abort), or are recomputed later (keep)."
 Mode = Annotated[PauseMode | None, Query(description=_MODE)]

@@ -10,7 +10,7 @@ from ...config import EngineConfig
 from ...distributed.devices import is_out_of_memory
 from ...errors import StartupError, first_line
 from ...runner.memory import DoesNotFitError, gigabytes
-from ..roofline import decode_bytes
+from ..roofline import all_reduce_bytes, decode_bytes
 from .footprint import compiled_footprint, estimated_footprint
 from .offline import compile_step, layout_for
 from .targets import Target
@@ -46,7 +46,8 @@ class Plan:
             lines += [f"  {k:24}{gigabytes(v):>9}" for k, v in self.bytes_per_device.items()]
             if "speculative_method" in self.settings:
                 lines.append("Speculation's programs are counted in other and temporaries.")
-            lines.append(f"The cache holds {self.cache_tokens:,} tokens.")
+            whose = "Each replica's" if self.settings["data_parallel_size"] > 1 else "The"
+            lines.append(f"{whose} cache holds {self.cache_tokens:,} tokens.")
             lines.append(f"Requests of max_model_len that fit: {self.requests_at_max_model_len:,}")
             drafts = " with no drafts" * ("speculative_method" in self.settings)
             lines.append(
@@ -54,13 +55,16 @@ class Plan:
             )
         lines += [
             "  {rows:>4} x {context:,} tokens: {tokens_per_second:,} tokens a second".format(**each)
+            + ", or {with_all_reduces:,} with the all-reduces".format(**each)
+            * (self.settings["tensor_parallel_size"] > 1)
             for each in self.decode_ceiling
         ]
         return "\n".join(lines)
 
 
-def make_plan(config: EngineConfig, target_name: str) -> Plan:
-    target = Target.named(target_name)
+def make_plan(config: EngineConfig, target_name: str, replicas: int = 1) -> Plan:
+    """The ceilings are those of all replicas together. The other figures are one replica's."""
+    target = Target.named(target_name).of_a_replica(replicas, config.tensor_parallel_size)
     plan = Plan(config.model, target_name, estimate=not target.has_compiler())
     try:
         if plan.estimate:
@@ -90,6 +94,7 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
     plan.bytes_per_device, plan.cache_tokens = memory, layout.cache_tokens
     plan.requests_at_max_model_len = limits.requests_at(limits.max_model_len)
     plan.settings = {
+        "data_parallel_size": replicas,
         "tensor_parallel_size": layout.mesh.size,
         "dtype": layout.numerics.dtype,
         "quantization": layout.quantization,
@@ -107,9 +112,14 @@ def make_plan(config: EngineConfig, target_name: str) -> Plan:
         if speculation.model:
             plan.settings["drafter"] = speculation.model
     context = min(CEILING_CONTEXT, limits.max_model_len)
-    for rows in sorted({1, min(limits.max_num_seqs, limits.requests_at(context))}):
-        rate = int(rows * target.chip.bandwidth / decode_bytes(layout, rows, context))
-        plan.decode_ceiling.append({"rows": rows, "context": context, "tokens_per_second": rate})
+    most = min(limits.max_num_seqs, limits.requests_at(context))
+    for each, busy in sorted({(1, 1), (most, replicas)}):
+        rows, reading = each * busy, decode_bytes(layout, each, context) / target.chip.bandwidth
+        sending = all_reduce_bytes(layout, each) / target.chip.links
+        plan.decode_ceiling.append(
+            {"rows": rows, "context": context, "tokens_per_second": int(rows / reading)}
+            | {"with_all_reduces": int(rows / (reading + sending))}
+        )
     int8 = "--quantization int8, " * (not layout.quantization)
     if memory["headroom"] < 0:
         plan.problem = f"each device is {gigabytes(-memory['headroom'])} short; {_REMEDY}"

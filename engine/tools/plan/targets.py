@@ -3,7 +3,7 @@
 import importlib.metadata
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.experimental.topologies import get_topology_desc
 from ...distributed import gpu_pool
 from ...distributed.cuda import Card
 from ...distributed.devices import keep_libtpu_offline, usable_tpu_bytes
+from ...distributed.shares import ONE_HOST, Machine, chips_of_a_replica
 from ...errors import StartupError, first_line
 from ..roofline import PUBLISHED
 
@@ -24,6 +25,7 @@ class Chip:
 
     kind: str  # JAX's `device_kind`
     memory: float  # bytes, as the runtime counts them
+    links: float  # bytes a second that it can send to the other chips, over all its links
     topologies: dict[int, str]  # keyed by the number in the slice's name, such as the 8 of v5e-8
     cores_per_device: int = 1  # the name of a v5p slice counts cores
 
@@ -37,11 +39,13 @@ _TOPOLOGIES_3D = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4
 _H100_MEMORY = 84_942_979_072
 _IDLE_H100 = Card(_H100_MEMORY, free=_H100_MEMORY - GIB // 2)  # allows for the CUDA context
 CHIPS = {
-    "v5e": Chip("TPU v5 lite", 15.75 * GIB, _TOPOLOGIES_2D),
-    "v6e": Chip("TPU v6 lite", 31.25 * GIB, _TOPOLOGIES_2D),
-    "v5p": Chip("TPU v5", 95.74 * GIB, _TOPOLOGIES_3D, cores_per_device=2),
-    "tpu7x": Chip("TPU7x", 94.75 * GIB, _TOPOLOGIES_3D),
-    "h100": Chip("NVIDIA H100 80GB HBM3", _H100_MEMORY, {n: f"1x1x{n}" for n in (1, 2, 4, 8)}),
+    "v5e": Chip("TPU v5 lite", 15.75 * GIB, 200e9, _TOPOLOGIES_2D),
+    "v6e": Chip("TPU v6 lite", 31.25 * GIB, 400e9, _TOPOLOGIES_2D),
+    "v5p": Chip("TPU v5", 95.74 * GIB, 600e9, _TOPOLOGIES_3D, cores_per_device=2),
+    "tpu7x": Chip("TPU7x", 94.75 * GIB, 300e9, _TOPOLOGIES_3D),
+    "h100": Chip(
+        "NVIDIA H100 80GB HBM3", _H100_MEMORY, 450e9, {n: f"1x1x{n}" for n in (1, 2, 4, 8)}
+    ),
 }
 
 # XLA's GpuTargetConfigProto for an H100 SXM.
@@ -77,6 +81,7 @@ _H100 = (
 class Target:
     family: str
     size: int
+    share: int | None = None  # the devices of one replica, if it has only some
 
     @classmethod
     def named(cls, name: str) -> "Target":
@@ -102,7 +107,17 @@ class Target:
 
     @property
     def device_count(self) -> int:
-        return self.size // self.chip.cores_per_device
+        return self.share or self.size // self.chip.cores_per_device
+
+    def of_a_replica(self, replicas: int, tensor_parallel_size: int | None) -> "Target":
+        if replicas == 1:
+            return self
+        devices, per_chip = self.device_count, 2 if self.family == "tpu7x" else 1
+        if devices > self.devices_on_a_host:
+            raise StartupError(f"{self.family}-{self.size} has several hosts, and {ONE_HOST}")
+        machine = Machine(self.platform, devices, devices // per_chip)
+        chips = chips_of_a_replica(machine, replicas, tensor_parallel_size)
+        return replace(self, share=chips * per_chip)
 
     @property
     def extra(self) -> str:

@@ -102,7 +102,7 @@ class MessagesWriter(BlockWriter):
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
-    def error_frames(self, error: ApiError) -> Iterator[str]:
+    def error_frames(self, error: ApiError) -> Iterator[bytes]:
         return self.encode([error_body(error)])
 
     def whole(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ....engine.chat.limits import MAX_MESSAGES
 from ....engine.chat.turn import Change, ContentBlock, Turn
 from ....engine.events import Event, has_logprobs
 from ....sampling.errors import InvalidRequestError
+from ...http.bodies import JsonRoute, read_off_loop
 from ...protocol.custom_tools import InputReader
 from ...protocol.sampling_fields import option_field, token_limit
 from ...service import Accepted, CurrentService, Job, Service
@@ -19,7 +20,7 @@ from .logprobs import chat_logprobs
 from .messages import ChatMessage, ConversationFields
 from .writer import OpenAIWriter
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class ChatBody(OpenAIBody, ConversationFields):
@@ -53,6 +54,10 @@ def _reasoning(text: str) -> dict[str, str]:
     return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
+def _message(text: str | None, **fields: Any) -> dict[str, Any]:
+    return {"message": {"role": "assistant", "content": text, "refusal": None, **fields}}
+
+
 class ChatWriter(OpenAIWriter):
     id_prefix = "chatcmpl"
     body_object = "chat.completion"
@@ -62,26 +67,33 @@ class ChatWriter(OpenAIWriter):
 
     def __init__(self, wire: ChatBody, accepted: Accepted, service: Service) -> None:
         super().__init__(wire, accepted.events, service)
-        stream = bool(wire.stream)
+        stream = self._is_stream = bool(wire.stream)
         self._turns = defaultdict[int, Turn](lambda: Turn(accepted.expected, stream=stream))
+        self._is_plain = accepted.expected.is_plain
         self._custom_names = wire.custom_names
         self._inputs = defaultdict[ContentBlock, InputReader](InputReader)
 
     def opening(self) -> dict[str, Any]:
-        (request,) = self.prompt_index
-        return self.prompt_fields(request)
+        return self.prompt_fields(self.requests[0])
 
     def content(self, events: list[Event], first: bool) -> dict[str, Any]:
+        if self._is_plain:
+            text = events[0].text if len(events) == 1 else "".join(each.text for each in events)
+            content = {"delta": {"content": text}} if self._is_stream else _message(text)
+        else:
+            content = self._parse(events)
+        scored = has_logprobs(events)
+        logprobs = self.or_null(lambda: chat_logprobs(events, self.token_names)) if scored else None
+        return {**content, "logprobs": logprobs}
+
+    def _parse(self, events: list[Event]) -> dict[str, Any]:
         turn = self._turns[events[0].choice]
-        changes = [change for event in events for change in turn.add(event)]
-        content: dict[str, Any] = {"logprobs": None}
-        if has_logprobs(events):
-            content["logprobs"] = self.or_null(lambda: chat_logprobs(events, self.token_names))
-        if events[-1].finish_reason and turn.calls_tools:
-            content["finish_reason"] = "tool_calls"
-        if self.wire.stream:
-            return {"delta": self._delta(turn, changes), **content}
-        return {"message": self._message(turn), **content}
+        changes = turn.add_all(events)
+        content = {"delta": self._delta(turn, changes)} if self._is_stream else self._whole(turn)
+        if events[-1].finish_reason:
+            del self._turns[events[0].choice]  # a reply may have many long choices
+            return {**content, "finish_reason": "tool_calls"} if turn.calls_tools else content
+        return content
 
     def _call(self, block: ContentBlock, added: str, opens: bool, closes: bool) -> dict[str, Any]:
         """Writes a whole call, or what a chunk adds to one."""
@@ -93,39 +105,28 @@ class ChatWriter(OpenAIWriter):
             return {"id": f"call_{block.id}", "type": kind, kind: {"name": block.name, key: added}}
         return {kind: {key: added}} if added else {}
 
-    def _message(self, turn: Turn) -> dict[str, Any]:
-        reasoning, text = turn.joined("reasoning"), turn.joined("text")
-        message = {"role": "assistant", "content": text, "refusal": None, **_reasoning(reasoning)}
+    def _whole(self, turn: Turn) -> dict[str, Any]:
+        text, fields = turn.joined("text"), _reasoning(turn.joined("reasoning"))
         if calls := [self._call(block, block.text, True, True) for block in turn.of_kind("call")]:
-            message |= {"content": text or None, "tool_calls": calls}
-        return message
+            return _message(text or None, **fields, tool_calls=calls)
+        return _message(text, **fields)
 
     def _delta(self, turn: Turn, changes: list[Change]) -> dict[str, Any]:
-        added: defaultdict[ContentBlock, str] = defaultdict(str)
-        for change in changes:
-            added[change.block] += (
-                turn.lead(change.block) if change.action == "open" else change.text
-            )
-        actions = {(change.block, change.action) for change in changes}
-        calls = [
-            {"index": turn.of_kind("call").index(block), **call}
-            for block, text in added.items()
-            if block.kind == "call"
-            and (
-                call := self._call(
-                    block, text, (block, "open") in actions, (block, "close") in actions
-                )
-            )
-        ]
-        reasoning, text = (
-            "".join(text for block, text in added.items() if block.kind == kind)
-            for kind in ("reasoning", "text")
-        )
-        return {
-            "content": text,
-            **_reasoning(reasoning),
-            **({"tool_calls": calls} if calls else {}),
-        }
+        texts, calls = {"text": "", "reasoning": ""}, {}
+        for action, block, text, _ in changes:
+            if block.kind == "call":
+                calls.setdefault(block, []).append((action, text))
+            else:
+                texts[block.kind] += turn.lead(block) if action == "open" else text
+        delta: dict[str, Any] = {"content": texts["text"]}
+        if texts["reasoning"]:
+            delta |= _reasoning(texts["reasoning"])
+        for block, own in calls.items():
+            added, actions = "".join(text for _, text in own), dict(own)
+            if call := self._call(block, added, "open" in actions, "close" in actions):
+                index = turn.of_kind("call").index(block)
+                delta.setdefault("tool_calls", []).append({"index": index, **call})
+        return delta
 
 
 @router.post("/chat/completions")
@@ -133,7 +134,7 @@ async def create_chat_completion(
     body: ChatBody, client: fastapi.Request, service: CurrentService
 ) -> Response:
     """OpenAI's chat completions."""
-    accepted = await service.accept(body.to_job(), client)
+    accepted = await service.accept(await read_off_loop(body.to_job, client), client)
     unread = service.renderer.ignored_effort_field("reasoning_effort", body.reasoning_effort)
     ignored = [*body.ignored_tool_fields, *unread, *accepted.unenforced]
     return ChatWriter(body, accepted, service).reply(ignored)

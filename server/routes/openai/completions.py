@@ -13,13 +13,14 @@ from ....engine.tokenizer.tokenizer import Tokenizer
 from ....sampling.checks import check_integer
 from ....sampling.errors import InvalidRequestError
 from ....sampling.params import MAX_TOP_LOGPROBS
+from ...http.bodies import JsonRoute, read_off_loop
 from ...protocol.sampling_fields import default_limit, option_field
 from ...service import CurrentService, Job, Service
 from .body import OpenAIBody
 from .logprobs import legacy_logprobs
 from .writer import OpenAIWriter
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -102,8 +103,8 @@ class CompletionWriter(OpenAIWriter):
 
     def content(self, events: list[Event], first: bool) -> dict[str, Any]:
         request = events[0].request
-        echo = self._echoes[self.prompt_index[request]] if self._echoes else None
-        text = "".join(event.text for event in events)
+        echo = self._echoes[request.index] if self._echoes else None
+        text = "".join([event.text for event in events])
         logprobs = None
         if has_logprobs(events):
             logprobs = self.or_null(lambda: self._logprobs(events, echo, first))
@@ -120,7 +121,7 @@ class CompletionWriter(OpenAIWriter):
             if (scored := request.read_prompt_logprobs()) is None:
                 return None
             tokens += zip(request.prompt, scored, echo.offsets, strict=True)
-        tokens += [(e.token_id, e.logprob, shift + e.offset) for e in events if e.logprob]
+        tokens += [(e.token_id, own, shift + e.offset) for e in events if (own := e.logprob)]
         return legacy_logprobs(tokens, request.params.top_logprobs or 0, self.token_names)
 
 
@@ -129,7 +130,7 @@ async def create_completion(
     body: CompletionBody, client: fastapi.Request, service: CurrentService
 ) -> Response:
     """OpenAI's legacy completions."""
-    job = body.to_job()
+    job = await read_off_loop(body.to_job, client)
     events, echoes = (await service.accept(job, client)).events, []
     if body.echo:
         with service.place_in_queue(job):

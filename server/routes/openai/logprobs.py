@@ -1,52 +1,59 @@
 """Logprobs in their three wire forms: chat's, legacy completions', and vLLM's for prompts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cache, lru_cache
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
-from ....engine.events import Event
+from ....engine.events import Event, unpack_logprobs
 from ....engine.results import TokenLogprob
 from ....engine.tokenizer.tokenizer import Tokenizer
+from ...http.encoding import ITEMS_AT_ONCE, lean_list
 from ...http.responses import LOGPROB_FLOOR as FLOOR
 
+_has_logprobs = attrgetter("packed_logprobs")
 
-@dataclass(frozen=True)
+
 class TokenNames:
-    tokenizer: Tokenizer | None
-
-    def piece(self, token: int) -> bytes:
-        return b"" if self.tokenizer is None else self.tokenizer.piece(token)
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self.spell = cache(self._spell)
 
     def name(self, token: int) -> str:
-        """A token as text. Part of a character is spelt in escapes, so tokens stay distinct."""
-        if not (piece := self.piece(token)):
-            return f"token_id:{token}"
+        return self.spell(token)[0]
+
+    def _spell(self, token: int) -> tuple[str, tuple[int, ...]]:
+        """A token's text and bytes. Part of a character is spelt in escapes, to stay distinct."""
+        if not (piece := self._tokenizer.piece(token) if self._tokenizer else b""):
+            return f"token_id:{token}", ()
         try:
-            return piece.decode()
+            return piece.decode(), tuple(piece)
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece), tuple(piece)
+
+
+token_names = lru_cache(1)(TokenNames)
 
 
 def chat_logprobs(events: Sequence[Event], token_names: TokenNames) -> dict[str, Any]:
-    def entry(token: int, logprob: float, piece: bytes) -> dict[str, Any]:
-        return {
-            "token": token_names.name(token),
-            "logprob": max(logprob, FLOOR),
-            "bytes": list(piece),
-        }
+    spell = token_names.spell
 
-    content = [
-        {
-            # A hidden token, such as the end token, has no bytes, so the rest spell the content.
-            **entry(scored.token_id, scored.logprob, event.piece),
-            "top_logprobs": [
-                entry(t, value, token_names.piece(t)) for t, value in scored.top.items()
-            ],
-        }
-        for event in events
-        if (scored := event.logprob)
-    ]
+    def entry(event: Event) -> dict[str, Any]:
+        own, alternatives = unpack_logprobs(event.packed_logprobs)
+        top = []
+        for token, value in alternatives.items():
+            name, piece = spell(token)
+            top.append(
+                {"token": name, "logprob": value if value > FLOOR else FLOOR, "bytes": piece}
+            )
+        name, piece = spell(event.token_id)
+        # A hidden token, such as the end token, has no bytes, so the rest spell the content.
+        piece = piece if event.piece else ()
+        return {"token": name, "logprob": max(own, FLOOR), "bytes": piece, "top_logprobs": top}
+
+    entries = map(entry, filter(_has_logprobs, events))
+    content = list(entries) if len(events) < ITEMS_AT_ONCE else lean_list(entries)
     return {"content": content, "refusal": None}
 
 
@@ -56,26 +63,29 @@ def legacy_logprobs(
     token_names: TokenNames,
 ) -> dict[str, Any]:
     """Each of `tokens` is an id, its logprobs (none for a prompt's first) and its text offset."""
+    spell = token_names.spell
 
-    def top_map(scored: TokenLogprob) -> dict[str, float]:
+    def top_map(scored: TokenLogprob | None) -> dict[str, float] | None:
+        if scored is None:
+            return None
         top: dict[str, float] = {}
         for token, value in _with_chosen(scored, alternatives).items():
-            top.setdefault(
-                token_names.name(token), max(value, FLOOR)
-            )  # two ids may share a spelling
+            # Two ids may share a spelling.
+            top.setdefault(spell(token)[0], value if value > FLOOR else FLOOR)
         return top
 
+    ids, scores, offsets = zip(*tokens, strict=True) if tokens else ((), (), ())
     return {
-        "tokens": [token_names.name(token) for token, _, _ in tokens],
-        "token_logprobs": [scored and max(scored.logprob, FLOOR) for _, scored, _ in tokens],
-        "top_logprobs": [scored and top_map(scored) for _, scored, _ in tokens],
-        "text_offset": [offset for _, _, offset in tokens],
+        "tokens": [spell(token)[0] for token in ids],
+        "token_logprobs": [scored and max(scored.logprob, FLOOR) for scored in scores],
+        "top_logprobs": lean_list(map(top_map, scores)),
+        "text_offset": offsets,
     }
 
 
 def prompt_logprobs(
     prompt: Sequence[TokenLogprob | None], alternatives: int, token_names: TokenNames
-) -> list[dict[str, Any] | None]:
+) -> Any:
     def entries(scored: TokenLogprob) -> dict[str, Any]:
         ranks = {token: rank for rank, token in enumerate(scored.top, 1)}
         return {
@@ -87,9 +97,12 @@ def prompt_logprobs(
             for token, value in _with_chosen(scored, alternatives).items()
         }
 
-    return [scored and entries(scored) for scored in prompt]
+    return lean_list(scored and entries(scored) for scored in prompt)
 
 
 def _with_chosen(scored: TokenLogprob, alternatives: int) -> dict[int, float]:
     """The best alternatives, and then the token itself if it is not among them: best first."""
-    return dict(islice(scored.top.items(), alternatives)) | {scored.token_id: scored.logprob}
+    top = scored.top
+    return (dict(islice(top.items(), alternatives)) if len(top) > alternatives else top) | {
+        scored.token_id: scored.logprob
+    }

@@ -7,16 +7,17 @@ from pydantic import Field
 from ....engine.chat.limits import MAX_MESSAGES
 from ....sampling.checks import check_token_ids
 from ....sampling.errors import InvalidRequestError
+from ...http.bodies import JsonRoute, read_off_loop
 from ...http.limits import MAX_COUNTED_TOKENS
 from ...http.responses import json_response
 from ...protocol.base import WireModel, report_ignored
 from ...protocol.prompt_fields import TruncationField
 from ...protocol.unsupported import SHAPING_A_PROMPT, refuse_unsupported
 from ...service import CurrentService, Job
-from .logprobs import TokenNames
+from .logprobs import token_names
 from .messages import ChatMessage, ConversationFields
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class TokenizeBody(ConversationFields, TruncationField):
@@ -54,8 +55,8 @@ async def tokenize(
     body: TokenizeBody, client: fastapi.Request, service: CurrentService
 ) -> Response:
     """The ids that a generation route would make of this prompt or conversation."""
-    tokens = await service.tokenize(body.to_job(), client)
-    spelling = map(TokenNames(service.tokenizer).name, tokens)
+    tokens = await service.tokenize(await read_off_loop(body.to_job, client), client)
+    spelling = map(token_names(service.tokenizer).name, tokens)
     names = await service.off_loop(lambda: [*spelling], client) if body.return_token_strs else None
     content = {"count": len(tokens), "max_model_len": service.info.max_model_len}
     content |= {"tokens": tokens, "token_strs": names}

@@ -6,14 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from ....engine.events import Event, RequestState, by_choice, latest_version
+from ....engine.events import Event, RequestState, by_interval
 from ....engine.stream import EventStream
+from ...http.encoding import lean_list, to_json
 from ...http.errors import ApiError, error_body
+from ...http.event_log import EventLog
 from ...http.responses import DONE, Reply, data_frame
 from ...protocol.base import report_ignored
 from ...service import Service
 from .body import OpenAIBody
-from .logprobs import TokenNames, prompt_logprobs
+from .logprobs import prompt_logprobs, token_names
 
 
 class OpenAIWriter(ABC):
@@ -26,11 +28,11 @@ class OpenAIWriter(ABC):
 
     def __init__(self, wire: OpenAIBody, events: EventStream, service: Service) -> None:
         self.wire = wire
-        self.token_names = TokenNames(service.tokenizer)
+        self.token_names = token_names(service.tokenizer)
         self._events = events
         self.or_null = service.logprobs_or_null
-        self.prompt_index = {request: index for index, request in enumerate(events.requests)}
-        self._started: set[int] = set()
+        self.requests = events.requests
+        self._started = 0  # a bit for each choice
         self._output_tokens = 0
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -38,6 +40,10 @@ class OpenAIWriter(ABC):
             "created": int(time.time()),
             "model": wire.model or service.names[0],
         }
+        if wire.stream and wire.include_usage:
+            self._head["usage"] = None
+        self._chunk_start = b'data: %b,"choices":[' % to_json(self._head)[:-1]
+        self._adds_ids, self._adds_drafted = wire.return_token_ids, wire.return_drafted
 
     @abstractmethod
     def content(self, events: list[Event], first: bool) -> dict[str, Any]:
@@ -51,38 +57,28 @@ class OpenAIWriter(ABC):
         headers = report_ignored(self.wire, also_ignored)
         return Reply(self._events, self, stream=bool(self.wire.stream), headers=headers)
 
-    def body(self, events: list[Event]) -> dict[str, Any]:
-        grouped = by_choice(self._events.requests, events)
-        choices = [self._choice(each) for choices in grouped.values() for each in choices]
-        version = {"weight_version": latest_version(events)}
-        return {
-            **self._head,
-            "choices": choices,
-            "usage": self._usage(),
-            **self.opening(),
-            **version,
-        }
+    def body(self, log: EventLog) -> dict[str, Any]:
+        choices = lean_list(map(self._choice, log.choices()), at_once=1)
+        ending = {**self.opening(), "weight_version": log.weight_version}
+        return {**self._head, "choices": choices, "usage": self._usage(), **ending}
 
-    def frames(self, events: list[Event]) -> Iterator[str]:
-        usage = {"usage": None} if self.wire.include_usage else {}
-        for event in events:
-            opening = {} if self._started else self.opening()
-            index = self._index(event)
-            if self.lead_in and index not in self._started:
-                choice = {"index": index, **self.lead_in, "finish_reason": None}
-                yield data_frame({**self._head, "choices": [choice], **usage, **opening})
-                opening = {}
-            frame = {**self._head, "choices": [self._choice([event])], **usage, **opening}
-            if event.finish_reason:
-                frame["weight_version"] = event.weight_version
-            yield data_frame(frame)
+    def frames(self, events: list[Event]) -> Iterator[bytes]:
+        for some in by_interval(events, self._events.interval):
+            last, fields = some[-1], None if self._started else self.opening()
+            index = last.request.first_choice + last.choice
+            if self.lead_in and not self._started >> index & 1:
+                yield self._chunk({"index": index, **self.lead_in, "finish_reason": None}, fields)
+                fields = None
+            if last.finish_reason:
+                fields = {**(fields or {}), "weight_version": last.weight_version}
+            yield self._chunk(self._choice(some), fields)
 
-    def closing_frames(self) -> Iterator[str]:
+    def closing_frames(self) -> Iterator[bytes]:
         if self.wire.include_usage:
             yield data_frame({**self._head, "choices": [], "usage": self._usage()})
         yield DONE
 
-    def error_frames(self, error: ApiError) -> list[str]:
+    def error_frames(self, error: ApiError) -> list[bytes]:
         return [data_frame(error_body(error)), DONE]
 
     def prompt_fields(self, request: RequestState) -> dict[str, Any]:
@@ -96,27 +92,29 @@ class OpenAIWriter(ABC):
             )
         return fields
 
-    def _index(self, event: Event) -> int:
-        return self.prompt_index[event.request] * event.request.params.n + event.choice
+    def _chunk(self, choice: dict[str, Any], fields: dict[str, Any] | None) -> bytes:
+        """`fields` go at its top level."""
+        end = b"," + to_json(fields)[1:] if fields else b"}"
+        return b"%b%b]%b\n\n" % (self._chunk_start, to_json(choice), end)
 
     def _choice(self, events: list[Event]) -> dict[str, Any]:
         last = events[-1]
-        index = self._index(last)
-        first = index not in self._started
-        self._started.add(index)
-        token_ids = [event.token_id for event in events if event.token_id is not None]
-        self._output_tokens += len(token_ids)
-        choice = {"index": index, "finish_reason": last.finish_reason} | self.content(events, first)
+        index = last.request.first_choice + last.choice
+        first, self._started = not self._started >> index & 1, self._started | 1 << index
+        choice = {"index": index, "finish_reason": last.finish_reason}
+        choice |= self.content(events, first)
         if last.finish_reason:
             choice["stop_reason"], choice["weight_version"] = last.stop_reason, last.weight_version
-        if self.wire.return_token_ids:
-            choice["token_ids"] = token_ids
-        if self.wire.return_drafted:
-            choice["drafted"] = [event.drafted for event in events if event.token_id is not None]
+            events = events[:-1] if last.token_id is None else events
+        self._output_tokens += len(events)
+        if self._adds_ids:
+            choice["token_ids"] = [event.token_id for event in events]
+        if self._adds_drafted:
+            choice["drafted"] = [event.drafted for event in events]
         return choice
 
     def _usage(self) -> dict[str, Any]:
-        requests = self._events.requests
+        requests = self.requests
         prompt_tokens = sum(len(request.prompt) for request in requests)
         return {
             "prompt_tokens": prompt_tokens,

@@ -228,10 +228,11 @@ def test_a_backlog_of_tokens_lets_other_streams_run():
     async def read():
         request, turns, events = Mock(**{"params.n": 1}), [], []
         stream = EventStream(Mock(), [request])
+        (state,) = stream.requests
         for token in range(4999):
-            stream.receive(EngineOutput(request.id, 0, token))
+            stream.receive(state.to_event(EngineOutput(request.id, 0, token)))
         last = EngineOutput(request.id, 0, 4999, ending=Ending("length"))
-        stream.receive(last)
+        stream.receive(state.to_event(last))
         while batch := await stream.read():
             events += batch
             asyncio.get_running_loop().call_soon(lambda seen: turns.append(len(seen)), events)

@@ -6,6 +6,7 @@ import fastapi
 from fastapi import APIRouter, Depends, Response
 
 from .....sampling.errors import ContextLengthError, InvalidRequestError
+from ....http.bodies import JsonRoute, read_off_loop
 from ....http.errors import to_api_error
 from ....http.responses import json_response
 from ....service import CurrentService
@@ -13,7 +14,7 @@ from .body import ResponsesBody
 from .store import ResponseStore
 from .writer import ResponsesWriter, refusal_stream
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 async def _store_of(request: fastapi.Request) -> ResponseStore:
@@ -31,10 +32,11 @@ async def create_response(
     body: ResponsesBody, client: fastapi.Request, service: CurrentService, store: CurrentStore
 ) -> Response:
     """OpenAI's Responses."""
-    history = body.history(store)
+    history = await read_off_loop(lambda: body.history(store), client)
     body = body.updated_by(history)
     try:
-        accepted = await service.accept(body.to_job(history), client)
+        job = await read_off_loop(lambda: body.to_job(history), client)
+        accepted = await service.accept(job, client)
     except ContextLengthError as cause:
         if not (body.stream and _is_codex(client)):
             raise

@@ -1,5 +1,6 @@
 """The request of /v1/responses."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
@@ -10,7 +11,6 @@ from .....engine.chat.tools import ToolUse
 from .....sampling.errors import InvalidRequestError
 from .....sampling.params import LogprobsMode
 from ....http.limits import MAX_TOOLS
-from ....http.responses import to_json
 from ....protocol.base import WireModel
 from ....protocol.prompt_fields import SPECIAL_TOKENS, TruncationField
 from ....protocol.sampling_fields import CommonSamplingFields, option_field, token_limit
@@ -88,7 +88,7 @@ class ResponsesBody(CommonSamplingFields, TruncationField):
         refuse_unsupported(self)
         for name in "tools", "text":  # the reply repeats them
             try:
-                to_json(self.model_dump(include={name}))
+                json.dumps(self.model_dump(include={name}), allow_nan=False)
             except ValueError:
                 message = f"{name} holds NaN or infinity, or is nested too deeply"
                 raise InvalidRequestError(name, message) from None

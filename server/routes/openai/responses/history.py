@@ -41,7 +41,7 @@ class History:
         new = [m for i, item in enumerate(items) for m in self._read(item, f"input[{i}]")]
         self.messages = (*(earlier.history if earlier else ()), *join_items(new))
 
-    def store(self, response_id: str, body: str, output: dict[str, Message]) -> None:
+    def store(self, response_id: str, body: bytes, output: dict[str, Message]) -> None:
         """Keeps a response, whose `output` is by item id."""
         reply = join_assistant_turns([*output.values()]) or [Message("assistant")]
         dumps = (item.model_dump(by_alias=True, exclude_unset=True) for item in self.settings)

@@ -15,7 +15,7 @@ _MESSAGE_OVERHEAD = 200
 
 
 class Stored(NamedTuple):
-    body: str
+    body: bytes
     history: tuple[Message, ...]  # with the reply, and without the instructions
     output: Mapping[str, Message]  # by item id
     settings: tuple[str, ...]  # as JSON, the items of the history that set tools or options
@@ -34,7 +34,7 @@ class ResponseStore:
     def put(
         self,
         key: str,
-        body: str,
+        body: bytes,
         history: tuple[Message, ...],
         output: Mapping[str, Message] | None = None,
         settings: tuple[str, ...] = (),

@@ -12,13 +12,13 @@ from .....engine.chat.conversation import Call, Message
 from .....engine.chat.reader import strict_json
 from .....engine.chat.turn import Change, ContentBlock
 from .....engine.events import Event
+from ....http.encoding import to_json
 from ....http.errors import ApiError, error_body
-from ....http.responses import to_json
-from ....protocol.block_writer import BlockWriter, Frames
+from ....protocol.block_writer import BlockWriter, Frames, named_frame
 from ....protocol.custom_tools import InputReader, input_of
 from ....protocol.sampling_fields import token_limit
 from ....service import Accepted, Service
-from ..logprobs import TokenNames, chat_logprobs
+from ..logprobs import chat_logprobs, token_names
 from .body import ResponsesBody
 from .history import History
 from .tools import ToolChoice
@@ -43,8 +43,7 @@ def refusal_stream(error: ApiError) -> Response:
     cause = {"code": error.code, "message": error.message}
     response = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "status": "failed"}
     frame = {"type": "response.failed", "response": response | {"output": [], "error": cause}}
-    text = f"event: response.failed\ndata: {to_json(frame | {'sequence_number': 0})}\n\n"
-    return Response(text, media_type="text/event-stream")
+    return Response(named_frame(frame | {"sequence_number": 0}), media_type="text/event-stream")
 
 
 def _as_message(block: ContentBlock) -> Message:
@@ -72,7 +71,7 @@ class ResponsesWriter(BlockWriter):
         self._id, self._created = f"resp_{uuid.uuid4().hex}", int(time.time())
         self._sequence = itertools.count()
 
-    def encode(self, frames: Frames) -> Iterator[str]:
+    def encode(self, frames: Frames) -> Iterator[bytes]:
         return super().encode(frame | {"sequence_number": next(self._sequence)} for frame in frames)
 
     def opening(self) -> Frames:
@@ -137,7 +136,7 @@ class ResponsesWriter(BlockWriter):
         response = self.whole()
         yield {"type": f"response.{response['status']}", "response": response}
 
-    def error_frames(self, error: ApiError) -> Iterator[str]:
+    def error_frames(self, error: ApiError) -> Iterator[bytes]:
         flat = {"code": error.code, "message": error.message, "param": error.field}
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         failed = self._response("failed") | {"error": {"code": code, "message": error.message}}
@@ -258,10 +257,11 @@ class ResponsesWriter(BlockWriter):
             "logprobs": self._logprobs(events),
         }
 
-    def _logprobs(self, events: Sequence[Event]) -> list[Any] | None:
+    def _logprobs(self, events: Sequence[Event]) -> Any:
         """Returns None if the logprobs failed. The text goes out all the same."""
         if self.request.params.top_logprobs is None:
             return []
-        names = TokenNames(self.service.tokenizer)
-        entries = self.service.logprobs_or_null(lambda: chat_logprobs(events, names)["content"])
-        return entries if entries is not None and len(entries) == len(events) else None
+        if not all(event.packed_logprobs for event in events):
+            return None
+        names = token_names(self.service.tokenizer)
+        return self.service.logprobs_or_null(lambda: chat_logprobs(events, names)["content"])
