@@ -120,6 +120,7 @@ def head_cache_bytes(layout):
 def check_two_layers(name, target=None):
     settings = settings_for(name)
     target, _ = Target.named(target or settings["slice"]), settings.pop("slice")
+    target = target.of_a_replica(settings.pop("data_parallel_size", 1), None)
     cut = {"num_hidden_layers": 2, "sliding_window_pattern": 2, "full_attention_interval": 2}
     settings["architecture"] = json.dumps(json.loads(settings["architecture"]) | cut)
     layout = layout_for(EngineConfig(**settings, load_format="dummy"), target)

@@ -3,7 +3,8 @@
 import logging
 import os
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -63,6 +64,7 @@ class EngineLoop:
         # Files are opened and checked on these threads, so that steps go on meanwhile.
         self._updater, self._opener = updater, ThreadPoolExecutor(16, "tokenloom-open")
         self._seconds_in_step: int | None = None
+        self.must_wait: Callable[[], bool] = lambda: False  # a server may hold back its next step
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
         self._thread.start()
@@ -174,6 +176,8 @@ class EngineLoop:
                     self._take_message(control)
                 if control.can_step and not control.has_due_operation:
                     core.step(self._deliver)
+                    while self.must_wait():
+                        time.sleep(0.001)
         except BaseException as error:  # a panic in a Rust library is not an `Exception`
             logger.exception("The engine's step failed")
             self.fail(f"the engine's step failed ({type(error).__name__})")

@@ -16,6 +16,7 @@ from ...engine.distributed.multihost import Hosts, exit_now
 from ...engine.distributed.rendezvous import join
 from ...engine.engine import follow, start_engine
 from ...engine.errors import StartupError, first_line
+from ...engine.stream import is_backed_up
 from ..app.app import create_app
 from ..config import ReplicaConfig, ServerConfig
 from .engines import Backend, RemoteEngines, needs_processes, started_pool
@@ -81,6 +82,7 @@ def _lead(config: EngineConfig, flags: ServerConfig, hosts: Hosts) -> None:
         closing(start_engine(config, hosts, expects_updates=flags.enable_admin_routes)) as engine,
     ):
         engine.start_grammar_compiler()
+        engine.client.must_wait = is_backed_up
         _listen(listener, engine, config.model, flags)
 
 

@@ -12,7 +12,8 @@ from tests.clients.harness import ALIASES, FOLDER_VARIABLE, PORT, Recorder, Sand
 from tests.conftest import REAL_MODEL
 from tests.server.scripted import ScriptedEngine
 
-collect_ignore = [] if FOLDER_VARIABLE in os.environ else ["test_agents.py", "test_frameworks.py"]
+NEED_CLIENTS = ["test_agents.py", "test_frameworks.py", "test_router.py"]
+collect_ignore = [] if FOLDER_VARIABLE in os.environ else NEED_CLIENTS
 
 
 @pytest.fixture

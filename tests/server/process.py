@@ -36,6 +36,10 @@ class Server:
             base_url=self.url, _strict_response_validation=True, **options
         )
 
+    def replica_pid(self, index):
+        lines = re.findall(rf"Replica {index} is ready, as process (\d+)", self.log.read_text())
+        return int(lines[-1])
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]

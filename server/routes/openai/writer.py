@@ -33,6 +33,7 @@ class OpenAIWriter(ABC):
         self.or_null = service.logprobs_or_null
         self.requests = events.requests
         self._started = 0  # a bit for each choice
+        self._led_in = 0
         self._output_tokens = 0
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -65,10 +66,11 @@ class OpenAIWriter(ABC):
     def frames(self, events: list[Event]) -> Iterator[bytes]:
         for some in by_interval(events, self._events.interval):
             last, fields = some[-1], None if self._started else self.opening()
-            index = last.request.first_choice + last.choice
-            if self.lead_in and not self._started >> index & 1:
-                yield self._chunk({"index": index, **self.lead_in, "finish_reason": None}, fields)
-                fields = None
+            # The openai SDK needs choices to open in order, though they may start in any.
+            while self.lead_in and self._led_in <= last.choice:
+                choice = {"index": self._led_in, **self.lead_in, "finish_reason": None}
+                yield self._chunk(choice, fields)
+                fields, self._led_in = None, self._led_in + 1
             if last.finish_reason:
                 fields = {**(fields or {}), "weight_version": last.weight_version}
             yield self._chunk(self._choice(some), fields)

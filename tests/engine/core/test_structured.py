@@ -216,7 +216,7 @@ def test_a_grammar_that_left_the_cache_before_its_request_ran_still_holds(llm, m
     forks, outputs = [], []
     monkeypatch.setattr(Sandbox, "fork", forks.append)
     llm._client.submit(requests, outputs.extend)
-    wait_until(lambda: sum(output.request_finished for output in outputs) == 4)
+    wait_until(lambda: sum(bool(output.ending) for output in outputs) == 4)
     assert [
         "".join(output.text for output in outputs if output.request_id == r.id) for r in requests
     ] == words

@@ -145,13 +145,28 @@ def test_a_shipped_config_fits_its_slice_by_the_estimate(name, estimate):
     assert (report["fits"], report["estimate"]) == (True, True)
     assert report["settings"]["max_model_len"] == config["max_model_len"]
     devices, memory = report["settings"]["tensor_parallel_size"], report["bytes_per_device"]
-    assert devices == int(name.split("-")[1]) // (2 if name.startswith("v5p") else 1)
+    replicas = report["settings"]["data_parallel_size"]
+    assert devices * replicas == int(name.split("-")[1]) // (2 if name.startswith("v5p") else 1)
     width = 1 if config.get("quantization") else 2
     weights = width * BILLIONS[config["model"]] * 1e9
     if "gpt-oss" in name:  # 114.7 billion are experts in 4.25 bits, in shards padded to a TPU's 128
         weights += 114.7e9 * (4.25 / 8 * 768 / 720 - 2)
     assert memory["weights"] * devices == pytest.approx(weights, rel=0.03)
     assert 0.1 * memory["total"] < memory["headroom"] < 0.2 * memory["total"]
+
+
+def test_the_config_with_replicas_has_a_higher_ceiling_than_without(estimate):
+    shipped, one, whole = (
+        json.loads(estimate("--config=v5e-8-llama-3.1-8b", "--json", *flags))
+        for flags in ([], ["--data-parallel-size=1"], ["--tensor-parallel-size=8"])
+    )
+    assert one == whole
+    two, one = shipped["decode_ceiling"][-1], one["decode_ceiling"][-1]
+    assert (two["rows"], one["rows"]) == (512, 256)
+    assert two["with_all_reduces"] > 1.05 * one["with_all_reduces"]
+    # 64 all-reduces of 256 x 4,096 values of 2 bytes. Each chip sends 2 x 7/8 of them, at 200 GB/s.
+    sending = 256 / one["with_all_reduces"] - 256 / one["tokens_per_second"]
+    assert sending == pytest.approx(64 * 256 * 4096 * 2 * 1.75 / 200e9, rel=0.01)
 
 
 def test_freeing_windows_gives_gemma_3_room_for_four_times_as_many_long_requests(estimate):

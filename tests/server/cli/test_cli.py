@@ -12,7 +12,7 @@ from tests.server.process import COMMAND, SMALL_FLAGS, serving
 from tests.tiny import edit_json
 from tokenloom.engine.config import EngineConfig, SliceConfig
 from tokenloom.server.cli import build_parser
-from tokenloom.server.config import ServerConfig
+from tokenloom.server.config import ReplicaConfig, ServerConfig
 
 
 def last_words(*arguments, **environment):
@@ -71,7 +71,7 @@ def test_start_up_reports_its_progress(server):
 
 
 def test_every_setting_has_a_flag_and_every_flag_a_setting():
-    kinds = EngineConfig, ServerConfig, SliceConfig
+    kinds = EngineConfig, ReplicaConfig, ServerConfig, SliceConfig
     settings = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     flags = vars(build_parser().parse_args(["serve", "model"])).keys()
     assert settings - {"architecture"} == flags - {"command", "config"}

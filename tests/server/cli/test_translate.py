@@ -104,7 +104,8 @@ def refusals(capsys):
         ("-cc.mode 3", {}),
         ("--limit-mm-per-prompt.video 0", {}),
         ("--structured-outputs-config.backend xgrammar", {}),
-        ("-pp 1 -dp 1 --enable-sleep-mode --max-cpu-loras 8 --lora-dtype auto", {}),
+        ("-pp 1 --enable-sleep-mode --max-cpu-loras 8 --lora-dtype auto", {}),
+        ("-dp 2 --scheduling-policy priority", {"data_parallel_size": 2}),
         ("""--structured-outputs-config '{"backend": "xgrammar"}' """, {}),
         ("--kv-cache-dtype bfloat16 --dtype bfloat16", {"dtype": "bfloat16"}),
         ("--long-prefill-token-threshold 512", {}),
@@ -221,6 +222,7 @@ def test_no_secret_is_quoted(refusals):
 
 def test_no_row_of_the_tables_hides_behind_one_of_our_flags():
     ours = vars(build_parser().parse_args(["serve"]))
+    del ours["data_parallel_size"], ours["stream_interval"]  # their rows are for `chat`
     rows = " ".join([*vllm_flags.NO_OPS.values(), *vllm_flags.REFUSED.values()]).split()
     names = [row.partition("=")[0].strip("-.").replace("-", "_") for row in rows]
     assert len(names) == len({*names} - ours.keys())

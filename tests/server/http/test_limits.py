@@ -30,13 +30,13 @@ WIDE = {"type": "function", "function": {"name": "f", "parameters": {"enum": [0]
 DEEP = {"name": "f", "arguments": "[" * 500 + "0," * 200_000 + "0" + "]" * 500}
 UNBALANCED = {"name": "f", "arguments": "[" * 9 + "]" * 30_000_000}
 CASES = {
-    "messages": (CHAT, {"messages": [USER] * 10_001}, "messages.*10000"),
-    "turns": (MESSAGES, {"messages": [USER] * 10_001}, "messages.*10000"),
+    "messages": (CHAT, {"messages": [USER] * 10_001}, "messages.*10,?000"),
+    "turns": (MESSAGES, {"messages": [USER] * 10_001}, "messages.*10,?000"),
     "items": ("/v1/responses", {"input": [USER] * 10_001}, "input.*10000"),
-    "counted messages": ("/tokenize", {"messages": [USER] * 10_001}, "messages.*10000"),
-    "tools": (CHAT, {"messages": [USER], "tools": TOOLS}, "tools.*1024"),
-    "anthropic tools": (MESSAGES, {"messages": [USER], "tools": TOOLS}, "tools.*1024"),
-    "responses tools": ("/v1/responses", {"input": "a", "tools": TOOLS}, "tools.*1024"),
+    "counted messages": ("/tokenize", {"messages": [USER] * 10_001}, "messages.*10,?000"),
+    "tools": (CHAT, {"messages": [USER], "tools": TOOLS}, "tools.*1,?024"),
+    "anthropic tools": (MESSAGES, {"messages": [USER], "tools": TOOLS}, "tools.*1,?024"),
+    "responses tools": ("/v1/responses", {"input": "a", "tools": TOOLS}, "tools.*1,?024"),
     "results": (MESSAGES, {"messages": [USER | {"content": RESULTS}]}, "messages.*10,000"),
     "arguments": (
         CHAT,
@@ -75,7 +75,13 @@ CASES = {
     "schema": (TEXT, {"prompt": "a", "guided_json": SCHEMA}, "guided_json.*256,000"),
     "text": (TEXT, {"prompt": "word " * 6_000_000}, "prompt.*more than 512 tokens"),
     "wrong items": (TEXT, {"prompt": [None] * 3_000_000}, r"prompt\[0\]"),
-    "wrong values": (TEXT, {"prompt": "a", "logit_bias": dict.fromkeys(range(10**5))}, r"bias\.0"),
+    "wrong values": (TEXT, {"prompt": "a", "logit_bias": dict.fromkeys(range(1000))}, r"bias\.0"),
+    "a late wrong id": (TEXT, {"prompt": [5] * 200_000 + [0.5]}, r"prompt\[200000\]"),
+    "scored prompts": (
+        TEXT,
+        {"prompt": [[5] * 500] * 800, "prompt_logprobs": 20},
+        "8,388,608 tokens and logprobs",
+    ),
     "detokenize": ("/detokenize", {"tokens": [5] * (2**20 + 1)}, "tokens.*1048576"),
 }
 
@@ -113,9 +119,16 @@ def test_a_large_body_is_a_413_in_the_routes_own_shape(server, chunked):
         ('{"a":' * 100_000, 400),
         ("[" + "[]," * 200_000 + "[]]", 413),
         ("[" + "0," * 4_000_000 + "0]", 413),
+        ("[" + '"",' * 1_000_000 + "0]", 413),
+        (json.dumps([dict.fromkeys(range(90_000))] * 6), 413),
+        (json.dumps({"a": {}} | dict.fromkeys(range(100_000))), 413),
+        (json.dumps([dict.fromkeys(range(60_000))] * 2), 200),
         (json.dumps('\\"' + "[{," * 300_000), 200),
     ],
-    ids=["deep", "too-deep", "far-too-deep", "containers", "values", "in-a-string"],
+    ids=[
+        *("deep", "too-deep", "far-too-deep", "containers", "values", "strings", "keys"),
+        *("wide", "not-too-wide", "in-a-string"),
+    ],
 )
 def test_the_shape_of_the_json_is_bounded(server, value, status, encoding):
     body = f'{{"prompt": "a", "max_tokens": 1, "other": {value}}}'.encode(encoding)
@@ -135,6 +148,35 @@ def test_depth_is_counted_as_a_parser_would(value):
     limits.check_json_size(f"{'[' * room}{json.dumps(value)}{']' * room}".encode())
     with pytest.raises(ApiError, match="nested"):
         limits.check_json_size(f"[{'[' * room}{json.dumps(value)}{']' * room}]".encode())
+
+
+@pytest.mark.parametrize(
+    ("field", "entry"),
+    [("prompt", "a,b"), ("prompt", [1, 2]), ("messages", USER), ("tools", {}), ("stop", "")],
+)
+def test_a_count_is_refused_from_the_text_of_a_large_body(field, entry):
+    def check(count, **others):
+        body = {"a": ["\\"] * 99, "b": '"' * limits.LARGE_BODY_BYTES, **others}
+        limits.check_json_size(json.dumps(body | {field: [entry] * count, "z": [1, 2]}).encode())
+
+    most = {"prompt": 4096, "messages": 10_000, "tools": 1024, "stop": 64}[field]
+    check(most, input_ids=[5] * 9999, inner={field: [entry] * 2 * most})
+    with pytest.raises(ApiError, match=f"{field} has {most + 1:,} entries"):
+        check(most + 1)
+
+
+@pytest.mark.parametrize(
+    "end",
+    ['"top_p": "x"}', '"top_p": }', '"top_p": 1, "max_tokens": 2.0, "other": 1}', '"top_p": NaN}'],
+)
+def test_a_large_body_is_answered_as_a_small_one_is(server, end):
+    def send(padding):
+        body = f'{{"prompt": [5, 6.0], "temperature": 0, {end}{" " * padding}'
+        reply = server.http.post(TEXT, content=body, headers=JSON)
+        content = reply.json()
+        return content.get("error") or content["choices"], reply.headers.get("x-ignored-fields")
+
+    assert send(limits.LARGE_BODY_BYTES) == send(0)
 
 
 def test_a_long_text_that_fits_is_counted_whole(server, piece_reference):

@@ -152,15 +152,25 @@ def test_a_client_that_stops_reading_is_cut_off_with_an_error(frail):
         assert b"500 tokens behind" in client.makefile("rb").read()[-300:]
 
 
+def test_the_queue_counts_requests_and_not_their_choices(frail):
+    many = LONG | {"prompt": [[5]] * 4096, "n": 4}
+    with ExitStack() as clients:
+        for _ in range(4):
+            clients.enter_context(open_request(frail, many))
+        wait_until(lambda: frail.metric("vllm:num_requests_waiting") > 65_000)
+        assert complete(frail, PLAIN | {"n": 8}).status_code == 200
+        assert complete(frail, many).status_code == 429
+    wait_for_load(frail, 0)
+
+
 def test_a_full_queue_is_a_429_until_there_is_room(frail):
-    with open_request(frail, LONG | {"n": 128}):
-        wait_until(lambda: frail.metric("vllm:num_requests_waiting"))
-        full = complete(frail, PLAIN | {"n": 64})
-        assert (full.status_code, full.headers["retry-after"]) == (429, "1")
+    with ExitStack() as clients:
+        for _ in range(140):
+            clients.enter_context(open_request(frail, LONG | {"n": 8}))
+        wait_until(lambda: complete(frail, PLAIN | {"top_p": 7}).status_code == 429)
+        assert complete(frail, PLAIN).headers["retry-after"] == "1"
     wait_for_load(frail, 0)
     assert complete(frail, PLAIN | {"n": 64, "max_tokens": 1}).status_code == 200
-    never = complete(frail, PLAIN | {"n": 128, "prompt": ["a", "b"]})
-    assert (never.status_code, never.json()["error"]["param"]) == (400, "n")
 
 
 def test_a_busy_server_reports_its_load(frail):

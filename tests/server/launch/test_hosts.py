@@ -74,8 +74,8 @@ def test_a_slice_gives_one_devices_replies_and_stops_together(
     run_in_process("convert", piece_model, tmp_path / "converted")
     # The model drafts for itself in int8, so that most drafts are right and some are wrong.
     drafter = {"model": str(piece_model), "quantization": "int8", "num_speculative_tokens": 2}
-    flag = f"--speculative-config={json.dumps(drafter | {'adaptive': False})}"
-    with two_hosts(tmp_path / "converted", tmp_path, monkeypatch, flag) as (leader, follower):
+    flags = f"--speculative-config={json.dumps(drafter | {'adaptive': False})}", "--engine-process"
+    with two_hosts(tmp_path / "converted", tmp_path, monkeypatch, *flags) as (leader, follower):
         compiled, logged = leader.metric("tokenloom:compilations_total"), followers_compiles()
         assert ask(leader) == (texts, pytest.approx(logprobs, abs=1e-3))
         counters = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft"))
@@ -113,7 +113,7 @@ def test_a_slice_takes_updates_and_a_dead_host_ends_the_other(
     victim, server, piece_model, piece_reference, tmp_path, monkeypatch
 ):
     texts, logprobs = ask(server)
-    flags = ["--enable-admin-routes", "--enable-lora"] * (victim == "follower")
+    flags = ["--enable-admin-routes", "--enable-lora", "--engine-process"] * (victim == "follower")
     with two_hosts(piece_model, tmp_path, monkeypatch, *flags) as (leader, follower):
         assert ask(leader) == (texts, pytest.approx(logprobs, abs=1e-3))  # with no speculation
         if flags:

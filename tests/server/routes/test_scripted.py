@@ -78,7 +78,8 @@ def test_an_engines_error_reaches_the_sdk(engine, site, protocol, stream):
 
 def test_a_hang_up_aborts_every_unfinished_request_by_its_id(engine, site):
     engine.script(TEXT, ending=None)
-    with site.lenient.completions.create(model="m", prompt=["a", "b"], stream=True) as chunks:
+    body = {"prompt": ["a", "b"], "max_tokens": 99, "stream": True}
+    with site.lenient.completions.create(model="m", **body) as chunks:
         next(chunks)
         assert engine.aborted == []
     wait_until(lambda: engine.aborted)
@@ -133,3 +134,40 @@ def test_an_error_names_its_field_as_the_route_spells_it(engine, site, route, bo
     error = site.http.post(route, json=body).json()["error"]
     assert (error["param"], error["message"][: len(message)]) == (param, message)
     assert engine.submitted == []
+
+
+@each_protocol
+def test_a_stream_interval_joins_tokens_and_changes_no_reply(byte_model, tmp_path, protocol):
+    engine = ScriptedEngine(byte_model, TEMPLATE)
+    call = json.dumps({"name": "weather", "arguments": {"city": "Rome"}})
+    engine.script(f"<think>{TEXT}</think>{TEXT}<tool_call>{call}</tool_call>")
+    with hosting("m", tmp_path, "--stream-interval=16", scripted=engine) as site:
+        answer = protocol.ask(site, user("a"), tools=[WEATHER], stream=True)
+        body = {"prompt": "a", "max_tokens": 99, "stream": True}
+        chunks = site.http.post("/v1/completions", json=body).text.count("data: {")
+    assert (answer.reasoning, answer.text, answer.ending) == (TEXT, TEXT, "tools")
+    assert answer.parsed_calls == [("weather", {"city": "Rome"})]
+    assert chunks <= 2 + len(engine.token_ids) / 16
+
+
+def test_a_long_whole_reply_is_complete_and_one_past_the_limit_says_to_stream(
+    engine, site, monkeypatch
+):
+    engine.script(text := TEXT * 70, 100)
+    body = {"messages": user("a"), "n": 9, "logprobs": True}
+    for choice in site.client.chat.completions.create(model="m", **body).choices:
+        assert choice.message.content == text
+        logprobs = [-each.logprob for each in choice.logprobs.content]
+        assert logprobs == list(range(len(engine.token_ids)))
+    monkeypatch.setattr("tokenloom.server.http.limits.MAX_REPLY_ENTRIES", len(engine.token_ids))
+    with pytest.raises(openai.BadRequestError, match="set stream"):
+        site.client.chat.completions.create(model="m", **body)
+
+
+def test_the_sdk_rebuilds_choices_that_start_in_any_order(engine, site, monkeypatch):
+    engine.script(TEXT)
+    reply = engine._reply
+    monkeypatch.setattr(engine, "_reply", lambda request, choice: reply(request, 2 - choice))
+    with site.lenient.chat.completions.stream(model="m", messages=user("a"), n=3) as stream:
+        choices = stream.get_final_completion().choices
+    assert [(each.index, each.message.content) for each in choices] == [*enumerate([TEXT] * 3)]

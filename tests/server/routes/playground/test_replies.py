@@ -125,7 +125,7 @@ def test_a_reply_without_logprobs_is_still_shown(page, engine):
 
 def test_only_the_impossible_reads_0_and_only_the_certain_100(page, engine):
     chances = 0.9999, 0.123, 0.00045, 3.1e-9
-    logprobs = [*map(math.log, chances), -math.inf]
+    logprobs = [*map(math.log, chances), -9999]
     engine.script("a", alternatives=enumerate(logprobs, 40))
     say(page, "go")
     page.locator(".token").first.hover()

@@ -32,7 +32,7 @@ def say(page, text, ending="", **options):
 def test_every_option_has_a_control_filled_in_from_the_defaults(page):
     names = {control.get_attribute("name") for control in page.locator("#settings [name]").all()}
     options = SamplingFields.model_fields.keys() & OPTIONS.keys()  # the rest are other spellings
-    assert options - names == {"n", "cache_salt"}
+    assert options - names == {"n", "cache_salt", "priority"}
     expect(page.locator("[name=top_k]")).to_have_value("7")
 
 
