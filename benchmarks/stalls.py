@@ -1,6 +1,6 @@
 """How long the largest bodies and replies that the limits allow hold up other clients.
 
-While each is sent, another client asks for /health every 10 ms. Its longest wait is printed.
+While each is sent, another client keeps asking for one token. Its longest wait is printed.
 The device is a stand-in. Run from the repository's root: python -m benchmarks.stalls [FLAGS]
 """
 
@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,10 @@ LONG = {"max_tokens": 4000, "ignore_eos": True}
 SCORED = {"prompt": [[1000] * 4000] * 32, "max_tokens": 1, "echo": True, "logprobs": 20}
 TOOL = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(60)}}
 TOOLS = [{"name": f"f{i}", "parameters": TOOL} for i in range(1024)]
+PROBES = [
+    {"prompt": "a", "max_tokens": 1} | own
+    for own in ({}, {"stream": True}, {"prompt": [1000] * 2000}, {"user": "a" * 140_000})
+]
 
 CASES: dict[str, Callable[[], tuple[str, dict[str, Any]]]] = {
     "4 million ids": lambda: (TEXT, {"prompt": [1000] * 3_990_000}),
@@ -85,12 +90,13 @@ def send(address: str, case: str) -> dict[str, Any]:
 
 
 def longest_wait(address: str, until: Callable[[], bool]) -> float:
-    longest = 0.0
+    longest, probes = 0.0, cycle(map(json.dumps, PROBES))
     with closing(http.client.HTTPConnection(address, timeout=300)) as link:
         while not until():
             started = time.monotonic()
-            link.request("GET", "/health")
-            link.getresponse().read()
+            link.request("POST", TEXT, next(probes), {"content-type": "application/json"})
+            reply = link.getresponse()
+            assert reply.read() and reply.status == 200
             longest = max(longest, time.monotonic() - started)
             time.sleep(0.01)
     return longest

@@ -88,6 +88,10 @@ class EngineStats:
                 setattr(copied, name, Histogram(list(value.counts), value.total))
         return copied
 
+    def without_counts(self) -> "EngineStats":
+        state = "paused", "sleeping", "weight_version", "adapters"
+        return EngineStats(**{name: getattr(self, name) for name in state})
+
     def add(self, other: "EngineStats") -> None:
         """Adds another engine's counters and gauges to these."""
         for name in _ADDED_UP:

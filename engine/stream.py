@@ -2,7 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from operator import attrgetter
 
@@ -52,7 +53,7 @@ class EventStream:
     """The events of some requests. Entering it submits them, and leaving it aborts the rest."""
 
     __slots__ = (
-        *("_unread", "_due", "_waiter", "_unfinished", "interval", "max_unread"),
+        *("_unread", "_due", "_waiter", "_unfinished", "interval", "max_unread", "_excused"),
         *("_loop", "_client", "_messages", "requests"),
     )
 
@@ -65,6 +66,7 @@ class EventStream:
         self._due = 1  # the unread events that are worth a read
         self.interval = 1  # a batch waits for this many events, unless one starts or ends a choice
         self.max_unread = math.inf  # with more unread events, the work stops and the stream fails
+        self._excused = 0
 
     def __enter__(self) -> "EventStream":
         self._loop = asyncio.get_running_loop()
@@ -84,7 +86,7 @@ class EventStream:
         if event.finish_reason or not event.offset:
             self._due = 1
             self._unfinished -= not request.unfinished_choices
-        if (unread := len(self._unread)) > self.max_unread:
+        if (unread := len(self._unread)) > self.max_unread + self._excused:
             self.__exit__()
             self._unfinished = 0
             error = GenerationError(f"the client fell {self.max_unread:,} tokens behind its stream")
@@ -92,6 +94,16 @@ class EventStream:
             self._due = 1
         if unread >= self._due and self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
+
+    @contextmanager
+    def excusing(self) -> Iterator[None]:
+        """Events that arrive meanwhile wait for the server, and do not count against the reader."""
+        limit, before, self.max_unread = self.max_unread, len(self._unread), math.inf
+        try:
+            yield
+        finally:
+            self._excused += len(self._unread) - before
+            self.max_unread = limit
 
     async def read(self, most: int = BATCH_EVENTS) -> list[Event]:
         """The events that arrived since the last read, or none once every choice has finished.
@@ -106,6 +118,7 @@ class EventStream:
         events = self._unread
         if len(events) > most:
             events, self._unread, self._due = events[:most], events[most:], 1
+            self._excused = max(self._excused - most, 0)
         else:
-            self._unread, self._due = [], self.interval
+            self._unread, self._due, self._excused = [], self.interval, 0
         return events

@@ -4,7 +4,6 @@ import logging
 import reprlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -27,7 +26,6 @@ from ..engine.tokenizer.tokenizer import Tokenizer
 from ..sampling.errors import InvalidRequestError, invalid, rename_fields
 from ..sampling.params import OPTIONS, SamplingParams
 from .config import ServerConfig
-from .http.bodies import is_large, on_thread
 from .http.errors import ApiError
 from .http.limits import (
     FEW_CHOICES,
@@ -38,6 +36,7 @@ from .http.limits import (
     check_prompts_size,
 )
 from .http.responses import while_connected
+from .http.threads import BODIES, on_thread
 from .logs import request_id
 
 logger = logging.getLogger(__name__)
@@ -88,7 +87,6 @@ class Service:
         self._logprob_failures = 0
         # What /abort_request may call each request. It is kept only where that route is served.
         self._rids = WeakKeyDictionary[RequestState, set[str | None]]()
-        self._large_threads = ThreadPoolExecutor(2, "tokenloom-large")
 
     @property
     def adapters(self) -> tuple[str, ...]:
@@ -146,7 +144,7 @@ class Service:
 
     async def off_loop(self, work: Callable[[], T], client: fastapi.Request) -> T:
         """Runs `work` on a thread. Large bodies have their own, so they delay only each other."""
-        threads = self._large_threads if await is_large(client) else None
+        threads = BODIES.threads_for(len(await client.body()))
         return await while_connected(on_thread(threads, work), client.receive)
 
     @contextmanager
@@ -214,11 +212,7 @@ class Service:
             conversation, inputs = self._fitted(conversation, job)
             chat = self.renderer.prepare(conversation, options.get("structured_outputs"))
             prompts, expected = [chat.text], chat.expected
-            inputs = replace(
-                inputs,
-                structure=chat.structure,
-                keep_marker_tokens=expected.needs_markers,
-            )
+            inputs = replace(inputs, **chat.input_options)
             if chat.tool_constraint:
                 options["structured_outputs"] = chat.tool_constraint
                 names["structured_outputs"] = "tools"

@@ -22,12 +22,13 @@ from tokenloom.engine.tools.plan.targets import Target
 
 class StandIn(Target):
     def devices(self):
-        return jax.devices()[: self.size // self.chip.cores_per_device]
+        return jax.devices()[: self.device_count]
 
 
 def lower_for_tpu(name):
     settings = settings_for(name)
     target = StandIn.named(settings.pop("slice"))
+    target = target.of_a_replica(settings.pop("data_parallel_size", 1), None)
     config = EngineConfig(**settings, load_format="dummy")
     with standing_in_for(target.family.removeprefix("tpu")):
         layout = layout_for(config, target)

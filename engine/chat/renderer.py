@@ -26,6 +26,12 @@ class ChatPrompt(NamedTuple):
     structure: ReplyStructure  # for the reply's grammar
     tool_constraint: dict[str, Any] | None  # if set, it replaces the request's structured_outputs
 
+    @property
+    def input_options(self) -> dict[str, Any]:
+        """The fields of `InputOptions` that it decides. The template writes its own BOS."""
+        options = {"structure": self.structure, "keep_marker_tokens": self.expected.needs_markers}
+        return options | {"add_special_tokens": False}
+
 
 class Renderer:
     def __init__(

@@ -24,6 +24,7 @@ class ContentBlock:
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
     whole: bool = True  # false if it was cut off, or is a call that proved malformed
+    malformed: bool = False  # it proved so before any limit ended the reply
     events: list[Event] = field(default_factory=list)  # a text block's tokens, for their logprobs
 
     @property
@@ -119,7 +120,7 @@ class Turn:
         block = self._open
         if kind in ("end", "cut", "retract"):
             assert block is not None
-            block.whole = kind == "end"
+            block.whole, block.malformed = kind == "end", kind == "retract" and not self.cut_off
             self._close(changes)
             return
         if block is None or kind not in (block.kind, "arguments"):

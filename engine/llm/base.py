@@ -103,11 +103,7 @@ class BaseLLM:
                 )
                 if chat.tool_constraint and isinstance(own, SamplingParams | None):
                     own = replace(own or SamplingParams(), structured_outputs=chat.tool_constraint)
-                inputs = InputOptions(
-                    add_special_tokens=False,  # the template writes its own
-                    structure=chat.structure,
-                    keep_marker_tokens=chat.expected.needs_markers,
-                )
+                inputs = InputOptions(**chat.input_options)
                 (request,) = self._inputs.prepare([chat.text], [own], inputs)
                 requests.append(request.with_lora(name))
                 formats.append(chat.expected)

@@ -9,9 +9,12 @@ from itertools import count
 from .sequence import Sequence
 
 MOST_OVERTAKES = 64
+MOST_FALSE_STARTS = 4
 
 # A sequence's priority, and how many of its group come before it. The lower, the better its claim.
 Standing = tuple[float, int]
+# A group's priority, its running sequences or its next one's length, its turn, and the group.
+Place = tuple[int, int, int, "Group"]
 
 
 class Group:
@@ -21,7 +24,7 @@ class Group:
         self.priority, self.turn = priority, turn
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, int] = {}  # with its number of admission; oldest first
-        self.place: tuple[int, int, int, Group] | None = None  # its entry in the line
+        self.places: list[Place | None] = [None, None]  # its entry in each of the line's orders
 
 
 class Line:
@@ -29,11 +32,12 @@ class Line:
 
     Nothing starves. Once the group that has waited longest with nothing running has been overtaken
     `MOST_OVERTAKES` times, one of its sequences is protected: it ranks above all until it ends.
+    So is a sequence that keeps being preempted before it has read its prompt.
     """
 
     def __init__(self) -> None:
         self._groups: dict[tuple[int, int], Group] = {}
-        self._places: list[tuple[int, int, int, Group]] = []  # sorted; no two share a turn
+        self._orders: tuple[list[Place], list[Place]] = [], []  # sorted; no two share a turn
         self._unserved: OrderedDict[Group, None] = OrderedDict()
         self._served: dict[Group, None] = {}
         self._next_number = count().__next__
@@ -58,11 +62,11 @@ class Line:
         self._size += 1
         self._update(group)
 
-    def first(self, passed_over: Container[Group]) -> Sequence | None:
+    def first(self, passed_over: Container[Group], *, by_length: bool = False) -> Sequence | None:
         protected = self.protected
         if protected and protected.slot is None and self.group_of(protected) not in passed_over:
             return protected
-        groups = (place[-1] for place in self._places if place[-1] not in passed_over)
+        groups = (place[-1] for place in self._orders[by_length] if place[-1] not in passed_over)
         return next((next(iter(group.waiting)) for group in groups), None)
 
     def standing(self, sequence: Sequence) -> Standing:
@@ -101,6 +105,11 @@ class Line:
         self._size += 1
         self._update(group)
 
+    def count_false_start(self, sequence: Sequence) -> None:
+        sequence.false_starts += 1
+        if sequence.false_starts >= MOST_FALSE_STARTS and self.protected is None:
+            self.protected = sequence
+
     def remove(self, sequence: Sequence) -> None:
         group = self.group_of(sequence)
         if group.running.pop(sequence, None) is None:
@@ -119,13 +128,14 @@ class Line:
             self.protected = next(iter(oldest.waiting))
 
     def _update(self, group: Group) -> None:
-        place = (group.priority, len(group.running), group.turn, group) if group.waiting else None
-        if place != group.place:
-            if group.place:
-                del self._places[bisect_left(self._places, group.place[:3])]
-            if place:
-                insort(self._places, place)
-            group.place = place
+        head = next(iter(group.waiting), None)
+        for index, size in enumerate((len(group.running), len(head.tokens) if head else 0)):
+            order, old = self._orders[index], group.places[index]
+            new = group.places[index] = head and (group.priority, size, group.turn, group)
+            if old and old != new:
+                del order[bisect_left(order, old[:3])]
+            if new and old != new:
+                insort(order, new)
         unserved = bool(group.waiting) and not group.running
         for groups, belongs in (self._served, group.running), (self._unserved, unserved):
             if belongs:

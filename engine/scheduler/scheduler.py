@@ -17,7 +17,9 @@ from .sequence import Sequence
 from .slots import SlotTable
 
 SNAPSHOT_TOKENS = 256  # drafts pass over page boundaries, so a recurrent state stops this often
-LOOKAHEAD = 32  # a step passes over at most this many groups, to find one that can start
+# To find a group that can start, a step tries this many in their order, and then by their length.
+LOOKAHEAD, SHORTEST = 32, 2
+MOST_PASSES = 8
 _NO_CHUNKS = Chunks.of([])
 
 
@@ -206,9 +208,11 @@ class Scheduler:
     def _admit_waiting(self, step: SchedulerOutput, bar: tuple[int, int] | None = None) -> None:
         """With `bar`, the best `_urgency` among running prefills, only those that beat it start."""
         line, passed_over, draining = self.waiting, set[Group](), None
-        while step.budget and len(passed_over) < LOOKAHEAD:
+        tries, short_of_room = LOOKAHEAD + SHORTEST, None
+        while step.budget and tries:
+            sequence = line.first(passed_over, by_length=tries <= SHORTEST)
             # A slot cannot be rebuilt without a token that is still in flight.
-            if (sequence := line.first(passed_over)) is None or sequence.in_flight:
+            if sequence is None or sequence.in_flight:
                 return
             adapter = sequence.request.adapter or self.default_adapter
             group = line.group_of(sequence)
@@ -222,11 +226,24 @@ class Scheduler:
                 or group in self._prefilling.values()
                 or (bar and not self._overtakes(sequence, bar))
             ):
-                passed_over.add(group)
+                tries -= 1
             elif self._allocate(step, sequence):
                 self._admit(step, sequence, adapter, adapter_slot)
+                if short_of_room:
+                    short_of_room.passes += 1
+                    if short_of_room.passes == MOST_PASSES:
+                        return
+                continue
+            elif (
+                self.slots.free and sequence is not line.protected and sequence.passes < MOST_PASSES
+            ):
+                # It waits for room in the cache, of which a few much shorter prompts may take some.
+                short_of_room = short_of_room or sequence
+                bar = min(bar or _urgency(sequence), _urgency(sequence))
+                tries = min(tries - 1, SHORTEST)
             else:
                 return
+            passed_over.add(group)
 
     def _overtakes(self, sequence: Sequence, bar: tuple[int, int]) -> bool:
         """It must be more urgent, or have at most half as much to compute."""
@@ -253,6 +270,8 @@ class Scheduler:
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
+        if sequence in self._prefilling:
+            self.waiting.count_false_start(sequence)
         self._requeue(sequence)
         self.stats.preemptions += 1
 

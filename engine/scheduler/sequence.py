@@ -74,6 +74,8 @@ class Sequence(Record):
         self.page_hashes: list[bytes] = []  # for the full pages of `tokens`, computed on demand
         self.num_cached_pages = 0  # leading pages that have been offered to the prefix cache
         self.admissions = 0
+        self.passes = 0  # by others, while it waited for room in the cache
+        self.false_starts = 0  # times it was preempted in mid-prefill
         self.finished = False
 
     def restart_prompt_logprobs(self) -> None:

@@ -12,10 +12,10 @@ from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..http.bodies import BODY_THREAD, on_thread
 from ..http.errors import ApiError
 from ..http.limits import LARGE_BODY_BYTES, check_json_size
 from ..http.responses import SEND_BODY
+from ..http.threads import BODIES
 from ..logs import request_id
 
 logger = logging.getLogger(__name__)
@@ -109,10 +109,7 @@ class AdmissionMiddleware:
                 self._held_bytes += len(chunks[-1])
                 self._check_size(size)
             chunks = [b"".join(chunks)]
-            if size > LARGE_BODY_BYTES:
-                await on_thread(BODY_THREAD, lambda: check_json_size(chunks[0]))
-            else:
-                check_json_size(chunks[0])
+            await BODIES.run(lambda: check_json_size(chunks[0]), size)
 
             async def replay() -> Message:
                 return {"type": "http.request", "body": chunks.pop()} if chunks else await receive()

@@ -25,6 +25,8 @@ from .tasks import Task, read_tasks
 
 logger = logging.getLogger(__name__)
 
+MOST_DEATHS, RESTART_SECONDS = 3, 1800
+
 
 def run_batch(
     config: EngineConfig,
@@ -119,12 +121,20 @@ async def _run_all(
 
 
 async def _answer(routes: LocalRoutes, task: Task, seed: int | None) -> dict[str, Any]:
+    deaths = 0
     while True:
         parts: list[bytes] = []
         status, headers = await routes.post(task.url, task.body_to_send(seed), parts.append)
-        if status != 429:
+        # A request is sent again after its replica's death, unless it seems to be the cause.
+        died = status == 503 and len(routes.client.stats().replicas) > 1
+        if not (status == 429 or (died and (deaths := deaths + 1) < MOST_DEATHS)):
             break
-        await asyncio.sleep(1)
+        for _ in range(RESTART_SECONDS):
+            await asyncio.sleep(1)
+            if not died or any(replica.ready for replica in routes.client.stats().replicas):
+                break
+        else:
+            exit_now("no replica has restarted; run the same command to resume")
     body = json.loads(b"".join(parts))
     row = _row(task, None if status == 200 else body["error"])
     row["response"] = {"status_code": status, "request_id": headers["x-request-id"], "body": body}

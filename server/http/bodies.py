@@ -1,10 +1,7 @@
 """Reads a large body on another thread, in steps that let other clients be served between them."""
 
-import asyncio
 import json
-from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
@@ -14,27 +11,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from .errors import ApiError
 from .limits import LARGE_BODY_BYTES
+from .threads import BODIES
 
 T = TypeVar("T")
-
-# Large bodies and large replies each have one, so they delay only their own kind. More threads
-# would gain nothing, and each makes the event loop wait longer for the interpreter.
-BODY_THREAD = ThreadPoolExecutor(1, "tokenloom-body")
-REPLY_THREAD = ThreadPoolExecutor(1, "tokenloom-reply")
-
-
-def on_thread(threads: ThreadPoolExecutor | None, work: Callable[[], T]) -> Awaitable[T]:
-    context = copy_context()  # it holds the log's request id
-    return asyncio.get_running_loop().run_in_executor(threads, lambda: context.run(work))
-
-
-async def is_large(client: Request) -> bool:
-    return len(await client.body()) > LARGE_BODY_BYTES
 
 
 async def read_off_loop(work: Callable[[], T], client: Request) -> T:
     """Runs work that takes as long as the client's body is large."""
-    return await on_thread(BODY_THREAD, work) if await is_large(client) else work()
+    return await BODIES.run(work, len(await client.body()))
 
 
 class _ReadRequest(Request):
@@ -56,11 +40,11 @@ class JsonRoute(APIRoute):
 
         async def read_first(client: Request) -> Response:
             is_json = "json" in client.headers.get("content-type", "")
-            if field and is_json and await is_large(client):
+            if field and is_json and len(await client.body()) > LARGE_BODY_BYTES:
                 content, kind = await client.body(), field.field_info.annotation
                 client = _ReadRequest(client.scope, client.receive)
                 client.content = content
-                client.model = await on_thread(BODY_THREAD, lambda: _read(content, kind))
+                client.model = await BODIES.run(lambda: _read(content, kind), len(content))
             return await handle(client)
 
         return read_first

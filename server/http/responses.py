@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -16,11 +16,11 @@ from ...engine.events import Event
 from ...engine.messages import logprob_bytes
 from ...engine.stream import BATCH_EVENTS, LOGPROB_BYTES, MOST_WORK, EventStream
 from ...sampling.errors import InvalidRequestError
-from .bodies import REPLY_THREAD, on_thread
 from .encoding import to_json, to_parts
 from .errors import ApiError, HungUpError, to_api_error
 from .event_log import EventLog
 from .limits import MAX_UNREAD_TOKENS, check_reply_size
+from .threads import REPLIES
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,7 @@ T = TypeVar("T")
 
 DONE = b"data: [DONE]\n\n"
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
-# The event loop itself formats no more than this many tokens and logprobs, or than takes this long.
-INLINE_ENTRIES, INLINE_SECONDS = 4096, 0.1
+INLINE_SECONDS = 0.1  # after a batch that took longer to format, the next goes to a thread
 WRITE_BYTES = 2**20
 # The scope's key for the server's own `send`. A body needs none of the layers that wrap it.
 SEND_BODY = "tokenloom.send_body"
@@ -100,8 +99,7 @@ class Reply(Response):
                 raise error
             check_reply_size(entries := entries + len(batch) * self._entries_of_a_token)
             log.add(batch)
-        is_long = max(entries, len(self._events.requests[0].prompt)) > INLINE_ENTRIES
-        parts = await _format(lambda: to_parts(self._writer.body(log)), is_long)
+        parts = await REPLIES.run(lambda: to_parts(self._writer.body(log)), entries)
         length = str(sum(map(len, parts)))
         await self._start(send, {"content-length": length, "content-type": "application/json"})
         parts.reverse()
@@ -117,7 +115,8 @@ class Reply(Response):
         kind = {"content-type": "text/event-stream; charset=utf-8"}
         await self._start(send, kind | {"cache-control": "no-cache", "x-accel-buffering": "no"})
         writer, read, tokens, was_slow = self._writer, self._events.read, 0, False
-        most = (INLINE_ENTRIES - self._prompt_entries) // self._entries_of_a_token
+        choices = len(self._events.requests) * self._events.requests[0].params.n
+        share = self._entries_of_a_token / choices  # of a token, in the mean choice's entries
         try:
             while batch := await read(self._batch):
                 error, ends = None, False
@@ -126,17 +125,18 @@ class Reply(Response):
                         ends = True
                         if error := event.error:
                             del batch[index:]
-                tokens, started = tokens + len(batch), perf_counter()
-                # A first frame may hold the prompt's logprobs, and a last one all of the reply.
-                if was_slow or most < 0 or (ends and tokens > most):
-                    body = await on_thread(REPLY_THREAD, partial(b"".join, writer.frames(batch)))
+                tokens, frames = tokens + len(batch), partial(_join, writer.frames(batch))
+                # A first frame may hold the prompt's logprobs, and a last one all of its choice.
+                size = self._prompt_entries + (int(tokens * share) if ends else 0)
+                if (size := size + was_slow * 2 * REPLIES.small) > REPLIES.small:
+                    with self._events.excusing():
+                        body, was_slow = await REPLIES.run(frames, size)
                 else:
-                    body = b"".join(writer.frames(batch))
-                was_slow = perf_counter() - started > INLINE_SECONDS
+                    body, was_slow = frames()
                 await send_body({"type": "http.response.body", "body": body, "more_body": True})
                 if error:
                     raise error
-            last = await _format(lambda: b"".join(writer.closing_frames()), tokens > most)
+            last = await REPLIES.run(lambda: b"".join(writer.closing_frames()), int(tokens * share))
         except Exception as error:
             if isinstance(error, GenerationError):
                 logger.warning("A stream failed: %s", error.summary)
@@ -150,8 +150,10 @@ def _part(body: bytes, *, more: bool) -> dict[str, Any]:
     return {"type": "http.response.body", "body": body, "more_body": more}
 
 
-async def _format(work: Callable[[], T], is_long: bool) -> T:
-    return await on_thread(REPLY_THREAD, work) if is_long else work()
+def _join(frames: Iterator[bytes]) -> tuple[bytes, bool]:
+    """Also returns whether they were slow to format."""
+    started = perf_counter()
+    return b"".join(frames), perf_counter() - started > INLINE_SECONDS
 
 
 async def while_connected(work: Awaitable[T], receive: Receive) -> T:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -34,7 +34,7 @@ from .router import Router
 
 logger = logging.getLogger(__name__)
 
-REQUESTS_PER_MESSAGE = 64  # pickling holds the interpreter, on both sides
+REQUESTS_PER_MESSAGE = 32  # pickling holds the interpreter, on both sides
 
 
 class ReplicaClient:
@@ -46,9 +46,10 @@ class ReplicaClient:
         pages = ready.cached_pages * (pool.size > 1)
         self._router = Router[Replica](ready.page_size, pages, ready.info.max_num_seqs)
         self._known: set[Replica] = set()  # to the router
-        self._updates = self._pending_updates = 0
+        self._updates, self._pending_updates = 0, set[int]()
         self._unanswered: set[Future[Any]] = set()
         self._outbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._lists = deque[Sequence[EngineRequest]]()  # their rests, which later requests may pass
         pool.on_stop = self._stop
         threading.Thread(target=self._send_all, name="tokenloom-send", daemon=True).start()
 
@@ -61,8 +62,7 @@ class ReplicaClient:
             requests = self._stamp(requests)
             for request in requests:
                 self._ledger.open(request, sink)
-            for start in range(0, len(requests), REQUESTS_PER_MESSAGE):
-                self._outbox.put(partial(self._route, requests[start:][:REQUESTS_PER_MESSAGE]))
+            self._outbox.put(partial(self._route, requests))
 
     def abort(self, request_ids: Sequence[RequestId]) -> None:
         for replica, own in self._ledger.close(request_ids).items():
@@ -101,14 +101,19 @@ class ReplicaClient:
     def _send_all(self) -> None:
         try:
             while True:
-                self._outbox.get()()
+                if self._lists and self._outbox.empty():
+                    self._route(self._lists.popleft())
+                else:
+                    self._outbox.get()()
         except Exception as error:
             logger.exception("A message could not be sent to the engine")
             self._pool.fail(f"a message could not be sent ({type(error).__name__})")
 
     def _route(self, requests: Sequence[EngineRequest]) -> None:
         pool, routed = self._pool, defaultdict[Replica, list[EngineRequest]](list)
-        for request in requests:
+        if rest := requests[REQUESTS_PER_MESSAGE:]:
+            self._lists.append(rest)
+        for request in requests[:REQUESTS_PER_MESSAGE]:
             hashes = self._router.page_hashes(request)
             with self._lock:
                 loads = {each: self._ledger.choices_of[each] for each in pool.serving(request.lora)}
@@ -125,6 +130,8 @@ class ReplicaClient:
         self._known = live
 
     def _send_call(self, message: Call, answer: Future[Any]) -> None:
+        while self._lists and not isinstance(message, CompileGrammar):
+            self._route(self._lists.popleft())
         entries = entries_of(message) if isinstance(message, Operation) else {}
         with self._lock:
             replicas, conclude = self._pool.live, _first
@@ -160,8 +167,8 @@ class ReplicaClient:
         self._pool.pending_operations += 1
         number = 0
         if isinstance(operation, UpdateWeights):  # a restarted replica would count from 0
-            self._pending_updates += 1
-            number = self._updates + self._pending_updates
+            number = 1 + max([self._updates, *self._pending_updates])
+            self._pending_updates.add(number)
             if operation.version is None:
                 operation = replace(operation, version=number)
             entries = {
@@ -173,7 +180,7 @@ class ReplicaClient:
         def conclude(results: dict[Replica, Any]) -> Any:
             result = self._conclude(entries, results)
             if number:
-                self._pending_updates -= 1
+                self._pending_updates.remove(number)
                 self._updates = max(self._updates, number * (not isinstance(result, Exception)))
             self._pool.pending_operations -= 1
             return result

@@ -1,6 +1,7 @@
 """What operations have changed since start-up, so that a restarted replica can catch up."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,7 @@ from ...engine.messages import (
 
 Key = tuple[int, str]  # they sort in the order of a replay
 WEIGHTS, SLEEP, PAUSE = (0, ""), (2, ""), (3, "")
+_MODEL_FILES = ".safetensors", "config.json", "tokenloom.json"
 
 
 def adapter_key(name: str) -> Key:
@@ -38,6 +40,11 @@ class Entry:
 
 # The parts that differ from those of an engine that has no adapters and has just started.
 Journal = dict[Key, Entry]
+
+
+def at_start(adapters: Mapping[str, str]) -> Journal:
+    loads = (LoadLora(name, path, replace=True) for name, path in adapters.items())
+    return {adapter_key(load.name): Entry(load, _files_of(load)) for load in loads}
 
 
 def entries_of(operation: Operation) -> dict[Key, Entry | None]:
@@ -73,8 +80,14 @@ def differences(own: Journal, wanted: Journal) -> list[Key]:
 
 
 def _files_of(operation: Operation) -> object:
-    if isinstance(operation, UpdateWeights | LoadLora):
-        path = operation.source if isinstance(operation, UpdateWeights) else operation.path
-        with suppress(OSError), os.scandir(os.path.expanduser(path)) as files:
-            return {file.name: (file.stat().st_size, file.stat().st_mtime_ns) for file in files}
+    if isinstance(operation, UpdateWeights):
+        return files_in(operation.source)
+    return files_in(operation.path) if isinstance(operation, LoadLora) else None
+
+
+def files_in(folder: str) -> object:
+    """The sizes and times of the files that hold a model or an adapter. None for no folder."""
+    with suppress(OSError, ValueError), os.scandir(os.path.expanduser(folder)) as files:
+        own = {file.name: file.stat() for file in files if file.name.endswith(_MODEL_FILES)}
+        return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in own.items()}
     return None

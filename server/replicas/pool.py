@@ -9,9 +9,19 @@ from dataclasses import dataclass, field, replace
 
 from ...engine.errors import EngineUnavailableError, StartupError
 from ...engine.ledger import Ledger
-from ...engine.messages import EngineInfo, LoadLora, UnloadLora
+from ...engine.messages import EngineInfo, UnloadLora, UpdateWeights
 from ...engine.stats import NO_REPLICA, EngineStats, ReplicaStats
-from .journal import WEIGHTS, Entry, Journal, Key, adapter_key, differences, record
+from .journal import (
+    WEIGHTS,
+    Entry,
+    Journal,
+    Key,
+    adapter_key,
+    at_start,
+    differences,
+    files_in,
+    record,
+)
 from .link import Ready, Start
 from .placement import Placement
 from .process import DIED, POLL_SECONDS, ReplicaProcess
@@ -35,8 +45,8 @@ class Pool:
         self.size, self.ledger = len(placements), Ledger()
         self.lock = self.ledger.lock
         self.live: list[Replica] = []  # these get every operation; the list is replaced, not edited
-        adapters = (start.config.lora_modules or {}).items()
-        self._at_start = {adapter_key(name): Entry(LoadLora(name, at)) for name, at in adapters}
+        self._model_files = files_in(start.config.model)
+        self._at_start = at_start(start.config.lora_modules or {})
         self.journal: Journal = dict(self._at_start)
         self.pending_operations = 0
         self.requests, self._restarts = [0] * self.size, [0] * self.size
@@ -44,6 +54,7 @@ class Pool:
         self.on_stop: Callable[[str], None] = lambda _: None
         self._failure: str | None = None
         self._retired = EngineStats()  # the counters of replicas that have died
+        self._state = EngineStats()  # the latest of a replica that could serve
         self._processes: dict[int, ReplicaProcess] = {}
         self._closing, self._joined = threading.Event(), Future[bool]()
         self._started = [Future[Ready | None]() for _ in placements]
@@ -88,7 +99,8 @@ class Pool:
             current = [replica for replica in self.live if self.is_current(replica, WEIGHTS)]
             # The state, such as the adapters' names, is that of the replica with the best one.
             best = min(self.serving() or current, key=self._lag, default=None)
-            total = best.process.stats.snapshot() if best else EngineStats()
+            self._state = best.process.stats if best else self._state
+            total = self._state.snapshot() if best else self._state.without_counts()
             for replica in self.live:
                 if replica is not best:
                     total.add(replica.process.stats)
@@ -146,8 +158,11 @@ class Pool:
 
     def _live_once(self, index: int, start: Start, placement: Placement) -> str | None:
         """Returns why the process ended, or None if it was a follower's and ended well."""
-        replica = Replica(index, ReplicaProcess(start, placement), dict(self._at_start))
-        process, started = replica.process, self._started[index]
+        started, journal = self._started[index], dict(self._at_start)
+        if started.done() and journal:  # a restart loads its adapters as it catches up
+            config, journal = replace(start.config, lora_modules=None, enable_lora=True), {}
+            start = start._replace(config=config)
+        replica = Replica(index, process := ReplicaProcess(start, placement), journal)
         try:
             with self.lock:
                 self._processes[index] = process
@@ -166,6 +181,10 @@ class Pool:
             elif ready.info.max_model_len < self.info.max_model_len:
                 raise StartupError("its cache is now too small for the server's context")
             else:
+                if files_in(model := start.config.model) != self._model_files or (
+                    _commit_of(ready) != _commit_of(self.ready)
+                ):
+                    journal[WEIGHTS] = Entry(UpdateWeights(model))
                 threading.Thread(target=self._catch_up, args=[replica], daemon=True).start()
             process.relay(self.ledger.deliver)
             if self.size == 1 and not self._closing.is_set():
@@ -186,6 +205,7 @@ class Pool:
     def _retire(self, replica: Replica) -> None:
         with self.lock:
             if replica in self.live:
+                self.stats()  # it notes the state, in case this is the last replica
                 self.live = [each for each in self.live if each is not replica]
                 last = replica.process.stats
                 self._retired.add(replace(last, running=0, waiting=0, cache_usage=0))
@@ -220,9 +240,17 @@ class Pool:
             time.sleep(POLL_SECONDS)
 
 
+def _commit_of(ready: Ready) -> str | None:
+    """That of a model from the hub."""
+    folder = ready.tokenizer_folder
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
 def _replay(process: ReplicaProcess, key: Key, entry: Entry | None) -> str | None:
     """Returns why it could not, if so."""
     result = None
+    if entry is None and key == WEIGHTS:
+        return "the model's files have changed since the server started"
     if entry is None or entry.can_be_replayed:
         result = process.ask(entry.operation if entry else UnloadLora(key[1]))[0].result()
     if isinstance(result, Exception):

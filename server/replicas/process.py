@@ -32,7 +32,8 @@ class ReplicaProcess:
     """
 
     def __init__(self, start: Start, placement: Placement) -> None:
-        self._folder = tempfile.mkdtemp(prefix="tokenloom-")
+        is_short = len(tempfile.gettempdir()) < 70  # a socket's path may have about 100 bytes
+        self._folder = tempfile.mkdtemp(prefix="tokenloom-", dir=None if is_short else "/tmp")
         self._link = Link(self._folder, "front")
         self.send = self._link.send
         self._process = _spawn([*COMMAND, self._folder], placement)

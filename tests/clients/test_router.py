@@ -52,7 +52,7 @@ def prompt_tokens(servers):
 @pytest.mark.parametrize("protocol", PROTOCOLS.values(), ids=PROTOCOLS)
 def test_each_protocol_gives_a_servers_own_reply(servers, protocol, stream):
     def ask(server):
-        return protocol.ask(server, user("the fox"), stream=stream, seed=3, max_tokens=12).token_ids
+        return protocol.ask(server, user("the fox"), stream=stream, seed=3).token_ids
 
     with routing(servers, "round_robin") as router:
         before = prompt_tokens(servers)

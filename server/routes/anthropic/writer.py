@@ -90,7 +90,7 @@ class MessagesWriter(BlockWriter):
                 "delta": {"type": kind, key: change.text},
             }
         else:
-            if block.kind == "call" and not (block.whole or self.turn.cut_off):
+            if block.malformed:
                 # The protocol cannot mark a block as bad, and a client would run the call.
                 raise GenerationError("the model's tool call turned out malformed; try again")
             if block.kind == "reasoning":

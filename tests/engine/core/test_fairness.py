@@ -1,6 +1,7 @@
 """Who runs when, over the toy device. Each test's teardown checks that no token has changed."""
 
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
@@ -144,3 +145,32 @@ def test_a_request_that_waits_for_an_adapter_holds_up_no_other_and_gets_its_turn
             engine.send([0], 3, lora=name)
 
     assert engine.steps_until_it_starts(waiter, others) < 15
+
+
+def test_a_short_prompt_passes_any_number_of_long_ones(start):
+    engine = start()
+    for index in range(45):
+        engine.send([index % 7, index // 7] + [0] * 30, 1)
+    engine.run(1)
+    assert engine.steps_until_it_starts(engine.send(SHORT, 2)) <= A_FEW_STEPS
+
+
+def test_and_one_that_waits_for_room_in_the_cache(start):
+    engine = start(pool_sizes=(60,))
+    engine.send([0] * 50, 60)
+    engine.run(10)
+    waiting = engine.send([1] * 80, 1)
+    engine.run(2)
+    assert engine.steps_until_it_starts(engine.send(SHORT, 2)) <= A_FEW_STEPS
+    assert not engine.tokens(waiting)
+
+
+def test_a_prompt_that_bursts_of_urgent_requests_keep_interrupting_is_read_in_the_end(start):
+    engine, steps = start(), count()
+    engine.scheduler.kv_cache.prefix_caching = False
+
+    def burst():
+        for index in range(4 * (next(steps) % 12 == 0)):
+            engine.send([index], 4)
+
+    assert engine.steps_until_it_starts(engine.send([0] * 100, 1, priority=1), burst) < 150

@@ -265,7 +265,7 @@ def test_any_order_of_arrivals_hang_ups_masks_and_steps(model, monkeypatch):
 def busy_day(engine):
     """Long replies that overlap, which a few of Hypothesis's examples may not have."""
     rng = random.Random(0)
-    for _ in range(30):
+    for _ in range(45):
         prompt = rng.choices([0, 0, 0, 1], k=rng.randint(1, 9))
         engine.arrive(prompt, 23, guided=rng.random() < 0.5, ignore_eos=rng.random() < 0.8)
         for _ in range(rng.randint(0, 36)):

@@ -68,7 +68,7 @@ class Model:
             for i, page in enumerate(batch.write_pages[index][: starts[-1]]):
                 self.cache[table.pool, page, positions[i] % PAGE] = index, written[i]
             for i, layers in enumerate(read):
-                pages, window = self.tables[index][slots[i]], table.window or 99
+                pages, window = self.tables[index][slots[i]], table.window or limits.max_model_len
                 places = range(max(positions[i] - window + 1, 0), positions[i] + 1)
                 found = [self.cache[table.pool, pages[p // PAGE], p % PAGE] for p in places]
                 assert {writer for writer, _ in found} == {index}

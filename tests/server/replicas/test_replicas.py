@@ -39,9 +39,11 @@ def one_engine(byte_model):
 
 
 @pytest.fixture(scope="module")
-def two(byte_model, folder):
-    flags = "--data-parallel-size=2", "--enable-admin-routes", "--enable-lora"
-    with serving(byte_model, folder, *SMALL_FLAGS, *flags, "--kv-cache-tokens=4096") as server:
+def two(byte_model, byte_reference, folder):
+    save_adapter(byte_reference, folder / "first")
+    flags = "--data-parallel-size=2", "--enable-admin-routes", "--lora-modules", "first=first"
+    model = shutil.copytree(byte_model, folder / "model")
+    with serving(model, folder, *SMALL_FLAGS, *flags, "--kv-cache-tokens=4096") as server:
         yield server
 
 
@@ -141,12 +143,25 @@ def test_a_stored_response_goes_on_wherever_its_next_turn_runs(two):
     assert each(two, "requests_total") == [count + 1 for count in before]
 
 
+def test_a_replica_that_restarts_from_a_changed_model_waits_for_an_update(
+    two, folder, byte_model, byte_reference
+):
+    trained(byte_reference, folder / "model")
+    shutil.rmtree(folder / "first")
+    restart(two, 1)
+    assert served_by(two, byte_reference) == [4, 0]
+    assert update(two, byte_model) == 1
+    assert served_by(two, byte_reference) == [2, 2]
+    for _ in range(2):
+        post(two, "/generate", input_ids=[5], max_tokens=1, model="first")
+
+
 def test_a_dead_replica_fails_only_its_own_requests_and_comes_back_up_to_date(
     two, folder, byte_reference
 ):
     new = trained(byte_reference, folder / "new")
     adapted = save_adapter(new, folder / "a")
-    assert update(two, folder / "new") == 1
+    assert update(two, folder / "new") == 2
     post(two, "/v1/load_lora_adapter", lora_name="a", lora_path=str(folder / "a"))
     assert served_by(two, new) == served_by(two, adapted, model="a") == [2, 2]
 
@@ -164,7 +179,7 @@ def test_a_dead_replica_fails_only_its_own_requests_and_comes_back_up_to_date(
         post(two, "/resume")
     assert sorted(reply.result().status_code for reply in replies) == [200, 200, 503, 503]
     assert held.result()[1] and served_by(two, adapted, model="a") == [2, 2]
-    assert update(two, folder / "new") == 2
+    assert update(two, folder / "new") == 3
 
 
 def test_one_that_cannot_catch_up_serves_nothing_stale(two, folder, byte_model, byte_reference):
@@ -180,13 +195,14 @@ def test_one_that_cannot_catch_up_serves_nothing_stale(two, folder, byte_model, 
 
 def test_a_refused_operation_changes_nothing_and_sleep_covers_both(two, byte_reference):
     post(two, "/update_weights_from_disk", 400, model_path="/no/such/folder")
+    post(two, "/update_weights_from_disk", 400, model_path="a\0b")
     post(two, "/v1/unload_lora_adapter", lora_name="a")
     post(two, "/v1/unload_lora_adapter", 404, lora_name="a")
     post(two, "/sleep")
     assert "asleep" in post(two, "/generate", 503, input_ids=[5])["error"]["message"]
     post(two, "/wake_up")
     assert served_by(two, byte_reference) == [2, 2]
-    assert each(two, "restarts_total") == [1, 1]
+    assert each(two, "restarts_total") == [1, 2]
 
 
 def test_hang_ups_and_aborts_reach_both(two):
