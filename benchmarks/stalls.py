@@ -4,6 +4,7 @@ While each is sent, another client keeps asking for one token. Its longest wait 
 The device is a stand-in. Run from the repository's root: python -m benchmarks.stalls [FLAGS]
 """
 
+import argparse
 import http.client
 import json
 import os
@@ -103,16 +104,19 @@ def longest_wait(address: str, until: Callable[[], bool]) -> float:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
+    own, given = parser.parse_known_args()
     os.environ["STEP_MS"], worst = "1", 0.0
     flags = "--load-format=dummy", "--max-num-seqs=256", "--max-num-batched-tokens=8192"
-    flags += "--kv-cache-tokens=1100000", *sys.argv[1:]
+    flags += "--kv-cache-tokens=1100000", *given
     with (
         tempfile.TemporaryDirectory() as name,
         ProcessPoolExecutor(1) as client,
         serving(write_model(Path(name)), Path(name), *flags, command=STAND_IN) as server,
     ):
         address = server.url.removeprefix("http://")
-        for case in CASES:
+        for case in own.cases:
             sent = client.submit(send, address, case)
             worst = max(worst, wait := longest_wait(address, sent.done))
             print(json.dumps({"case": case, "wait": round(wait, 2)} | sent.result()), flush=True)

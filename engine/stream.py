@@ -13,11 +13,12 @@ from .events import Event, RequestState
 from .messages import EngineOutput, EngineRequest, RequestId
 
 BATCH_EVENTS = 256
-# One turn of the event loop is given about this much to format. A token counts 1, and so do each
-# `LOGPROB_BYTES` of its logprobs.
-MOST_WORK, LOGPROB_BYTES = 4096, 32
+# One turn of the event loop is given about this much to format: enough to join each stream's tokens
+# into one write. A token counts 1, and so do each `LOGPROB_BYTES` of its logprobs.
+WORK_OF_A_STREAM, MOST_WORK, LOGPROB_BYTES = 16, 4096, 32
 
 _streams: dict[RequestId, tuple["EventStream", RequestState]] = {}
+_entered: set["EventStream"] = set()
 _in_transit: dict[int, tuple[asyncio.AbstractEventLoop, int]] = {}
 _packed_logprobs = attrgetter("packed_logprobs")
 
@@ -39,7 +40,8 @@ def _sink_of(event_loop: asyncio.AbstractEventLoop) -> Sink:
 
 def is_backed_up() -> bool:
     """Whether the engines are outrunning an event loop, which must then be let catch up."""
-    return sum(work for loop, work in list(_in_transit.values()) if loop.is_running()) > MOST_WORK
+    waiting = sum(work for loop, work in list(_in_transit.values()) if loop.is_running())
+    return waiting > min(WORK_OF_A_STREAM * max(len(_entered), 16), MOST_WORK)
 
 
 def _dispatch(outputs: list[EngineOutput]) -> None:
@@ -71,10 +73,12 @@ class EventStream:
     def __enter__(self) -> "EventStream":
         self._loop = asyncio.get_running_loop()
         self._client.submit(self._messages, _sink_of(self._loop))
+        _entered.add(self)
         _streams.update((request.id, (self, request)) for request in self.requests)
         return self
 
     def __exit__(self, *_: object) -> None:
+        _entered.discard(self)
         for request in self.requests:
             _streams.pop(request.id, None)
         if self._unfinished:

@@ -12,6 +12,7 @@ MAX_TEMPLATE_VALUES = 250_000  # for each of tools, past calls and template vari
 MAX_TEMPLATE_LEVELS = 4_000_000  # the sum of those values' nesting depths
 MAX_TYPED_TOKENS = 250_000  # control tokens that are spelt out in texts, and must be escaped
 
+_SLICE = 2**20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
@@ -21,7 +22,12 @@ def json_structure(text: bytes) -> tuple[bytes, np.ndarray]:
 
     A string leaves its closing quote there.
     """
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    parts, carried = [], b""
+    for start in range(0, len(text), _SLICE):  # other threads can run between slices
+        part = (carried + text[start : start + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        carried = b"\\" * part.endswith(b"\\")
+        parts.append(part.removesuffix(carried))
+    unescaped = b"".join(parts)
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     return unescaped, marks[~np.logical_xor.accumulate(marks == ord('"'))]
 

@@ -20,6 +20,7 @@ SNAPSHOT_TOKENS = 256  # drafts pass over page boundaries, so a recurrent state 
 # To find a group that can start, a step tries this many in their order, and then by their length.
 LOOKAHEAD, SHORTEST = 32, 2
 MOST_PASSES = 8
+MOST_ADMISSIONS = 64  # in a step; each costs the host a fraction of a millisecond
 _NO_CHUNKS = Chunks.of([])
 
 
@@ -209,7 +210,7 @@ class Scheduler:
         """With `bar`, the best `_urgency` among running prefills, only those that beat it start."""
         line, passed_over, draining = self.waiting, set[Group](), None
         tries, short_of_room = LOOKAHEAD + SHORTEST, None
-        while step.budget and tries:
+        while step.budget and tries and len(step.admitted) < MOST_ADMISSIONS:
             sequence = line.first(passed_over, by_length=tries <= SHORTEST)
             # A slot cannot be rebuilt without a token that is still in flight.
             if sequence is None or sequence.in_flight:

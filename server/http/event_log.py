@@ -8,7 +8,7 @@ from operator import attrgetter
 from ...engine.events import Event, RequestState
 from ...engine.results import WeightVersion
 
-PACKED_EVENTS = 512
+PACKED_EVENTS = 128
 _fields_of = attrgetter(*(field.name for field in fields(Event)[1:]))
 
 

@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, ValidationError
@@ -79,10 +78,13 @@ class WireModel(BaseModel):
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
         return _for_the_wire(handler(source))
 
-    @cached_property
+    @property
     def undeclared(self) -> list[str]:
-        """The paths of the first such fields, at any depth."""
-        return list(dict.fromkeys(_undeclared(self)))[:MOST_NAMES]
+        """The paths of the first such fields, at any depth. They are found only once."""
+        # Under Python 3.11, all bodies would share the lock of a `cached_property`.
+        if "_undeclared" not in vars(self):
+            vars(self).update(_undeclared=list(dict.fromkeys(_undeclared(self)))[:MOST_NAMES])
+        return vars(self)["_undeclared"]
 
     def unread_fields(self) -> list[str]:
         """A model that stands for several types adds the fields that its own type does not read."""

@@ -2,12 +2,13 @@
 
 import logging
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from ...engine.client import Sink, settle
@@ -35,6 +36,9 @@ from .router import Router
 logger = logging.getLogger(__name__)
 
 REQUESTS_PER_MESSAGE = 32  # pickling holds the interpreter, on both sides
+# A list's next part waits this many times as long as the last took to send. A replica reads more
+# slowly than that, and other requests would queue behind what it had not read.
+PAUSE = 4
 
 
 class ReplicaClient:
@@ -99,12 +103,16 @@ class ReplicaClient:
                 settle(answer, error)
 
     def _send_all(self) -> None:
+        pause = 0.0
         try:
             while True:
-                if self._lists and self._outbox.empty():
-                    self._route(self._lists.popleft())
-                else:
-                    self._outbox.get()()
+                try:
+                    send = self._outbox.get(timeout=pause if self._lists else None)
+                except Empty:
+                    send = partial(self._route, self._lists.popleft())
+                started = time.thread_time()
+                send()
+                pause = PAUSE * (time.thread_time() - started)
         except Exception as error:
             logger.exception("A message could not be sent to the engine")
             self._pool.fail(f"a message could not be sent ({type(error).__name__})")

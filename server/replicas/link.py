@@ -13,7 +13,7 @@ from ...engine.messages import Call, EngineInfo, EngineRequest, RequestId
 from ...engine.stats import EngineStats
 
 LINGER_MS = 1000  # a last message gets this long to leave
-QUEUED_REPORTS = 16
+QUEUED_REPORTS, QUEUED_BYTES = 2, 2**15  # a new request's tokens wait behind these
 
 
 class Start(NamedTuple):
@@ -77,6 +77,8 @@ class Link:
         self._context = zmq.Context()
         self._context.setsockopt(zmq.SNDHWM, 0 if side == "front" else QUEUED_REPORTS)
         self._context.setsockopt(zmq.RCVHWM, QUEUED_REPORTS if side == "front" else 0)
+        if side == "engine":
+            self._context.setsockopt(zmq.SNDBUF, QUEUED_BYTES)
         self._in, self._out = self._context.socket(zmq.PULL), self._context.socket(zmq.PUSH)
         self._in.bind(f"ipc://{folder}/{side}")
         self._out.connect(f"ipc://{folder}/{'engine' if side == 'front' else 'front'}")

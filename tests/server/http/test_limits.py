@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -139,6 +140,7 @@ TRICKY = st.text('"\\[]{},a')
 
 
 @given(st.recursive(TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner)))
+@patch("tokenloom.engine.chat.limits._SLICE", 3)
 def test_depth_is_counted_as_a_parser_would(value):
     def depth(value):
         inner = value.values() if isinstance(value, dict) else value
