@@ -34,7 +34,7 @@ from tests.server.process import Server, serving
 FLAGS = (
     "--max-num-seqs=32",
     "--max-num-batched-tokens=64",
-    "--kv-cache-tokens=512",
+    "--kv-cache-tokens=320",
     "--block-size=4",
     "--dtype=float32",
     "--data-parallel-size=2",

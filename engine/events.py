@@ -7,6 +7,7 @@ import math
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..sampling.params import MAX_TOP_LOGPROBS
 from .messages import EngineOutput, EngineRequest, logprob_bytes
@@ -18,11 +19,22 @@ _UNPACK = {
 }
 
 
-def unpack_logprobs(packed: bytes) -> tuple[float, dict[int, float]]:
-    """Returns a token's logprob, and its alternatives less those that could not be drawn."""
-    words = iter(_UNPACK[len(packed)](packed))
-    own = next(words)
-    return own, {token: value for token in words if (value := next(words)) > -math.inf}
+class Scores(NamedTuple):
+    logprobs: tuple[float, ...]  # the token's own, and then its alternatives'
+    ids: tuple[int, ...]  # of the alternatives, best first
+
+
+def unpack_logprobs(packed: bytes) -> Scores:
+    """Alternatives that could not be drawn are left out."""
+    words = _UNPACK[len(packed)](packed)
+    while len(words) > 1 and not words[-1] > -math.inf:
+        words = words[:-2]
+    return tuple.__new__(Scores, (words[::2], words[1::2]))
+
+
+def _to_logprob(token: int, packed: bytes) -> TokenLogprob:
+    (own, *others), ids = unpack_logprobs(packed)
+    return TokenLogprob(token, own, dict(zip(ids, others, strict=True)))
 
 
 class RequestState:
@@ -43,14 +55,17 @@ class RequestState:
         self.cached_tokens = 0
         self._prompt_logprobs: bytes | None = None
 
-    def read_prompt_logprobs(self) -> list[TokenLogprob | None] | None:
-        """One for each token of the prompt. The first has none."""
+    def packed_prompt_logprobs(self) -> list[bytes] | None:
+        """Those of each token of the prompt. The first has none."""
         if (packed := self._prompt_logprobs) is None:
             return None
         size = logprob_bytes(self.params.prompt_logprobs)
-        rows = (packed[start : start + size] for start in range(0, len(packed), size))
-        pairs = zip(self.prompt[1:], map(unpack_logprobs, rows), strict=True)
-        return [None, *(TokenLogprob(token, *scores) for token, scores in pairs)]
+        return [b"", *(packed[start : start + size] for start in range(0, len(packed), size))]
+
+    def read_prompt_logprobs(self) -> list[TokenLogprob | None] | None:
+        if (packed := self.packed_prompt_logprobs()) is None:
+            return None
+        return [None, *map(_to_logprob, self.prompt[1:], packed[1:])]
 
     def to_event(self, output: EngineOutput) -> "Event":
         """Takes in one of this request's outputs."""
@@ -85,7 +100,7 @@ class Event:
     def logprob(self) -> TokenLogprob | None:
         if self.token_id is None or not self.packed_logprobs:
             return None
-        return TokenLogprob(self.token_id, *unpack_logprobs(self.packed_logprobs))
+        return _to_logprob(self.token_id, self.packed_logprobs)
 
 
 def by_choice(

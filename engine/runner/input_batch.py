@@ -85,7 +85,7 @@ def pack_step(chunks: Iterable[Chunk], limits: Limits, bucket: int) -> np.ndarra
     positions = np.arange(tokens) + (starts + sizes - ends)[row_of]
 
     out.ids[:tokens] = FROM_DEVICE
-    on_host = starts < [len(sequence.tokens) for sequence in sequences]
+    on_host = starts < chunks.known
     for row in on_host.nonzero()[0].tolist():
         sequence, start, size, _ = chunks[row]
         known = sequence.tokens[start : start + size]

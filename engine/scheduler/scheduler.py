@@ -87,7 +87,8 @@ class Scheduler:
         slots = slots[table.decoding[slots] > 0]  # some may have been preempted since
         starts = table.num_computed_tokens[slots]
         table.num_computed_tokens[slots] = starts + 1
-        step.chunks = Chunks.of_decodes(table.sequences[slots].tolist(), slots, starts)
+        known = starts + 1 - table.in_flight[slots]
+        step.chunks = Chunks.of_decodes(table.sequences[slots].tolist(), slots, starts, known)
         if step.prefills:
             step.chunks += Chunks.of(step.prefills.values())
         late = table.sequences[table.mask_was_late > 0].tolist()

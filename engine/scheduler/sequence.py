@@ -15,6 +15,12 @@ from .snapshots import StateEntries
 class Request:
     """What the `n` sequences of one request share. Only the engine's thread touches it."""
 
+    __slots__ = (
+        *("id", "prefill_reported", "prompt", "arrived", "prepared", "params", "max_tokens"),
+        *("keep_marker_tokens", "grammar", "adapter", "group_key", "cached_tokens"),
+        "prompt_logprobs",
+    )
+
     def __init__(
         self, message: EngineRequest, grammar: Grammar | None = None, adapter: Adapter | None = None
     ) -> None:
@@ -32,6 +38,12 @@ class Request:
 
 class Sequence(Record):
     """One choice of a request. It is the unit that the scheduler admits and preempts."""
+
+    __slots__ = (
+        *("request", "choice", "weight_version", "matcher", "detokenizer", "detector", "tokens"),
+        *("pending_prompt_logprobs", "slot", "adapter_slot", "pages", "state", "is_long"),
+        *("page_hashes", "num_cached_pages", "admissions", "passes", "false_starts", "finished"),
+    )
 
     def __init__(self, request: Request, choice: int, weight_version: WeightVersion = 0) -> None:
         self.request = request

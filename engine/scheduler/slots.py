@@ -31,6 +31,7 @@ class Column:
 class Record:
     """The columns. A sequence has a number in each, and a `Rows` has an array."""
 
+    __slots__ = ("row",)
     row: Any
 
     max_length = Column()  # of the prompt and the output; 0 in a free slot

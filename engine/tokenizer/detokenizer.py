@@ -10,6 +10,11 @@ class IncrementalDetokenizer:
     The work for a token depends on the stop strings, never on the length of the text so far.
     """
 
+    __slots__ = (
+        *("length", "_undecoded", "_stops", "_held", "_openers"),
+        *("_include_stop", "_may_end_at"),
+    )
+
     def __init__(
         self,
         stops: tuple[str, ...] = (),

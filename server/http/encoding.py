@@ -15,6 +15,8 @@ _LINE_BREAKS = [(char.encode(), json.dumps(char)[1:-1].encode()) for char in "\x
 class Encoded:
     """A value that is JSON already. It may stand anywhere in another."""
 
+    __slots__ = ("parts",)
+
     def __init__(self, parts: list[bytes]) -> None:
         self.parts = parts
 

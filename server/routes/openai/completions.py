@@ -118,10 +118,12 @@ class CompletionWriter(OpenAIWriter):
         request, shift = events[0].request, len(echo.text) if echo else 0
         tokens: list[Any] = []
         if echo and first:
-            if (scored := request.read_prompt_logprobs()) is None:
+            if (scored := request.packed_prompt_logprobs()) is None:
                 return None
             tokens += zip(request.prompt, scored, echo.offsets, strict=True)
-        tokens += [(e.token_id, own, shift + e.offset) for e in events if (own := e.logprob)]
+        for event in events:
+            if event.packed_logprobs:
+                tokens.append((event.token_id, event.packed_logprobs, shift + event.offset))
         return legacy_logprobs(tokens, request.params.top_logprobs or 0, self.token_names)
 
 
