@@ -112,7 +112,7 @@ def test_kept_requests_wait_through_an_update_and_a_sleep(live, new, byte_refere
         live.update_weights(arrays_of(new))
         live.wake_up()
         fill_cache_with_nan(live)
-        first = min(live._client._unfinished)
+        first = min(live._client._ledger._entries)
         assert live._client.call(AbortRequests([first, -1])).result() == 1
         assert (live._client.stats().running, results.done()) == (0, False)
         live._client.call(Resume())

@@ -140,16 +140,16 @@ TRICKY = st.text('"\\[]{},a')
 
 
 @given(st.recursive(TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner)))
-@patch("tokenloom.engine.chat.limits._SLICE", 3)
 def test_depth_is_counted_as_a_parser_would(value):
     def depth(value):
         inner = value.values() if isinstance(value, dict) else value
         return 0 if isinstance(value, str) else 1 + max(map(depth, inner), default=0)
 
     room = limits.MAX_JSON_DEPTH - depth(value)
-    limits.check_json_size(f"{'[' * room}{json.dumps(value)}{']' * room}".encode())
-    with pytest.raises(ApiError, match="nested"):
-        limits.check_json_size(f"[{'[' * room}{json.dumps(value)}{']' * room}]".encode())
+    with patch("tokenloom.engine.chat.limits._SLICE", 3):
+        limits.check_json_size(f"{'[' * room}{json.dumps(value)}{']' * room}".encode())
+        with pytest.raises(ApiError, match="nested"):
+            limits.check_json_size(f"[{'[' * room}{json.dumps(value)}{']' * room}]".encode())
 
 
 @pytest.mark.parametrize(
