@@ -124,16 +124,14 @@ class ReplicaProcess:
 
 
 def _spawn(command: list[str], placement: Placement) -> subprocess.Popen[bytes]:
-    """It has a session of its own, so that a terminal's Ctrl-C reaches only the front end."""
+    """It has a process group of its own, so that a terminal's Ctrl-C reaches only the front end."""
     own_cores = None
     if placement.cores and sys.platform == "linux":  # a process starts with its thread's cores
         own_cores = os.sched_getaffinity(0)
         os.sched_setaffinity(0, placement.cores)
     try:
         environment = os.environ | placement.variables
-        return subprocess.Popen(
-            command, stdin=subprocess.PIPE, env=environment, start_new_session=True
-        )
+        return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, process_group=0)
     finally:
         if own_cores and sys.platform == "linux":
             os.sched_setaffinity(0, own_cores)

@@ -26,6 +26,7 @@ from .link import Abort, Ask, Failed, Joined, Link, Ready, Report, Start, Submit
 
 REPORT_SECONDS = 0.1
 CLOSE_SECONDS = 3
+NICENESS = 10
 _PR_SET_PDEATHSIG = 1
 
 
@@ -127,6 +128,8 @@ def main() -> None:
     while (start := link.receive(1)) is None:
         pass
     log_to_stderr(start.name)
+    if start.host_memory:  # replicas on a CPU fill every core, and the front end feeds them all
+        os.nice(NICENESS)
     try:
         _run(link, start, *events)
     except StartupError as error:
