@@ -212,6 +212,7 @@ HOST = "--coordinator-address=127.0.0.1:{port} --num-processes=1 --process-id=0"
     ("command", "gib"),
     [
         (f"serve {{model}} {HOST} {HALF}", 39),
+        (f"serve {{model}} {HOST} {HALF} --no-engine-process", 39),
         (f"bench engine {{model}} {HALF}", 39),
         ("doctor", 71),
         ("LLM {model}", 39),
@@ -220,10 +221,12 @@ HOST = "--coordinator-address=127.0.0.1:{port} --num-processes=1 --process-id=0"
 def test_the_pool_is_sized_before_jax_opens_a_card(command, gib, library, byte_model, tmp_path):
     (tmp_path / "jax_plugins").mkdir()
     (tmp_path / "jax_plugins/recorder.py").write_text(PLUGIN)
-    script = f"""
+    # A server's engine has a process of its own, so the stand-ins go where every process looks.
+    (tmp_path / "sitecustomize.py").write_text(
+        f"from tokenloom.engine.distributed import cuda\ncuda.LIBRARY = {library!r}"
+    )
+    script = """
 import sys
-from tokenloom.engine.distributed import cuda
-cuda.LIBRARY = {library!r}
 if sys.argv[1] == "LLM":
     from tokenloom.engine import LLM
     LLM(sys.argv[2], gpu_memory_utilization=0.5)
@@ -236,9 +239,8 @@ main()
         [sys.executable, "-c", script, *arguments],
         capture_output=True,
         text=True,
-        timeout=300,
-        cwd=tmp_path,
-        env=os.environ | {"JAX_PLATFORMS": ""},
+        timeout=120,
+        env=os.environ | {"JAX_PLATFORMS": "", "PYTHONPATH": str(tmp_path)},
     )
     assert run.stdout, run.stderr
     assert 80 * json.loads(run.stdout)["memory_fraction"] == pytest.approx(gib)
