@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 from types import SimpleNamespace
@@ -23,6 +24,8 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
+    # Imports and JAX's caches hold millions of objects, which each full collection would walk.
+    gc.set_threshold(50_000)
     # Set before JAX is imported, and inherited by the servers that tests start.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
