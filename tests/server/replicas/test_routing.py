@@ -1,4 +1,4 @@
-"""Which replica gets a request, and which devices a replica gets."""
+"""Which replica gets a request, and which process and devices a replica gets."""
 
 import random
 from collections import Counter
@@ -8,6 +8,9 @@ import pytest
 
 from tokenloom.engine import StartupError
 from tokenloom.engine.distributed.shares import Machine
+from tokenloom.server.config import ReplicaConfig
+from tokenloom.server.launch.engines import needs_processes
+from tokenloom.server.replicas import placement
 from tokenloom.server.replicas.placement import on_accelerators
 from tokenloom.server.replicas.router import Router
 
@@ -80,3 +83,25 @@ def test_replicas_get_devices_of_their_own(monkeypatch, machine, replicas, size,
 def test_too_few_devices_are_refused():
     with pytest.raises(StartupError, match="3 replicas need 12 GPU chips, and there are 8"):
         on_accelerators(Machine("gpu", 8, 8), 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("chip", "platforms", "flags", "expected"),
+    [
+        ("tpu", "", {}, True),
+        ("gpu", "", {}, True),
+        ("gpu", "cuda,cpu", {}, True),
+        ("gpu", "cpu", {}, False),
+        ("gpu", "", {"engine_process": False}, False),
+        ("cpu", "", {}, False),
+        ("cpu", "", {"engine_process": True}, True),
+        ("cpu", "", {"data_parallel_size": 2, "engine_process": False}, True),
+    ],
+)
+def test_on_an_accelerator_the_engine_has_its_own_process_by_default(
+    monkeypatch, chip, platforms, flags, expected
+):
+    monkeypatch.setenv("JAX_PLATFORMS", platforms)
+    monkeypatch.setattr(placement, "has_tpu", lambda: chip == "tpu")
+    monkeypatch.setattr(placement, "find_spec", {"jax_plugins": chip == "gpu" or None}.get)
+    assert needs_processes(ReplicaConfig(**flags)) == expected
