@@ -17,6 +17,7 @@ from tests.conftest import SMALL
 
 COMMAND = [sys.executable, "-m", "tokenloom.server"]
 SMALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+START_SECONDS = 600  # beside another test, a replica on a CPU may get only a tenth of its core
 
 
 @dataclass
@@ -56,7 +57,7 @@ def serving(model, folder, *flags, command=COMMAND):
         arguments = [*command, "serve", model, "--port=0", "--served-model-name", "m", *flags]
         process = subprocess.Popen(arguments, stdout=file, stderr=file, cwd=folder)
     try:
-        deadline = time.monotonic() + 600
+        deadline = time.monotonic() + START_SECONDS
         while not (found := re.search(r"Serving .* at (http://\S+)/v1", log.read_text())):
             assert process.poll() is None, log.read_text()
             assert time.monotonic() < deadline, log.read_text()

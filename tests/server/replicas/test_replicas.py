@@ -17,7 +17,7 @@ from tests.adapters import save_adapter
 from tests.conftest import SMALL
 from tests.engine.helpers import tokens_of, wait_until
 from tests.engine.live.conftest import trained
-from tests.server.process import COMMAND, SMALL_FLAGS, serving
+from tests.server.process import COMMAND, SMALL_FLAGS, START_SECONDS, serving
 from tests.server.routes.test_admin import check_served, post
 from tokenloom.engine import LLM
 from tokenloom.sampling import SamplingParams
@@ -51,6 +51,10 @@ def each(server, name):
     return [server.metric(f"tokenloom:replica_{name}", replica=index) for index in "01"]
 
 
+def sent_since(server, before):
+    return [now - then for now, then in zip(each(server, "requests_total"), before, strict=True)]
+
+
 def descendants(pid):
     lists = Path(f"/proc/{pid}/task").glob("*/children")
     children = [int(child) for own in lists for child in own.read_text().split()]
@@ -67,7 +71,8 @@ def restart(server, index):
     before = each(server, "restarts_total")[index]
     os.kill(server.replica_pid(index), signal.SIGKILL)
     wait_until(lambda: each(server, "restarts_total")[index] > before)
-    wait_until(lambda: server.log.read_text().count(f"Replica {index} is ready") > before + 1, 120)
+    ready = f"Replica {index} is ready"
+    wait_until(lambda: server.log.read_text().count(ready) > before + 1, START_SECONDS)
 
 
 def update(server, folder):
@@ -79,7 +84,23 @@ def served_by(server, reference, **fields):
     before = each(server, "requests_total")
     for salt in range(4):
         check_served(server, reference, cache_salt=f"{time.time()}-{salt}", **fields)
-    return [now - then for now, then in zip(each(server, "requests_total"), before, strict=True)]
+    return sent_since(server, before)
+
+
+def routed_together(server, send, *columns):
+    """Like `map`, but no request runs until all are routed.
+
+    A replica whose core is busy with another test is rightly sent less. Here speed has no say.
+    """
+    total = sum(each(server, "requests_total")) + len(columns[0])
+    with ThreadPoolExecutor(len(columns[0])) as pool:
+        post(server, "/pause")
+        try:
+            replies = pool.map(send, *columns)
+            wait_until(lambda: sum(each(server, "requests_total")) == total)
+        finally:
+            post(server, "/resume")
+        return list(replies)
 
 
 def test_two_replicas_give_one_engines_tokens_and_count_them_together(two, one_engine):
@@ -94,8 +115,7 @@ def test_two_replicas_give_one_engines_tokens_and_count_them_together(two, one_e
         body = {"prompt": prompt, "max_tokens": 20, "return_token_ids": True} | own
         return [choice["token_ids"] for choice in post(two, "/v1/completions", **body)["choices"]]
 
-    with ThreadPoolExecutor(12) as pool:
-        found = [ids for own in pool.map(send, prompts, options) for ids in own]
+    found = [ids for own in routed_together(two, send, prompts, options) for ids in own]
     params = [SamplingParams(max_tokens=20, **own) for own in options]
     assert found == tokens_of(one_engine.generate(prompts, params))
     assert min(each(two, "requests_total")) >= 3
@@ -127,9 +147,19 @@ def test_interleaved_conversations_keep_one_engines_prefix_hits(two, one_engine)
         of_two, of_one = (sum(pool.map(talk, [ask] * 48, range(48))) for ask in (ask_two, ask_one))
     print(f"prefix hits: {of_two} with two replicas, {of_one} with one")
     assert of_two >= 0.9 * of_one > 0
-    assert all(
-        now - then > 80 for now, then in zip(each(two, "requests_total"), before, strict=True)
-    )
+    assert min(sent_since(two, before)) > 0
+
+
+def test_conversations_with_one_system_prompt_are_shared_evenly(two):
+    def take_turn(prompt):
+        body = {"input_ids": prompt, "max_tokens": 4, "temperature": 0}
+        return prompt + post(two, "/generate", **body)["output_ids"]
+
+    rng, prompts, before = random.Random(0), [[8] * 12] * 48, each(two, "requests_total")
+    for _ in range(5):
+        prompts = [prompt + rng.choices(range(10, 300), k=rng.randint(6, 14)) for prompt in prompts]
+        prompts = routed_together(two, take_turn, prompts)
+    assert min(sent_since(two, before)) > 100  # of 240
 
 
 def test_a_stored_response_goes_on_wherever_its_next_turn_runs(two):
@@ -242,6 +272,8 @@ def test_a_lone_engine_process_drains_even_if_it_is_signalled_too(byte_model, tm
 
 def test_a_replica_that_cannot_start_ends_the_server_with_one_line(tmp_path):
     arguments = ["serve", tmp_path, "--data-parallel-size=2", "--port=0"]
-    result = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=120)
+    result = subprocess.run(
+        [*COMMAND, *arguments], capture_output=True, text=True, timeout=START_SECONDS
+    )
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert result.stderr.splitlines()[-1].startswith(f"error: {tmp_path} has no config.json")
