@@ -17,7 +17,7 @@ SOURCES = [
 
 def test_no_folder_but_the_model_families_has_more_than_fifteen_source_files():
     counts = Counter(str(file.parent) for file in SOURCES)
-    assert {folder for folder, count in counts.items() if count > 15} <= {"engine/models"}
+    assert {folder for folder, count in counts.items() if count > 15} <= {"engine/models/families"}
 
 
 def test_every_package_is_listed_for_the_wheel():

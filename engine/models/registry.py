@@ -1,19 +1,19 @@
-"""Chooses the family that config.json names. Every `Family` in this folder is found."""
+"""Chooses the family that config.json names. Every `Family` in `families` is found."""
 
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 
 from ..architecture import Architecture
 from ..errors import StartupError
+from . import families
 from .family import Config, Family
 
 _FOUND = [
     found
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)])
-    for found in vars(import_module(f".{module.name}", __package__)).values()
+    for module in pkgutil.iter_modules(families.__path__)
+    for found in vars(import_module(f".{module.name}", families.__name__)).values()
     if isinstance(found, Family)
 ]
 FAMILIES = {name: each for each in _FOUND for name in (each.architecture, *each.aliases.values())}

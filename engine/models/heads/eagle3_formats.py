@@ -10,6 +10,7 @@ from dataclasses import replace
 from ...architecture import Architecture
 from ...errors import StartupError
 from ...layers.mlp import DenseConfig
+from ..families.llama import LLAMA, NAMES, describe_plain
 from ..family import (
     BARE,
     Config,
@@ -22,7 +23,6 @@ from ..family import (
     refuse_if_set,
     with_mixers,
 )
-from ..llama import LLAMA, NAMES, describe_plain
 from .eagle3 import Eagle3Kind
 from .head import HeadArchitecture
 

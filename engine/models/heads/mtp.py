@@ -20,9 +20,9 @@ from ...layers.norm import make_norm
 from ...layers.params import Tensors
 from ...layers.step import StepInputs
 from ..decoder import EmbedAndHead, Hidden, Layer, layer_specs
+from ..families.qwen3_5 import QWEN3_5, QWEN3_5_MOE, QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
+from ..families.qwen3_next import QWEN3_NEXT
 from ..family import Config, Family, refuse_if_set
-from ..qwen3_5 import QWEN3_5, QWEN3_5_MOE, QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
-from ..qwen3_next import QWEN3_NEXT
 from .head import Head, HeadArchitecture, HeadKind, Merge, merge_specs
 
 PREFIX = "mtp."

@@ -1,9 +1,9 @@
 """Phi-3 and Phi-4: Llama with fused projections, partial rotary and LongRoPE."""
 
-from ..architecture import Architecture
-from .family import Config, Family, read_window, refuse_if_set, with_mixers
+from ...architecture import Architecture
+from ..family import Config, Family, read_window, refuse_if_set, with_mixers
+from ..rope_scaling import ORIGINAL
 from .llama import LAYER, NAMES, describe_plain
-from .rope_scaling import ORIGINAL
 
 
 def describe(config: Config) -> Architecture:

@@ -1,9 +1,9 @@
 """SmolLM3: Llama in which some layers have no rotary embeddings."""
 
-from ..architecture import Architecture
-from ..errors import StartupError
+from ...architecture import Architecture
+from ...errors import StartupError
+from ..family import Config, Family, read_size, read_sliding_layers, read_window, with_mixers
 from . import llama
-from .family import Config, Family, read_size, read_sliding_layers, read_window, with_mixers
 
 
 def describe(config: Config) -> Architecture:

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from ..architecture import Architecture
-from .family import Config, Family, read_sliding_layers, read_window, with_mixers
+from ...architecture import Architecture
+from ..family import Config, Family, read_sliding_layers, read_window, with_mixers
+from ..rope_scaling import for_layer_type
 from .llama import LAYER, NAMES, describe_plain, with_attention_bias
-from .rope_scaling import for_layer_type
 
 _NAMES = {name: stored for name, stored in NAMES.items() if name != "mlp_norm"} | {
     "attention_post_norm": LAYER + "post_attention_layernorm",

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from ..architecture import Architecture
-from ..errors import StartupError
-from ..layers.gated_delta_net import CONVOLUTIONS, QKV, GatedDeltaNetConfig
-from ..layers.moe import MoeConfig
+from ...architecture import Architecture
+from ...errors import StartupError
+from ...layers.gated_delta_net import CONVOLUTIONS, QKV, GatedDeltaNetConfig
+from ...layers.moe import MoeConfig
+from ..family import BARE, Config, Family, Stored, read_size, with_mixers, with_mlps
 from .experts import GATED_SHARED_NAMES, MOE_NAMES
-from .family import BARE, Config, Family, Stored, read_size, with_mixers, with_mlps
 from .llama import LAYER, NAMES, describe_plain, with_attention_bias
 
 LINEAR = LAYER + "linear_attn."

@@ -1,9 +1,9 @@
 """gpt-oss: attention sinks, a window on alternate layers, and clamped experts with biases."""
 
-from ..architecture import Architecture
-from ..kernels.cpu.activation import ClampedSwiglu
-from ..layers.moe import MoeConfig
-from .family import (
+from ...architecture import Architecture
+from ...kernels.cpu.activation import ClampedSwiglu
+from ...layers.moe import MoeConfig
+from ..family import (
     BARE,
     Config,
     Family,

@@ -1,9 +1,8 @@
 """Qwen2 and 2.5 (biased QKV), Qwen3 (QK norm) and Qwen3-MoE."""
 
-from ..architecture import Architecture
-from ..layers.moe import MoeConfig
-from .experts import MOE_NAMES
-from .family import (
+from ...architecture import Architecture
+from ...layers.moe import MoeConfig
+from ..family import (
     Config,
     Family,
     read_size,
@@ -13,6 +12,7 @@ from .family import (
     with_mixers,
     with_mlps,
 )
+from .experts import MOE_NAMES
 from .llama import NAMES, describe_plain, with_attention_bias
 
 _DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096, "num_key_value_heads": 32}

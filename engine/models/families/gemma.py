@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ..architecture import Architecture
-from .family import (
+from ...architecture import Architecture
+from ..family import (
     Config,
     Family,
     read_activation,
@@ -14,8 +14,8 @@ from .family import (
     refuse_if_set,
     with_mixers,
 )
+from ..rope_scaling import read_rotary
 from .llama import LAYER, NAMES, describe_plain, with_attention_bias
-from .rope_scaling import read_rotary
 
 GEMMA_NAMES = NAMES | {
     "attention_post_norm": LAYER + "post_attention_layernorm",

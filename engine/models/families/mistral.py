@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from ..architecture import Architecture
-from ..errors import StartupError
-from ..layers.moe import MoeConfig
-from .experts import expert_names
-from .family import (
+from ...architecture import Architecture
+from ...errors import StartupError
+from ...layers.moe import MoeConfig
+from ..family import (
     Config,
     Family,
     read_positive,
@@ -17,8 +16,9 @@ from .family import (
     with_mixers,
     with_mlps,
 )
+from ..rope_scaling import ORIGINAL, read_rope_settings
+from .experts import expert_names
 from .llama import LAYER, NAMES, describe_plain
-from .rope_scaling import ORIGINAL, read_rope_settings
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
 _MOE = LAYER + "block_sparse_moe.", LAYER + "mlp."  # as on the hub, and as transformers holds it

@@ -1,9 +1,17 @@
 """GPT-2: learned positions, LayerNorm and a plain MLP."""
 
-from ..architecture import Architecture, LayerKind
-from ..layers.attention import AttentionConfig
-from ..layers.mlp import DenseConfig
-from .family import Config, Family, Stored, read_activation, read_positive, read_size, refuse_if_set
+from ...architecture import Architecture, LayerKind
+from ...layers.attention import AttentionConfig
+from ...layers.mlp import DenseConfig
+from ..family import (
+    Config,
+    Family,
+    Stored,
+    read_activation,
+    read_positive,
+    read_size,
+    refuse_if_set,
+)
 
 _LAYER = "h.{layer}."
 

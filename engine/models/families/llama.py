@@ -1,9 +1,9 @@
 """Llama 2 and 3, and the models that share their layout. Most other families start from it."""
 
-from ..architecture import Architecture, LayerKind
-from ..layers.attention import AttentionConfig
-from ..layers.mlp import DenseConfig
-from .family import (
+from ...architecture import Architecture, LayerKind
+from ...layers.attention import AttentionConfig
+from ...layers.mlp import DenseConfig
+from ..family import (
     Config,
     Family,
     read_activation,
@@ -12,7 +12,7 @@ from .family import (
     with_mixers,
     with_mlps,
 )
-from .rope_scaling import read_context, read_rotary, read_rotary_switch
+from ..rope_scaling import read_context, read_rotary, read_rotary_switch
 
 LAYER = "model.layers.{layer}."
 NAMES = {

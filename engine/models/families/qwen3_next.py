@@ -1,8 +1,8 @@
 """Qwen3-Next: Qwen3.5's mixture, with its linear layers' projections fused by key head."""
 
-from ..architecture import Architecture
-from ..layers.gated_delta_net import QKV
-from .family import Config, Family, Stored, read_size, with_mlps
+from ...architecture import Architecture
+from ...layers.gated_delta_net import QKV
+from ..family import Config, Family, Stored, read_size, with_mlps
 from .qwen3_5 import DEFAULTS, HYBRID_NAMES, LINEAR, UNUSED, describe_hybrid, read_moe
 
 

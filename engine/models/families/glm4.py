@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from ..architecture import Architecture
-from ..errors import StartupError
-from ..layers.rotary import deinterleave
-from .family import Config, Family, Stored, with_mixers
+from ...architecture import Architecture
+from ...errors import StartupError
+from ...layers.rotary import deinterleave
+from ..family import Config, Family, Stored, with_mixers
 from .llama import LAYER, NAMES, describe_plain
 
 

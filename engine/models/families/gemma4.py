@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from ..architecture import Architecture, LayerKind, MlpConfig
-from ..errors import StartupError
-from ..layers.attention import AttentionConfig
-from ..layers.mlp import DenseConfig
-from ..layers.moe import MoeConfig
-from ..layers.parallel_moe import ParallelMoeConfig
-from .experts import expert_names
-from .family import (
+from ...architecture import Architecture, LayerKind, MlpConfig
+from ...errors import StartupError
+from ...layers.attention import AttentionConfig
+from ...layers.mlp import DenseConfig
+from ...layers.moe import MoeConfig
+from ...layers.parallel_moe import ParallelMoeConfig
+from ..family import (
     BARE,
     Config,
     Family,
@@ -21,9 +20,10 @@ from .family import (
     read_sliding_layers,
     refuse_if_set,
 )
+from ..rope_scaling import for_layer_type, read_rotary
+from .experts import expert_names
 from .gemma import GEMMA_NAMES
 from .llama import LAYER
-from .rope_scaling import for_layer_type, read_rotary
 
 _NAMES = GEMMA_NAMES | {
     "layer_scalar": Stored(LAYER + "layer_scalar", BARE),

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ..architecture import Architecture, LayerKind
-from ..errors import StartupError
-from ..layers.latent_attention import LatentAttentionConfig
-from ..layers.rotary import deinterleave
+from ...architecture import Architecture, LayerKind
+from ...errors import StartupError
+from ...layers.latent_attention import LatentAttentionConfig
+from ...layers.rotary import deinterleave
+from ..family import Config, Family, Stored, read_positive, read_size, refuse_if_set
+from ..rope_scaling import read_rotary
 from .experts import MTP_LAYER, SIGMOID_MOE_NAMES, with_sigmoid_experts
-from .family import Config, Family, Stored, read_positive, read_size, refuse_if_set
 from .llama import LAYER, NAMES, describe_plain
-from .rope_scaling import read_rotary
 
 
 def describe_latent(config: Config) -> Architecture:

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from ..architecture import Architecture
-from ..errors import StartupError
+from ...architecture import Architecture
+from ...errors import StartupError
+from ..family import Config, Family, with_mixers
 from .deepseek import DEEPSEEK_V3, describe_latent
 from .experts import SIGMOID_MOE_NAMES, with_sigmoid_experts
-from .family import Config, Family, with_mixers
 from .llama import NAMES, describe_plain
 
 

@@ -1,9 +1,9 @@
 """What families with experts share: the tensors' names, and the config of DeepSeek's router."""
 
-from ..architecture import Architecture
-from ..errors import StartupError
-from ..layers.moe import MoeConfig
-from .family import BARE, Config, Spellings, Stored, read_positive, read_size, with_mlps
+from ...architecture import Architecture
+from ...errors import StartupError
+from ...layers.moe import MoeConfig
+from ..family import BARE, Config, Spellings, Stored, read_positive, read_size, with_mlps
 from .llama import LAYER
 
 _PARTS = "gate", "up", "down"

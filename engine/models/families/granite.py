@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from ..architecture import Architecture
+from ...architecture import Architecture
+from ..family import Config, Family, read_positive, with_mixers
 from . import llama
-from .family import Config, Family, read_positive, with_mixers
 
 
 def describe(config: Config) -> Architecture:
