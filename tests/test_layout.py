@@ -3,7 +3,6 @@
 import ast
 import tomllib
 from collections import Counter
-from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -38,4 +37,9 @@ def test_the_benchmarks_import_only_names_that_exist():
         for alias in node.names
     ]
     assert imports
-    assert [pair for pair in imports if not hasattr(import_module(pair[0]), pair[1])] == []
+    # With `fromlist`, a name that is a submodule is imported, as in a `from` statement.
+    assert [
+        (module, name)
+        for module, name in imports
+        if not hasattr(__import__(module, fromlist=[name]), name)
+    ] == []
